@@ -1,0 +1,72 @@
+"""The `gpuconform` command."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+import gpuconform
+from gpuconform.cli.baseline import baseline
+from gpuconform.cli.profile import profile
+from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.runner.suite import run_suite
+
+
+@contextmanager
+def _our_exit_codes() -> Iterator[None]:
+    """click's own would collide: it gives 2 for bad usage, and 1 for an interruption."""
+    try:
+        yield
+    except click.UsageError as error:
+        error.show()
+        sys.exit(ExitCode.BAD_INPUT)
+    except Stop as stop:
+        click.echo(f"gpuconform: {stop}", err=True)
+        sys.exit(stop.exit_code)
+    except KeyboardInterrupt:
+        click.echo("gpuconform: interrupted", err=True)
+        sys.exit(ExitCode.INTERRUPTED)
+
+
+class _Commands(click.Group):
+    def make_context(self, *arguments: Any, **keywords: Any) -> click.Context:
+        with _our_exit_codes():
+            return super().make_context(*arguments, **keywords)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _our_exit_codes():
+            return super().invoke(ctx)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(gpuconform.__version__, prog_name="gpuconform")
+def main() -> None:
+    """Does this GPU compute the right answers, in the expected memory, at the expected speed?"""
+
+
+@main.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+@click.argument("pytest_arguments", nargs=-1, type=click.UNPROCESSED)
+def run(pytest_arguments: tuple[str, ...]) -> None:
+    """Run the conformance suite, from any folder.
+
+    Takes all of pytest's arguments, such as -k EXPR, and these:
+
+    \b
+      --device=auto|cpu|cuda       auto: the GPU, or the CPU where there is none
+      --gpus=all|LIST              which GPUs to judge (default: the first)
+      --level=smoke|standard|deep  how much to run (default: standard)
+      --out=DIR                    write results.json here
+      --baselines=DIR              read baselines from here alone
+      --seed=N                     of all random inputs (default: 0)
+
+    \b
+    Exit codes: 0 conforms, 1 a check failed, 2 interrupted, 3 internal error,
+    4 bad input, 5 nothing checked, 6 something not judged, 7 runner unfit.
+    """
+    sys.exit(run_suite(pytest_arguments))
+
+
+main.add_command(baseline)
+main.add_command(profile)

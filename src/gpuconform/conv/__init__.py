@@ -1,0 +1,1 @@
+"""Convolution: four algorithms of our own and cuDNN. See docs/convolution.md."""

@@ -1,0 +1,54 @@
+"""Convolution as a product of spectra, on overlapping tiles whose sides are powers of two."""
+
+from pathlib import Path
+
+import torch
+
+from gpuconform.conv.case import ConvCase, ConvInputs
+from gpuconform.conv.tiling import Tiling
+from gpuconform.device.cuda import Source, read_source
+
+SMALLEST_TILE = 8
+TILE_PER_OVERLAP = 4
+"""So that at least three quarters of each side of a tile is kept."""
+
+
+def source() -> Source:
+    return read_source(Path(__file__).with_suffix(".cu"))
+
+
+def on_cuda(inputs: ConvInputs) -> torch.Tensor:
+    case = inputs.case
+    tiling = _tiling(case)
+    shapes = case.as_struct(), tiling.as_struct()
+    tiles = inputs.x.new_empty(tiling.count, case.in_channels, *tiling.size)
+    filters = inputs.x.new_empty(case.out_channels, case.group_channels, *tiling.size)
+    y = inputs.x.new_empty(case.out_shape)
+    source().launch_each("cut_tiles", tiles.numel(), inputs.x, tiles, *shapes)
+    source().launch_each("pad_filters", filters.numel(), inputs.weight, filters, *shapes)
+    source().launch_each("join_tiles", y.numel(), _correlate(tiles, filters).contiguous(), inputs.bias, y, *shapes)
+    return y
+
+
+def on_cpu(inputs: ConvInputs) -> torch.Tensor:
+    case = inputs.case
+    tiling = _tiling(case)
+    filters = inputs.x.new_zeros(case.out_channels, case.group_channels, *tiling.size)
+    filters[..., : case.window[0] : case.dilation[0], : case.window[1] : case.dilation[1]] = inputs.weight
+    return inputs.add_bias(tiling.join(_correlate(tiling.cut(inputs.x), filters)))
+
+
+def _tiling(case: ConvCase) -> Tiling:
+    rows, columns = (max(SMALLEST_TILE, TILE_PER_OVERLAP * (window - 1)) for window in case.window)
+    return Tiling(case, (1 << (rows - 1).bit_length(), 1 << (columns - 1).bit_length()))
+
+
+def _correlate(tiles: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
+    """Circular correlation of [tiles, channels, ...] with [filters, group channels, ...], summed over channels."""
+    groups = tiles.shape[1] // filters.shape[1]
+    # Frequencies go first, so that each is one dense matrix product.
+    spectra = torch.fft.rfft2(tiles).unflatten(1, (groups, -1)).permute(3, 4, 1, 0, 2).contiguous()
+    responses = torch.fft.rfft2(filters).unflatten(0, (groups, -1)).permute(3, 4, 0, 1, 2).contiguous()
+    products = (spectra @ responses.mH).permute(3, 2, 4, 0, 1).flatten(1, 2).contiguous()
+    correlated: torch.Tensor = torch.fft.irfft2(products, s=tiles.shape[-2:])
+    return correlated

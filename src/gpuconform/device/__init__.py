@@ -1,0 +1,1 @@
+"""Finding GPUs, reading NVML, and compiling and launching CUDA."""

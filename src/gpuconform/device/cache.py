@@ -1,0 +1,36 @@
+"""Where compiled code is kept between runs: never in the installed package."""
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+
+@functools.cache
+def cache_dir() -> Path:
+    """The user's cache folder, or a temporary one where the home folder is read-only."""
+    try:
+        path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuconform"
+        path.mkdir(parents=True, exist_ok=True)
+        if os.access(path, os.W_OK):
+            return path
+    except (OSError, RuntimeError):
+        pass
+    path = Path(tempfile.mkdtemp(prefix="gpuconform-"))
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    return path
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Leave either the old file or the new one, whenever the process is killed."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

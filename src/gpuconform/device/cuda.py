@@ -1,0 +1,107 @@
+"""Compiling CUDA with NVRTC, which needs no GPU, and launching it on torch's current stream."""
+
+import functools
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuconform.device.cache import cache_dir, write_atomically
+from gpuconform.outcomes import ExitCode, Stop
+
+Argument = torch.Tensor | np.ndarray[Any, Any] | int | None
+
+THREADS_PER_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Source:
+    """One translation unit. Without `fuse`, every product is rounded before it is added."""
+
+    name: str
+    text: str
+    fuse: bool = True
+
+    def launch(
+        self, kernel: str, blocks: int, threads: int, *arguments: Argument, device: torch.device | None = None
+    ) -> None:
+        """Queue a kernel on `device`, or on that of the first tensor.
+
+        A tensor arrives as its address, None as a null pointer, an int as `long long`, and the result of
+        `by_value` as a structure.
+        """
+        import cupy
+
+        device = device or next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
+        values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else 0 if a is None else a for a in arguments)
+        with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
+            _kernel(self, kernel, device.index)((blocks,), (threads,), values)
+
+    def launch_each(self, kernel: str, items: int, *arguments: Argument) -> None:
+        """Queue a kernel with at least one thread for each item."""
+        self.launch(kernel, blocks_for(items, THREADS_PER_BLOCK), THREADS_PER_BLOCK, *arguments)
+
+
+@functools.cache
+def read_source(path: Path, **constants: int) -> Source:
+    """A `.cu` file with its local headers spliced in and the constants that specialize it in front."""
+    text = re.sub(
+        r'^#include "(.+)"$', lambda header: (path.parent / header[1]).read_text(), path.read_text(), flags=re.MULTILINE
+    )
+    return Source(path.name, "".join(f"constexpr int {k} = {int(v)};\n" for k, v in constants.items()) + text)
+
+
+def compile_cubin(source: Source, architecture: str) -> bytes:
+    """Machine code for an architecture such as "sm_90", with subnormals kept and IEEE division."""
+    from cuda.core import Program, ProgramOptions
+
+    # CuPy's own compile path always flushes subnormals, and a silent neuron's rate decays through them.
+    options = ProgramOptions(
+        name=source.name, arch=architecture, std="c++17", fma=source.fuse, ftz=False, prec_div=True, prec_sqrt=True
+    )
+    return bytes(Program(source.text, "c++", options).compile("cubin").code)
+
+
+def by_value(members: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """A C structure whose members are all of one type. CuPy passes an array of one record by value."""
+    return members.view(np.dtype([(f"member{i}", members.dtype) for i in range(len(members))]))
+
+
+def blocks_for(items: int, per_block: int) -> int:
+    """The number of blocks that covers all items."""
+    return -(-items // per_block)
+
+
+def require_toolchain() -> None:
+    """Stop with the remedy if kernels could not be compiled or launched."""
+    try:
+        import cupy  # noqa: F401
+        from cuda.core import Program  # noqa: F401
+    except ImportError as error:
+        extra = f"cuda{(torch.version.cuda or '13').split('.')[0]}"
+        raise Stop(
+            f"CUDA kernels cannot be run: {str(error).strip().splitlines()[0]}. "
+            f"Install gpuconform with its [{extra}] extra.",
+            ExitCode.UNFIT,
+        ) from error
+
+
+@functools.cache
+def _kernel(source: Source, name: str, device_index: int) -> Any:
+    return _module(source, device_index).get_function(name)
+
+
+@functools.cache
+def _module(source: Source, device_index: int) -> Any:
+    import cupy
+
+    major, minor = torch.cuda.get_device_capability(device_index)
+    # The compiler is part of the stack under test, so every process compiles anew. CuPy loads only from a file.
+    cubin = compile_cubin(source, f"sm_{major}{minor}")
+    path = cache_dir() / f"{hashlib.sha256(cubin).hexdigest()[:32]}.cubin"
+    write_atomically(path, cubin)
+    return cupy.RawModule(path=str(path))

@@ -1,0 +1,136 @@
+"""Which devices a run judges."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuconform.device import nvml
+from gpuconform.outcomes import ExitCode, Stop
+
+if TYPE_CHECKING:
+    import torch
+
+DEVICE_CHOICES = ("auto", "cpu", "cuda", "vulkan")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+NVIDIA_VENDOR = "0x10de"
+DISPLAY_CLASS = "0x03"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What baselines are keyed by. Versions stay out, or an upgrade would have nothing to be compared with."""
+
+    model: str
+    mig_profile: str | None = None
+    power_limit_w: int | None = None
+
+    def __str__(self) -> str:
+        mig = f" MIG {self.mig_profile}" if self.mig_profile else ""
+        return self.model + mig + (f", {self.power_limit_w} W" if self.power_limit_w else "")
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device under test. `index` counts within CUDA_VISIBLE_DEVICES."""
+
+    kind: str
+    hardware: Hardware
+    index: int | None = None
+    uuid: str | None = None
+
+    @property
+    def id(self) -> str:
+        return self.kind if self.index is None else f"{self.kind}{self.index}"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
+
+    @property
+    def torch(self) -> torch.device:
+        import torch
+
+        return torch.device(self.kind) if self.index is None else torch.device(self.kind, self.index)
+
+
+def find_devices(choice: str = "auto", gpus: str | None = None) -> list[Device]:
+    """The devices that `--device` and `--gpus` name. Without `--gpus`, a machine's first GPU."""
+    if choice == "vulkan":
+        raise Stop("--device=vulkan: this version has no Vulkan back end; use auto, cuda or cpu")
+    if gpus is not None and not re.fullmatch(r"all|\d{1,4}(,\d{1,4})*", gpus):
+        raise Stop(f"--gpus={gpus}: expected 'all' or indexes such as 0,2")
+    if choice == "cpu":
+        if gpus is not None:
+            raise Stop("--gpus contradicts --device=cpu; drop one of them")
+        return [cpu_device()]
+    count = _usable_gpu_count()
+    if count == 0:
+        if choice == "cuda" or gpus is not None:
+            raise no_gpu()
+        return [cpu_device()]
+    indexes = range(count) if gpus == "all" else sorted({int(index) for index in (gpus or "0").split(",")})
+    if max(indexes) >= count:
+        raise Stop(f"--gpus={gpus}: there is no GPU {max(indexes)}; CUDA sees {count}, numbered from 0")
+    return [_cuda_device(index) for index in indexes]
+
+
+def no_gpu() -> Stop:
+    """The end of a run that needs a GPU and has none."""
+    where = "CUDA_VISIBLE_DEVICES hides every GPU" if _gpus_are_hidden() else "this machine has no NVIDIA GPU"
+    return Stop(f"nothing was checked: {where} (`gpuconform run` judges the CPU forms)", ExitCode.NOTHING_CHECKED)
+
+
+def cpu_device() -> Device:
+    """The host. Its thread count is part of its model, since every CPU time depends on it."""
+    import torch
+
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"^model name\s*: (.+)$", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
+    return Device("cpu", Hardware(f"{named[1] if named else platform.machine()} ({torch.get_num_threads()} threads)"))
+
+
+def _usable_gpu_count() -> int:
+    """Zero only if there really is no GPU: a card that CUDA cannot reach must not turn into a green CPU run."""
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.device_count()
+    if _gpus_are_hidden() or not _has_nvidia_card():
+        return 0
+    cause = f"torch {torch.__version__} was built without CUDA"
+    if torch.version.cuda:
+        try:
+            torch.cuda.init()
+            cause = "CUDA lists no device"
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[0]
+    raise Stop(
+        f"this machine has an NVIDIA card, but it cannot be used: {cause}. "
+        "Repair the driver or the install, or pass --device=cpu to judge the CPU forms.",
+        ExitCode.UNFIT,
+    )
+
+
+def _gpus_are_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
+def _has_nvidia_card() -> bool:
+    return nvml.gpu_count() > 0 or any(
+        vendor.read_text().strip() == NVIDIA_VENDOR and vendor.with_name("class").read_text().startswith(DISPLAY_CLASS)
+        for vendor in PCI_DEVICES.glob("*/vendor")
+    )
+
+
+def _cuda_device(index: int) -> Device:
+    import torch
+
+    properties = torch.cuda.get_device_properties(index)
+    model, _, mig_profile = properties.name.partition(" MIG ")
+    uuid = f"{'MIG' if mig_profile else 'GPU'}-{properties.uuid}"
+    return Device("cuda", Hardware(model, mig_profile or None, nvml.power_limit_w(uuid)), index, uuid)

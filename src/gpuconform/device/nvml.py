@@ -1,0 +1,55 @@
+"""Readings from NVML, by UUID, since NVML's indexes ignore CUDA_VISIBLE_DEVICES. None means unknown."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pynvml
+
+T = TypeVar("T")
+
+# Bits of nvmlClocksEventReasons. The software power cap is left out: any large GEMM on a healthy card meets it.
+SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "thermal slowdown", 0x40: "thermal slowdown", 0x80: "power brake"}
+
+
+def gpu_count() -> int:
+    return _read(pynvml.nvmlDeviceGetCount) or 0
+
+
+def driver_version() -> str | None:
+    return _read(pynvml.nvmlSystemGetDriverVersion)
+
+
+def power_limit_w(uuid: str) -> int | None:
+    return _read(lambda: round(pynvml.nvmlDeviceGetEnforcedPowerLimit(_board(uuid)) / 1000))
+
+
+def used_bytes(uuid: str) -> int | None:
+    """Memory in use by all processes. Version 1 of the call would add what the driver reserves for itself."""
+    return _read(
+        lambda: pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid), pynvml.nvmlMemory_v2).used
+    )
+
+
+def slowdown(uuid: str) -> str | None:
+    """What is holding the clocks down at this moment, if NVML knows of anything."""
+    mask = _read(lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(_board(uuid))) or 0
+    return ", ".join(sorted({name for bit, name in SLOWDOWNS.items() if mask & bit})) or None
+
+
+def _board(uuid: str) -> Any:
+    handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    return pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if uuid.startswith("MIG-") else handle
+
+
+@functools.cache
+def _start() -> None:
+    pynvml.nvmlInit()
+
+
+def _read(reading: Callable[[], T]) -> T | None:
+    try:
+        _start()
+        return reading()
+    except pynvml.NVMLError:
+        return None

@@ -1,0 +1,91 @@
+"""Holding a subject's output against the reference: dtype, then shape, then values. NaN fails everything."""
+
+import math
+
+import torch
+
+from gpuconform.numerics.arithmetic import Arithmetic
+from gpuconform.numerics.bounds import element_factor, half_ulp, rms_factor, rounding_budget
+from gpuconform.numerics.exact import is_exact_on_integers
+from gpuconform.numerics.finding import Finding
+from gpuconform.numerics.reference import Reference
+from gpuconform.subjects import Subject
+
+
+def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> list[Finding]:
+    """The element-wise bound, which sees one bad output, and the RMS bound, which sees a small error in all."""
+    if malformed := _malformed(got, reference, subject):
+        return [malformed]
+    excess, declared = _excess(got, reference, subject), (reference, subject.arithmetic, subject.dtype)
+    shares = excess / rounding_budget(*declared) / element_factor(got.numel())
+    worst = float(shares.max())
+    rms = float((excess / rounding_budget(*declared, averaged=True)).square().mean().sqrt()) / rms_factor(*declared)
+    element_failure = rms_failure = None
+    if worst > 1:
+        element_failure = f"{subject.id} uses {worst:.3g} × the bound. {_locate(shares > 1, shares, got, reference)}"
+    if rms > 1:
+        rms_failure = f"{subject.id} uses {rms:.3g} × the bound: its arithmetic is coarser than it declares"
+    return [Finding("element-wise bound", worst, element_failure), Finding("RMS bound", rms, rms_failure)]
+
+
+def exact_answer(got: torch.Tensor, reference: Reference, subject: Subject) -> list[Finding]:
+    """For operands sized by `exact.largest_product`: the output is the true whole number, rounded once."""
+    if malformed := _malformed(got, reference, subject):
+        return [malformed]
+    if is_exact_on_integers(subject.arithmetic):
+        wrong = got != reference.value.to(subject.dtype)
+        if reference.bias is not None and _rounds_twice(subject.arithmetic, subject.dtype):
+            wrong &= got != (reference.unbiased.to(subject.dtype).double() + reference.bias).to(subject.dtype)
+        claim = "is not the exact answer rounded to nearest"
+    else:
+        # An algorithm that is inaccurate by nature may miss by more than a half and still be within its bound.
+        bound = element_factor(got.numel()) * rounding_budget(reference, subject.arithmetic, subject.dtype)
+        wrong = _excess(got, reference, subject) >= bound.clamp_min(0.5)
+        claim = "does not round to the exact answer"
+    if not wrong.any():
+        return [Finding("exact answer")]
+    distance = (got.double() - reference.value).abs().nan_to_num(math.inf) * wrong
+    return [Finding("exact answer", failure=f"{subject.id} {claim}. {_locate(wrong, distance, got, reference)}")]
+
+
+def _malformed(got: object, reference: Reference, subject: Subject) -> Finding | None:
+    if not isinstance(got, torch.Tensor):
+        return Finding("type", failure=f"{subject.id} returned {type(got).__name__}, expected a tensor")
+    for check, found, expected in (
+        ("dtype", got.dtype, subject.dtype),
+        ("shape", tuple(got.shape), tuple(reference.value.shape)),
+        ("device", got.device, reference.value.device),
+    ):
+        if found != expected:
+            return Finding(check, failure=f"{subject.id} returned {check} {found}, expected {expected}")
+    return None
+
+
+def _rounds_twice(arithmetic: Arithmetic, dtype: torch.dtype) -> bool:
+    return arithmetic.bias == "after-rounding" and dtype != torch.float32
+
+
+def _excess(got: torch.Tensor, reference: Reference, subject: Subject) -> torch.Tensor:
+    """The least error that the subject can have had before it rounded its output. Infinite where not finite."""
+    wide = got.detach().double()
+    excess = (wide - reference.value).abs_().sub_(half_ulp(wide, subject.dtype))
+    if reference.bias is not None and _rounds_twice(subject.arithmetic, subject.dtype):
+        excess -= half_ulp(reference.unbiased.to(subject.dtype).double(), subject.dtype)
+    return excess.nan_to_num_(math.inf, math.inf).clamp_min_(0)
+
+
+def _locate(bad: torch.Tensor, severity: torch.Tensor, got: torch.Tensor, reference: Reference) -> str:
+    """The worst element, and the box that the bad ones lie in: a fault's shape often names its cause."""
+    worst = tuple(int(i) for i in torch.unravel_index(severity.argmax(), bad.shape))
+    spans = []
+    for axis, name in enumerate(reference.axes):
+        hit = bad.movedim(axis, 0).reshape(bad.shape[axis], -1).any(dim=1).nonzero()
+        spans.append(f"{name} {int(hit[0])}..{int(hit[-1])} ({len(hit)} of {bad.shape[axis]})")
+    position = ", ".join(f"{name}={i}" for name, i in zip(reference.axes, worst, strict=True))
+    not_finite = int((~got.isfinite()).sum())
+    return (
+        f"Worst at [{position}]: got {float(got.detach()[worst]):.9g}, reference {float(reference.value[worst]):.9g}. "
+        f"{int(bad.sum()):,} of {bad.numel():,} outputs are bad"
+        + (f" ({not_finite:,} not finite)" if not_finite else "")
+        + f", in {', '.join(spans)}."
+    )

@@ -1,0 +1,30 @@
+"""Sizing whole-number operands so that a sound subject makes no error before it rounds the output."""
+
+import math
+
+import torch
+
+from gpuconform.numerics.arithmetic import Arithmetic, Winograd
+
+FP32_WHOLE_NUMBERS = 2**24
+WINOGRAD_HEADROOM = 32
+"""F(2×2, 3×3) works in quarters, on sums up to 64/9 times those of the direct algorithm."""
+
+ROUNDED_OUTPUT_RMS = 4096
+"""Twice the last odd fp16 number, so most outputs must round; a sixteenth of the largest, so none overflows."""
+
+
+def is_exact_on_integers(arithmetic: Arithmetic) -> bool:
+    """Whether no step but the last can round. F(2×2, 3×3) is the one transform with only powers of two in it."""
+    exact_transforms = () if arithmetic.operands == "tf32" else (Winograd(2, filter_size=3),)
+    return arithmetic.sums == "fp32" and all(transform in exact_transforms for transform in arithmetic.transforms)
+
+
+def largest_product(terms: int, dtype: torch.dtype, arithmetic: Arithmetic) -> int:
+    """The limit on max|x| × max|w| for uniformly drawn whole numbers."""
+    if not is_exact_on_integers(arithmetic):
+        return 1
+    if dtype == torch.float32:
+        return max(1, FP32_WHOLE_NUMBERS // (WINOGRAD_HEADROOM * terms))
+    # Uniform operands have a third of their limits' product as the RMS of a product.
+    return max(1, min(round(3 * ROUNDED_OUTPUT_RMS / math.sqrt(terms)), FP32_WHOLE_NUMBERS // terms))

@@ -1,0 +1,19 @@
+"""The result of one comparison."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`share` is the part of a bound that was used, if the check has one. `failure` explains a failure."""
+
+    check: str
+    share: float | None = None
+    failure: str | None = None
+
+
+def equal_count(check: str, got: int, expected: int, unit: str) -> Finding:
+    """A count that must be exactly as expected."""
+    if got == expected:
+        return Finding(check)
+    return Finding(check, failure=f"{got:,} {unit}, expected {expected:,} ({got - expected:+,})")

@@ -1,0 +1,72 @@
+"""The float64 answer, with the magnitudes that its bounds are made from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+AUDITED_OUTPUTS = 64
+
+Index = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Filtering:
+    """What the bounds of Winograd and FFT need to know about a convolution.
+
+    `peak_norm(reach)` is the norm of each output's products if every input it reads were as large as
+    the largest within `reach` pixels of its window, or within the image for None.
+    """
+
+    channels: int
+    filter_size: tuple[int, int]
+    dense: bool
+    pixels: int
+    peak_norm: Callable[[int | None], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Outputs that are each a sum of `terms` products and perhaps a bias. All tensors are float64.
+
+    `norm` is the root of the sum of each output's squared products. `independent` is the number of values
+    in the smallest operand: errors from rounding operands cannot vary more freely than that.
+    """
+
+    value: torch.Tensor
+    norm: torch.Tensor
+    terms: int
+    axes: tuple[str, ...]
+    independent: int
+    bias: torch.Tensor | None = None
+    dequantized: bool = False
+    filtering: Filtering | None = None
+
+    @property
+    def unbiased(self) -> torch.Tensor:
+        return self.value if self.bias is None else self.value - self.bias
+
+
+class WrongReference(AssertionError):
+    """The device got float64 wrong, so nothing can be held against its reference."""
+
+
+def audit_on_host(reference: Reference, terms_of: Callable[[Index], tuple[npt.NDArray[np.float64], float]]) -> None:
+    """Recompute the first, the last and a sample of the outputs on the CPU, from their products and bias."""
+    count = reference.value.numel()
+    flat = np.append(np.random.default_rng(count).integers(0, count, AUDITED_OUTPUTS - 2), [0, count - 1])
+    picks = torch.from_numpy(flat).to(reference.value.device)
+    values, norms = (tensor.take(picks).tolist() for tensor in (reference.value, reference.norm))
+    for position, value, norm in zip(flat, values, norms, strict=True):
+        index = tuple(int(i) for i in np.unravel_index(position, reference.value.shape))
+        products, bias = terms_of(index)
+        host_value, host_norm = products.sum() + bias, np.sqrt(np.square(products).sum())
+        # The worst case of two float64 sums of this length, in any order.
+        slack = (reference.terms + 2) * np.finfo(np.float64).eps * (np.abs(products).sum() + abs(bias))
+        if not (abs(value - host_value) <= slack and abs(norm - host_norm) <= slack):
+            raise WrongReference(
+                f"float64 on {reference.value.device} is wrong at {dict(zip(reference.axes, index, strict=True))}: "
+                f"it gave {value!r} (norm {norm!r}), the CPU {float(host_value)!r} (norm {float(host_norm)!r})"
+            )

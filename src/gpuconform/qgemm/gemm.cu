@@ -1,0 +1,107 @@
+// y [m, n] = x [m, k] times int4 weights [n, k], on tensor cores (mma.m16n8k16, sm_80 and later).
+//
+// Weights take the 16-row side of the instruction, so that a small m wastes only part of the 8-column side. They
+// are cut into tiles of 16 rows by 128 columns: [n / 16, k / 128, 2, 32 lanes] vectors of 16 bytes, in which every
+// 32-bit word is one lane's A fragment of one instruction. Columns are dealt so that a lane's B fragments for two
+// instructions are 16 consecutive bytes of x; such a pair covers 32 columns, and so never spans two groups.
+// scales and zeros are [n / 16, groups, 8] pairs, for rows r and r + 8. GROUP is 0 for one group a row.
+//
+// A block makes TILES * 16 outputs for each of BATCH * 8 rows of x, and its warps share out k. Codes become exact
+// whole numbers in fp16, each group's sum is scaled in fp32, and the warps meet in shared memory in a fixed order,
+// so results repeat bit for bit.
+
+#include "half.cuh"
+
+constexpr int PAIRS_PER_GROUP = GROUP ? GROUP / 32 : 4, GROUPS_PER_TILE = 4 / PAIRS_PER_GROUP;
+
+// Set into the fraction of 1024, a low nibble adds q. A high nibble adds 16 q, and a sixteenth of that is 64 + q.
+constexpr Half2 BOTH_1024 = 0x64006400, BOTH_ONE = 0x3c003c00, BOTH_SIXTEENTH = 0x2c002c00;
+constexpr Half2 BOTH_MINUS_ONE = 0xbc00bc00, BOTH_EIGHT = 0x48004800, MINUS_1024_AND_64 = 0xd400e400;
+
+// What to add to get from those to q - zero, for row r in the low half and row r + 8 in the high half.
+__device__ inline Half2 offsets_of(Half2 zeros) { return fma2(zeros, BOTH_MINUS_ONE, MINUS_1024_AND_64); }
+
+__device__ inline void dequantize(unsigned word, Half2 offsets, Half2 (&a)[4]) {
+  const Half2 low = __byte_perm(offsets, 0, 0x1010), high = __byte_perm(offsets, 0, 0x3232);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    a[2 * i] = fma2(mask_and_set(word >> 8 * i, 0x000f000f, BOTH_1024), BOTH_ONE, low);
+    a[2 * i + 1] = fma2(mask_and_set(word >> 8 * i, 0x00f000f0, BOTH_1024), BOTH_SIXTEENTH, high);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32)
+gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Half2* __restrict__ zeros,
+     const uint4* __restrict__ x, Half* __restrict__ y, Offset m, Offset n, Offset k) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, row = lane / 4, quad = lane % 4;
+  const int steps = int(k / 128), groups = GROUP ? steps * GROUPS_PER_TILE : 1;
+  const unsigned batches = unsigned((m + BATCH * 8 - 1) / (BATCH * 8));
+  const Offset first_x = Offset(blockIdx.x % batches) * BATCH * 8, first_tile = Offset(blockIdx.x / batches) * TILES;
+
+  float sums[TILES][BATCH][4] = {};
+#pragma unroll UNROLL
+  for (int step = warp; step < steps; step += WARPS) {
+    uint4 q[TILES][2], activations[BATCH][4];
+    Half2 scale[TILES][GROUPS_PER_TILE], offsets[TILES][GROUPS_PER_TILE];
+#pragma unroll
+    for (int t = 0; t < TILES; ++t) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        q[t][half] = __ldcs(codes + (((first_tile + t) * steps + step) * 2 + half) * 32 + lane);
+#pragma unroll
+      for (int g = 0; g < GROUPS_PER_TILE; ++g) {
+        const Offset entry = ((first_tile + t) * groups + (GROUP ? step * GROUPS_PER_TILE + g : 0)) * 8 + row;
+        scale[t][g] = scales[entry];
+        offsets[t][g] = offsets_of(ZEROS ? zeros[entry] : BOTH_EIGHT);
+      }
+    }
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b) {
+      const Offset x_row = first_x + b * 8 + row;
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair)
+        activations[b][pair] = x_row < m ? x[(x_row * steps + step) * 16 + pair * 4 + quad] : uint4{};
+    }
+#pragma unroll
+    for (int t = 0; t < TILES; ++t)
+#pragma unroll
+      for (int g = 0; g < GROUPS_PER_TILE; ++g) {
+        float partial[BATCH][4] = {};
+#pragma unroll
+        for (int pair = g * PAIRS_PER_GROUP; pair < (g + 1) * PAIRS_PER_GROUP; ++pair) {
+          const uint4 words = q[t][pair / 2];
+          Half2 first[4], second[4];
+          dequantize(pair % 2 ? words.z : words.x, offsets[t][g], first);
+          dequantize(pair % 2 ? words.w : words.y, offsets[t][g], second);
+#pragma unroll
+          for (int b = 0; b < BATCH; ++b) {
+            mma(partial[b], first, activations[b][pair].x, activations[b][pair].y);
+            mma(partial[b], second, activations[b][pair].z, activations[b][pair].w);
+          }
+        }
+        const float row_scales[2] = {to_float(Half(scale[t][g])), to_float(Half(scale[t][g] >> 16))};
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b)
+#pragma unroll
+          for (int i = 0; i < 4; ++i) sums[t][b][i] = fmaf(partial[b][i], row_scales[i / 2], sums[t][b][i]);
+      }
+  }
+
+  // Four floats of padding put the lanes of a warp into different banks.
+  __shared__ float meeting[WARPS][BATCH * 8][TILES * 16 + 4];
+#pragma unroll
+  for (int t = 0; t < TILES; ++t)
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) meeting[warp][b * 8 + quad * 2 + i % 2][t * 16 + i / 2 * 8 + row] = sums[t][b][i];
+  __syncthreads();
+  for (int i = threadIdx.x; i < BATCH * 8 * TILES * 16; i += WARPS * 32) {
+    const int x_row = i / (TILES * 16), output = i % (TILES * 16);
+    if (first_x + x_row >= m || first_tile * 16 + output >= n) continue;
+    float sum = 0;
+#pragma unroll
+    for (int w = 0; w < WARPS; ++w) sum += meeting[w][x_row][output];
+    y[(first_x + x_row) * n + first_tile * 16 + output] = to_half(sum);
+  }
+}

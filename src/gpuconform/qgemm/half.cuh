@@ -1,0 +1,41 @@
+// fp16 in inline PTX, so that compiling needs none of the toolkit's headers.
+
+using Offset = long long;
+using Half = unsigned short;  // the bits of one fp16 number
+using Half2 = unsigned;       // the bits of two, the first in the low half
+
+__device__ inline float to_float(Half h) {
+  float f;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h));
+  return f;
+}
+
+__device__ inline Half to_half(float f) {
+  Half h;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f));
+  return h;
+}
+
+__device__ inline Half2 fma2(Half2 a, Half2 b, Half2 c) {
+  Half2 d;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
+// (word & mask) | bits in one instruction; the compiler makes two when both constants are immediate.
+__device__ inline unsigned mask_and_set(unsigned word, unsigned mask, unsigned bits) {
+  unsigned d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(word), "r"(mask), "r"(bits));
+  return d;
+}
+
+// sums [16, 8] += a [16, 16] * b [16, 8], with the fragments spread over a warp as PTX prescribes.
+__device__ inline void mma(float (&sums)[4], const Half2 (&a)[4], Half2 b0, Half2 b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  __trap();  // The subject declines such GPUs before it launches anything.
+#endif
+}

@@ -1,0 +1,33 @@
+"""Operands with their reference, kept while all subjects meet them."""
+
+import functools
+
+import torch
+
+from gpuconform.device.discovery import Device
+from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.exact import largest_product
+from gpuconform.numerics.reference import Reference
+from gpuconform.qgemm.case import QgemmCase, Weights, integer_activations, random_weights
+from gpuconform.qgemm.reference import reference
+from gpuconform.subjects import Subject
+
+
+def problem(
+    subject: Subject, case: QgemmCase, device: Device, seed: int, exact: bool = False
+) -> tuple[torch.Tensor, Weights, Reference]:
+    """Random operands, or whole numbers with an `exact` answer. The subject gets a copy of its own."""
+    subject.require_support(case)
+    limit = largest_product(case.k, subject.dtype, subject.arithmetic) if exact else None
+    x, weights, answer = _solved(case, subject.dtype, device, seed, limit)
+    return x.clone(), weights.copy(), answer
+
+
+@functools.lru_cache(maxsize=1)
+def _solved(
+    case: QgemmCase, dtype: torch.dtype, device: Device, seed: int, limit: int | None
+) -> tuple[torch.Tensor, Weights, Reference]:
+    draws = Draws(seed, case, device.torch)
+    weights = random_weights(case, dtype, draws, whole=limit is not None)
+    x = draws.normal((case.m, case.k), dtype) if limit is None else integer_activations(case, dtype, draws, limit)
+    return x, weights, reference(x, weights)

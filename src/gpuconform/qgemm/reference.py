@@ -1,0 +1,37 @@
+"""The product with the dequantized weights, in float64."""
+
+import functools
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from gpuconform.numerics.reference import Index, Reference, audit_on_host
+from gpuconform.qgemm.case import Weights
+
+DENSE_WEIGHTS_AT_ONCE = 2**24
+
+
+def reference(x: torch.Tensor, weights: Weights) -> Reference:
+    """Computed where the operands are; a GPU's answer is audited on the CPU."""
+    (n, k), wide = weights.codes.shape, x.double()
+    values, squares = [], []
+    step = max(1, DENSE_WEIGHTS_AT_ONCE // k)
+    for first in range(0, n, step):
+        dense = weights.dequantized(torch.float64, slice(first, first + step))
+        values.append(wide @ dense.T)
+        squares.append(wide.square() @ dense.square().T)
+    answer = Reference(
+        torch.cat(values, 1), torch.cat(squares, 1).sqrt(), k, ("row", "column"), independent=n * k, dequantized=True
+    )
+    if x.is_cuda:
+        audit_on_host(answer, functools.partial(host_terms, x.cpu(), weights))
+    return answer
+
+
+def host_terms(x: torch.Tensor, weights: Weights, index: Index) -> tuple[npt.NDArray[np.float64], float]:
+    """The products of one output, on the CPU."""
+    row, column = index
+    codes, zeros, scales = (t[column].cpu().double().numpy() for t in (weights.codes, weights.zeros, weights.scales))
+    group = weights.group_index.cpu().numpy()
+    return x[row].double().numpy() * (codes - zeros[group]) * scales[group], 0.0

@@ -1,0 +1,1 @@
+"""Showing runs and baselines to people."""

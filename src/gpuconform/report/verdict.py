@@ -1,0 +1,98 @@
+"""The short verdict that ends a run, and the table of memory before it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from gpuconform.outcomes import ExitCode, Verdict
+from gpuconform.results.gate import figure
+from gpuconform.results.record import CheckRecord, RunRecord
+
+HEADLINES = {
+    ExitCode.CONFORMS: "CONFORMS",
+    ExitCode.FAILED: "FAILED",
+    ExitCode.INTERRUPTED: "INTERRUPTED",
+    ExitCode.INTERNAL_ERROR: "INTERNAL ERROR",
+    ExitCode.BAD_INPUT: "BAD INPUT",
+    ExitCode.NOTHING_CHECKED: "NOTHING WAS CHECKED",
+    ExitCode.NOT_JUDGED: "NOT FULLY JUDGED",
+    ExitCode.UNFIT: "RUNNER UNFIT",
+}
+STACK_SHOWN = ("driver", "cuda", "cudnn", "cublas", "torch", "cupy", "numba", "transformers", "python")
+REASONS_SHOWN = 5
+
+
+def headline(run: RunRecord) -> str:
+    where = ", ".join(device.id for device in run.devices)
+    on_cpu = "" if any(device.is_gpu for device in run.devices) else "; no GPU was judged"
+    return f"gpuconform: {HEADLINES[run.exit_code]} on {where} (exit {run.exit_code}){on_cpu}"
+
+
+def verdict_lines(run: RunRecord) -> list[str]:
+    return [f"{label:<15}{text}" for label, text in _rows(run)]
+
+
+def memory_lines(run: RunRecord) -> list[str]:
+    """Each model's parts, with a column for each meter."""
+    tables: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for test in run.tests:
+        if test.measurement and test.parameters.keys() == {"model", "part", "meter"}:
+            row = tables[f"{test.parameters['model']} on {test.device}"][test.parameters["part"]]
+            row[test.parameters["meter"]] = figure(test.measurement.value, test.measurement.unit)
+    lines = []
+    for title, rows in tables.items():
+        meters = sorted({meter for row in rows.values() for meter in row})
+        lines.append(f"{title:<20}" + "".join(f"{meter:>16}" for meter in meters))
+        for part, row in rows.items():
+            lines.append(f"  {part.replace('_', ' '):<18}" + "".join(f"{row.get(meter, '-'):>16}" for meter in meters))
+    return lines
+
+
+def _rows(run: RunRecord) -> Iterator[tuple[str, str]]:
+    for device in run.devices:
+        yield "Device", f"{device.id}: {device.hardware}" + (f", {device.uuid}" if device.uuid else "")
+    yield "Stack", ", ".join(f"{name} {run.stack[name]}" for name in STACK_SHOWN if name in run.stack)
+    yield "Run", f"level {run.level}, seed {run.seed}, {run.duration_s:.0f} s"
+    for workload in dict.fromkeys(test.workload for test in run.tests):
+        counts = Counter(test.verdict for test in run.tests if test.workload == workload)
+        yield f"  {workload}", ", ".join(f"{counts[v]} {_plural(v)}" for v in Verdict if counts[v])
+
+    shares = [(f.share, f.check, test) for test in run.tests for f in test.findings if f.share is not None]
+    if shares:
+        share, check, test = max(shares, key=lambda used: used[0])
+        yield "Worst share", f"{share:.2f} of a bound: {test.workload} {test.case}, {check}"
+    yield from _baseline_rows(run)
+    yield from _reasons("Not applicable", [test for test in run.tests if test.verdict is Verdict.NOT_APPLICABLE])
+    unjudged = [test for test in run.tests if test.verdict.unjudged]
+    missing = [test for test in unjudged if test.verdict is Verdict.NO_BASELINE]
+    if len(missing) > REASONS_SHOWN:
+        yield "Not judged", f"{len(missing)} × no baseline; record them with: {run.refresh_command}"
+        unjudged = [test for test in unjudged if test.verdict is not Verdict.NO_BASELINE]
+    elif not unjudged:
+        yield "Not judged", "nothing"
+    yield from _reasons("Not judged", unjudged)
+
+
+def _baseline_rows(run: RunRecord) -> Iterator[tuple[str, str]]:
+    compared = [m for test in run.tests if (m := test.measurement) and m.comparison]
+    if not compared:
+        return
+    counts = Counter(m.comparison for m in compared)
+    text = ", ".join(f"{count} {comparison}" for comparison, count in counts.most_common())
+    changes = [(m.value / m.baseline - 1, m.key) for m in compared if m.unit == "us" and m.baseline]
+    if changes:
+        text += f"; times from {min(changes)[0]:+.1%} to {max(changes)[0]:+.1%} ({max(changes)[1]})"
+    yield "Baselines", text
+    if counts["faster"] or counts["smaller"]:
+        yield "", f"to keep the gain: {run.refresh_command}"
+
+
+def _reasons(label: str, tests: Sequence[CheckRecord]) -> Iterator[tuple[str, str]]:
+    reasons = Counter(test.reason or test.verdict for test in tests)
+    for reason, count in reasons.most_common(REASONS_SHOWN):
+        yield label, f"{count} × {reason}"
+    if len(reasons) > REASONS_SHOWN:
+        yield label, f"and {len(reasons) - REASONS_SHOWN} more reasons, which `-rs` lists"
+
+
+def _plural(verdict: Verdict) -> str:
+    return "conform" if verdict is Verdict.CONFORMS else verdict.replace("-", " ")

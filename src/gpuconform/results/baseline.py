@@ -1,0 +1,96 @@
+"""Baseline files: one for each kind of hardware, with one entry for each measuring test."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import filelock
+import pydantic
+
+from gpuconform.device.discovery import Hardware
+from gpuconform.outcomes import Stop
+from gpuconform.results.files import STRICT, make_folder, read_file, write_file
+from gpuconform.results.record import Unit
+
+FORMAT_VERSION = 1
+
+Finite = Annotated[float, pydantic.Field(allow_inf_nan=False)]
+Size = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """All figures are in `unit`. `spread` is that between processes; `provenance` is a key of the file's table."""
+
+    value: Finite
+    spread: Size
+    tolerance: Size
+    unit: Unit
+    case_hash: str
+    provenance: str
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The refresh that measured some entries."""
+
+    suite_version: str
+    processes: int
+    cards: tuple[str, ...]
+    stack: dict[str, str]
+
+
+@pydantic.with_config(STRICT)
+@dataclass(frozen=True)
+class Baseline:
+    hardware: Hardware
+    entries: dict[str, Entry]
+    provenance: dict[str, Provenance]
+    format_version: int = FORMAT_VERSION
+
+
+def file_name(hardware: Hardware) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", str(hardware).lower())) + ".json"
+
+
+def read_baseline(path: Path) -> Baseline:
+    baseline = read_file(path, Baseline, FORMAT_VERSION)
+    for key, entry in baseline.entries.items():
+        if entry.provenance not in baseline.provenance:
+            raise Stop(f"{path}: field entries > {key} > provenance: {entry.provenance!r} is not in the file's table")
+        if entry.unit == "us" and entry.value <= 0:
+            raise Stop(f"{path}: field entries > {key} > value: a time must be greater than 0")
+    return baseline
+
+
+def stored_entries(folders: Sequence[Path], hardware: Hardware) -> dict[str, Entry]:
+    """The entries for this hardware; those of a later folder take precedence."""
+    return {key: entry for folder in folders for key, entry in _stored(folder, hardware).entries.items()}
+
+
+def merge_into(folder: Path, new: Baseline) -> Path:
+    """Replace and add entries, and keep all others. A file that does not read is never overwritten."""
+    make_folder(folder)
+    path = folder / file_name(new.hardware)
+    try:
+        with filelock.FileLock(path.with_suffix(".lock")):
+            old = _stored(folder, new.hardware)
+            entries = old.entries | new.entries
+            used = {entry.provenance for entry in entries.values()}
+            provenance = {key: value for key, value in (old.provenance | new.provenance).items() if key in used}
+            write_file(path, Baseline(new.hardware, entries, provenance))
+    except OSError as error:
+        raise Stop(f"{path}: cannot be written: {error.strerror}") from error
+    return path
+
+
+def _stored(folder: Path, hardware: Hardware) -> Baseline:
+    path = folder / file_name(hardware)
+    if not path.exists() and not path.is_symlink():
+        return Baseline(hardware, {}, {})
+    baseline = read_baseline(path)
+    if baseline.hardware != hardware:
+        raise Stop(f"{path}: field hardware says {baseline.hardware}, but the file's name is that of {hardware}")
+    return baseline

@@ -1,0 +1,88 @@
+"""results.json: one record for each test. Every report and baseline is made from this alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from gpuconform.device.discovery import Device
+from gpuconform.numerics.finding import Finding
+from gpuconform.outcomes import ExitCode, Verdict
+from gpuconform.results.files import STRICT, read_file
+
+FORMAT_VERSION = 1
+FILE_NAME = "results.json"
+
+Unit = Literal["us", "bytes"]
+Comparison = Literal["same", "faster", "slower", "smaller", "larger", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """All figures are in `unit`. `floor` is the least tolerance that a baseline made from it may have."""
+
+    key: str
+    case_hash: str
+    unit: Unit
+    value: float
+    floor: float
+    samples: tuple[float, ...] = ()
+    baseline: float | None = None
+    tolerance: float | None = None
+    comparison: Comparison | None = None
+
+
+@pydantic.with_config(STRICT)
+@dataclass(frozen=True)
+class CheckRecord:
+    """One test. `reason` explains any verdict but a pass."""
+
+    id: str
+    verdict: Verdict
+    device: str = "unknown"
+    workload: str = "unknown"
+    parameters: dict[str, str] = field(default_factory=dict)
+    reason: str | None = None
+    duration_s: float = 0.0
+    findings: tuple[Finding, ...] = ()
+    measurement: Measurement | None = None
+
+    @property
+    def case(self) -> str:
+        return "-".join(self.parameters.values())
+
+
+@pydantic.with_config(STRICT)
+@dataclass(frozen=True)
+class RunRecord:
+    """`refresh_command` would record baselines for this run's devices."""
+
+    suite_version: str
+    started: str
+    duration_s: float
+    level: str
+    seed: int
+    devices: tuple[Device, ...]
+    stack: dict[str, str]
+    refresh_command: str
+    exit_code: ExitCode
+    tests: tuple[CheckRecord, ...]
+    format_version: int = FORMAT_VERSION
+
+
+def read_run(path: Path) -> RunRecord:
+    return read_file(path, RunRecord, FORMAT_VERSION)
+
+
+def exit_code_of(verdicts: Iterable[Verdict]) -> ExitCode:
+    """A run is green only if something was judged and nothing was left open."""
+    seen = set(verdicts)
+    if Verdict.FAILED in seen:
+        return ExitCode.FAILED
+    if Verdict.UNFIT in seen:
+        return ExitCode.UNFIT
+    if any(verdict.unjudged for verdict in seen):
+        return ExitCode.NOT_JUDGED
+    return ExitCode.CONFORMS if Verdict.CONFORMS in seen else ExitCode.NOTHING_CHECKED

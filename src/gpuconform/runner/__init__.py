@@ -1,0 +1,1 @@
+"""The pytest plugin, and starting pytest with it."""

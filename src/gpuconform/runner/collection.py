@@ -1,0 +1,62 @@
+"""Which tests there are: each claim, on each device, over the subjects and cases that the level takes."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pytest
+
+from gpuconform.device.discovery import Device
+from gpuconform.runner.settings import Settings
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a test is about. `parameters` holds the id of each of its subjects and cases."""
+
+    device: Device
+    workload: str
+    parameters: dict[str, str]
+
+
+def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
+    """Expand `over(name=source, ...)`, where a source maps a device and a level to values that have an id."""
+    marker = metafunc.definition.get_closest_marker("over")
+    sources = marker.kwargs if marker else {}
+    workload = next(metafunc.definition.iter_markers("workload")).args[0]
+    # Subjects vary fastest, so that all of them meet a case while its reference is still cached.
+    nesting = sorted(sources, key=lambda name: name == "subject")
+    rows = []
+    for device in settings.devices:
+        for values in itertools.product(*(sources[name](device, settings.level) for name in nesting)):
+            chosen = dict(zip(nesting, values, strict=True))
+            ids = {name: getattr(chosen[name], "id", chosen[name]) for name in sources}
+            marks = [pytest.mark.claim(Claim(device, workload, ids)), *([pytest.mark.gpu] if device.is_gpu else [])]
+            rows.append(pytest.param(device, *values, id="-".join([device.id, *ids.values()]), marks=marks))
+    metafunc.parametrize(["device", *nesting], rows)
+
+
+def claim_of(item: pytest.Item) -> Claim | None:
+    marker = item.get_closest_marker("claim")
+    return marker.args[0] if marker else None
+
+
+def measures(item: pytest.Item) -> bool:
+    return "gate" in getattr(item, "fixturenames", ())
+
+
+def spellable(text: str) -> str:
+    """`-k` has no way to write the "=" in an id, so both sides are matched with a stand-in."""
+    return text.replace("=", ":")
+
+
+def for_recording(everything: Sequence[pytest.Item], selected: Sequence[pytest.Item], mode: str) -> list[pytest.Item]:
+    """The selected measurements and, for "all", the numerics of whatever they measure, selected or not."""
+    kept = set(selected) if mode == "all" else set(filter(measures, selected))
+    measured = {_implementation(item) for item in selected if measures(item)} if mode == "all" else set()
+    return [item for item in everything if item in kept or (not measures(item) and _implementation(item) in measured)]
+
+
+def _implementation(item: pytest.Item) -> object:
+    claim = claim_of(item)
+    return claim and (claim.device, claim.workload, claim.parameters.get("subject"))

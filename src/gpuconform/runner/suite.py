@@ -1,0 +1,56 @@
+"""Where the suite and its baselines are, in a checkout or in an installed package, and how to start it."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuconform.outcomes import Stop
+
+PACKAGE = Path(__file__).resolve().parents[1]
+INSTALLED = (PACKAGE / "_suite").is_dir()
+ROOT = PACKAGE / "_suite" if INSTALLED else PACKAGE.parents[1]
+
+OPTIONS_THAT_TAKE_A_TEST = ("--deselect", "--ignore", "-k")
+
+
+def baseline_folders(chosen: Path | None, must_exist: bool = True) -> list[Path]:
+    """Later folders take precedence, and a refresh writes to the last. That is never inside an installed package."""
+    if chosen is not None:
+        # A mistyped folder would otherwise switch off every gate that waits for a baseline.
+        if not chosen.is_dir() and (must_exist or chosen.exists()):
+            raise Stop(f"--baselines={chosen}: no such folder; `{command('baseline', 'refresh')}` can make one")
+        return [chosen]
+    if not INSTALLED:
+        return [ROOT / "baselines"]
+    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
+    return [ROOT / "baselines", data / "gpuconform" / "baselines"]
+
+
+def command(*arguments: str) -> str:
+    """A command line of ours to paste into a shell, whether or not this environment is activated there."""
+    script = shutil.which("gpuconform")
+    on_path = script is not None and Path(script).parent == Path(sys.executable).parent
+    return shlex.join([*(["gpuconform"] if on_path else [sys.executable, "-m", "gpuconform"]), *arguments])
+
+
+def run_suite(arguments: Sequence[str]) -> int:
+    """Run pytest on the suite from the current folder, whose own pytest files play no part."""
+    if INSTALLED:
+        sys.dont_write_bytecode = True
+        os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    import pytest
+
+    located = [
+        str(ROOT / argument) if _names_tests(argument) and before not in OPTIONS_THAT_TAKE_A_TEST else argument
+        for before, argument in zip(["", *arguments], arguments, strict=False)
+    ]
+    tests = [str(ROOT / "tests")] if located == list(arguments) else []
+    no_cache = ["-p", "no:cacheprovider"] if INSTALLED else []
+    return pytest.main(["-c", str(ROOT / "pytest.ini"), f"--rootdir={ROOT}", *no_cache, *tests, *located])
+
+
+def _names_tests(argument: str) -> bool:
+    return argument.startswith("tests/test_")

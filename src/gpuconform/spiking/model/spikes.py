@@ -1,0 +1,52 @@
+"""Carrying spikes from senders to receivers, through rings of fixed-point slots."""
+
+from gpuconform.spiking.model.arithmetic import relax
+from gpuconform.spiking.model.inhibition import add_to_pool, from_fixed
+from gpuconform.spiking.model.state import FIXED_ONE, Net
+from gpuconform.spiking.model.wiring import current_slot, fan_out, outgoing
+from gpuconform.spiking.translate.subset import atomic_add, stage
+
+
+@stage(over="neurons")
+def gather_spikes(net: Net, index: int) -> None:
+    n = net.neurons[index]
+    layer = net.layers[n.layer]
+    unit = index - layer.first_neuron
+    n.e_raw = 0
+    n.e_syn = 0
+    n.i_syn = 0
+    for link in range(layer.first_incoming, layer.first_outgoing):
+        p = net.projections[net.links[link]]
+        slot = current_slot(net, p) + unit
+        if net.rings[slot] < 0:
+            atomic_add(net.clock[0].overflows, 1)
+        arrived = from_fixed(net.rings[slot])
+        net.rings[slot] = 0
+        g_syn = net.g_syn[p.first_g_syn + unit]
+        g_syn = (g_syn + arrived) - (1 / 7 if p.inhibitory else 1 / 5) * g_syn
+        net.g_syn[p.first_g_syn + unit] = g_syn
+        if p.inhibitory:
+            n.i_syn += g_syn
+        else:
+            n.e_raw += arrived
+            n.e_syn += g_syn
+    add_to_pool(net.pools[n.layer], n)
+    if n.pool != n.layer:
+        add_to_pool(net.pools[n.pool], n)
+
+
+@stage(over="neurons")
+def send_spike(net: Net, index: int, lane: int, lanes: int) -> None:
+    """Fill the slot that gather_spikes has just emptied, so a spike in cycle t is felt in t + delay + 1."""
+    n = net.neurons[index]
+    if lane == 0:
+        n.act_int = relax(n.act_int, n.act, 1 / 40 * 3 if net.clock[0].plus_phase else 1 / 40)
+    if n.s == 0:
+        return
+    layer = net.layers[n.layer]
+    for link in range(layer.first_outgoing, layer.first_rival):
+        p = net.projections[net.links[link]]
+        slots = current_slot(net, p)
+        for k in range(lane, fan_out(net, p), lanes):
+            synapse, receiver = outgoing(net, p, index - layer.first_neuron, k)
+            atomic_add(net.rings[slots + receiver], int(p.scale * FIXED_ONE * net.w[synapse]))

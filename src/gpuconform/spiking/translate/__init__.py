@@ -1,0 +1,1 @@
+"""The translator: a typed subset of Python in, CUDA and Numba source out."""

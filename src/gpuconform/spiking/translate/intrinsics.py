@@ -1,0 +1,68 @@
+"""What generated host code needs and Numba lacks: raw loads and stores, atomics, and a bit cast."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+from numba.extending import intrinsic
+
+__all__ = [
+    "atomic_add",
+    "atomic_max",
+    "first_max",
+    "first_min",
+    "float_from_bits",
+    "load_address",
+    "load_float",
+    "load_int",
+    "store",
+]
+
+
+def _load(loaded: Any) -> Any:
+    def load(typing_context: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.load(builder.inttoptr(arguments[0], context.get_value_type(loaded).as_pointer()))
+
+        return loaded(types.int64), generate
+
+    return intrinsic(load)
+
+
+def _update(instruction: Callable[[Any, Any, Any], object]) -> Any:
+    def update(typing_context: Any, address: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            instruction(builder, builder.inttoptr(arguments[0], arguments[1].type.as_pointer()), arguments[1])
+            return context.get_dummy_value()
+
+        return (types.void(types.int64, value), generate) if value in (types.int32, types.float32) else None
+
+    return intrinsic(update)
+
+
+def _second_if(comparison: str) -> Any:
+    """Python's min and max keep the first operand on a tie, which decides the sign of a zero."""
+
+    def choose(typing_context: Any, first: Any, second: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            compare = builder.fcmp_ordered if first == types.float32 else builder.icmp_signed
+            return builder.select(compare(comparison, arguments[1], arguments[0]), arguments[1], arguments[0])
+
+        return first(first, first), generate
+
+    return intrinsic(choose)
+
+
+def _float_from_bits(typing_context: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(types.float32))
+
+    return types.float32(types.int32), generate
+
+
+load_address, load_float, load_int = _load(types.int64), _load(types.float32), _load(types.int32)
+store = _update(lambda builder, pointer, value: builder.store(value, pointer))
+atomic_add = _update(lambda builder, pointer, value: builder.atomic_rmw("add", pointer, value, "monotonic"))
+atomic_max = _update(lambda builder, pointer, value: builder.atomic_rmw("max", pointer, value, "monotonic"))
+first_min, first_max = _second_if("<"), _second_if(">")
+float_from_bits = intrinsic(_float_from_bits)

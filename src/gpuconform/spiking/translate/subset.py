@@ -1,0 +1,53 @@
+"""All that translatable code may use besides Python's own `float`, `int`, `bool`, `min`, `max`, `abs` and `range`.
+
+In such code `float` is IEEE binary32 and `int` is int32. Every operation rounds, none is fused or
+reordered, and a literal or a module's constant is rounded to binary32 before use.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Array(Protocol[T]):
+    """A flat buffer on the device. An element that is a structure is used in place, never copied."""
+
+    def __getitem__(self, index: int, /) -> T: ...
+    def __setitem__(self, index: int, value: T, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A function that runs once for each index of a domain, in no particular order.
+
+    It takes `(buffers, index)`, or `(buffers, index, lane, lanes)` to let a device give each index to
+    several threads, which must then share the work out by `lane`.
+    """
+
+    function: Callable[..., None]
+    over: str
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+
+def stage(over: str) -> Callable[[Callable[..., None]], Stage]:
+    return lambda function: Stage(function, over)
+
+
+def atomic_add(place: int, value: int) -> None:
+    """Add to an int in a buffer, whatever other threads do to it meanwhile."""
+    raise TypeError("atomic_add has a meaning only in translated code")
+
+
+def atomic_max(place: int, value: int) -> None:
+    """Raise an int in a buffer to `value`, whatever other threads do to it meanwhile."""
+    raise TypeError("atomic_max has a meaning only in translated code")
+
+
+def float_from_bits(bits: int) -> float:
+    """The binary32 number with this bit pattern."""
+    raise TypeError("float_from_bits has a meaning only in translated code")

@@ -1,0 +1,76 @@
+"""A language model built from its configuration, with random weights, and one step of training it."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from gpuconform.device.discovery import Device
+from gpuconform.measure.timer import Call
+from gpuconform.numerics.draws import Draws
+from gpuconform.outcomes import NotApplicable, Unfit
+from gpuconform.vram.case import VramCase
+
+GIB = 2**30
+
+
+class Batch:
+    """Tokens and their causal mask. transformers would make the mask with a host copy, which no CUDA graph can hold."""
+
+    def __init__(self, case: VramCase, device: Device, rows: int, length: int) -> None:
+        last_token = case.settings["vocab_size"] - 1
+        self.tokens = Draws(0, "tokens", device.torch).integers((rows, length), torch.int64, 0, last_token)
+        self.mask = torch.full((1, 1, length, length), torch.finfo(torch.float32).min, device=device.torch).triu(1)
+
+    def logits(self, model: torch.nn.Module) -> torch.Tensor:
+        logits: torch.Tensor = model(input_ids=self.tokens, attention_mask=self.mask, use_cache=False).logits
+        return logits
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.tokens.device.type, torch.bfloat16)
+
+
+def build_model(case: VramCase, device: Device) -> torch.nn.Module:
+    import transformers
+
+    factory: Any = transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.for_model(**case.settings)
+    torch.manual_seed(0)
+    with device.torch:
+        model: torch.nn.Module = factory.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    return model
+
+
+def new_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> torch.Tensor:
+    """Returns the loss. The logits and their softmax stay alive to the end, as in a script that names them."""
+    optimizer.zero_grad(set_to_none=True)
+    with batch.autocast():
+        logits = batch.logits(model)
+        probabilities = functional.softmax(logits, dim=-1)
+        loss = functional.cross_entropy(probabilities.permute(0, 2, 1), batch.tokens)
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def training_call(case: VramCase, device: Device) -> Call:
+    require_room(case, device)
+    model, batch = build_model(case, device).train(), Batch(case, device, case.batch, case.length)
+    optimizer = new_optimizer(model)
+    return lambda: train_step(model, optimizer, batch)
+
+
+def require_room(case: VramCase, device: Device) -> None:
+    if not device.is_gpu:
+        return
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device.torch)
+    needs = f"training {case.id} needs {case.needs_bytes / GIB:.0f} GiB"
+    if total < case.needs_bytes:
+        raise NotApplicable(f"{needs}, and this GPU has {total / GIB:.1f}")
+    if free < case.needs_bytes:
+        raise Unfit(f"{needs}, and only {free / GIB:.1f} of {total / GIB:.1f} are free: the GPU is busy")

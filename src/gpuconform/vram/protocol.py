@@ -1,0 +1,110 @@
+"""Taking a model's memory apart: load, warm up, infer, train for two steps, and release everything."""
+
+import gc
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+
+from gpuconform.device import nvml
+from gpuconform.device.discovery import Device
+from gpuconform.measure.memory import NVML, Meter, Reading, metered
+from gpuconform.outcomes import Inconclusive, Unfit
+from gpuconform.vram.case import VramCase
+from gpuconform.vram.model import Batch, build_model, new_optimizer, require_room, train_step
+
+RELEASE_WAIT_S = 3.0
+NVML_PAGE_BYTES = 2**21
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Readings by part. `disturbance` says why NVML's, which cover all processes, cannot be trusted."""
+
+    parts: dict[str, Reading]
+    buffer_bytes: int
+    disturbance: str | None = None
+
+    def bytes_of(self, part: str, meter: str) -> int:
+        if meter == NVML and self.disturbance:
+            raise Unfit(self.disturbance)
+        if meter not in self.parts[part]:
+            raise Inconclusive("NVML cannot read this GPU's memory")
+        return self.parts[part][meter]
+
+
+def measure_footprint(case: VramCase, device: Device) -> Footprint:
+    """On a GPU this takes a fresh process, so that neither context nor workspaces depend on what ran before."""
+    require_room(case, device)
+    return in_fresh_process(case, device) if device.is_gpu else in_this_process(case, device)
+
+
+def in_fresh_process(case: VramCase, device: Device) -> Footprint:
+    before = nvml.used_bytes(device.uuid or "")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        footprint = process.submit(in_this_process, case, device).result()
+    # The driver frees a process's memory a moment after it ends.
+    deadline = time.monotonic() + RELEASE_WAIT_S
+    while before is not None and abs(drift := (nvml.used_bytes(device.uuid or "") or 0) - before) > NVML_PAGE_BYTES:
+        if time.monotonic() > deadline:
+            return replace(
+                footprint, disturbance=f"other processes' memory moved by {drift / 2**20:+.0f} MiB meanwhile"
+            )
+        time.sleep(0.05)
+    return footprint
+
+
+def in_this_process(case: VramCase, device: Device) -> Footprint:
+    with metered(device) as meter:
+        torch.ones(1, device=device.torch)
+        context = meter.settled()
+        model = build_model(case, device)
+        gc.collect()
+        loaded = meter.settled()
+        batch = Batch(case, device, case.batch, case.length)
+        cold = meter.settled()
+        # Libraries load kernels and take workspaces on first use, and other ones for other shapes.
+        for warm_up in (Batch(case, device, 1, 1), batch):
+            _one_pass(model, warm_up, meter)
+        gc.collect()
+        warm = meter.settled()
+        parts = _one_pass(model, batch, meter)
+        parts |= {"context": context, "weights": _minus(loaded, context), "workspaces": _minus(warm, cold)}
+        parts["leftover"] = _minus(meter.settled(), warm)
+    storages = {buffer.untyped_storage().data_ptr(): buffer.nbytes for buffer in model.buffers()}
+    return Footprint(parts, buffer_bytes=sum(storages.values()))
+
+
+def _one_pass(model: torch.nn.Module, batch: Batch, meter: Meter) -> dict[str, Reading]:
+    """Each part is the difference between two readings, between which nothing else changes."""
+    parts, start = {}, meter.settled()
+    with torch.no_grad():
+        logits = batch.logits(model.eval())
+    parts["inference_output"] = _minus(meter.settled(), start)
+    del logits
+
+    with batch.autocast():
+        logits = batch.logits(model.train())
+        with_graph = meter.settled()
+        logits = logits.detach()
+        parts["activations"] = _minus(with_graph, meter.settled())
+        del logits
+        parts["autocast_copy"] = _minus(meter.settled(), start)
+
+    optimizer = new_optimizer(model)
+    meter.settled()
+    for part in ("peak_step1", "peak_step2"):
+        if not train_step(model, optimizer, batch).isfinite():
+            raise FloatingPointError("the training loss is not finite")
+        parts[part] = meter.peak()
+    trained = meter.settled()
+    optimizer.zero_grad(set_to_none=True)
+    with_state = meter.settled()
+    del optimizer
+    return parts | {"gradients": _minus(trained, with_state), "optimizer_state": _minus(with_state, meter.settled())}
+
+
+def _minus(after: Reading, before: Reading) -> Reading:
+    return {meter: after[meter] - before[meter] for meter in after if meter in before}

@@ -1,0 +1,28 @@
+"""Convolution on VGG-19 and AlexNet. Exercises the FMA and tensor-core paths, cuBLAS, cuFFT and cuDNN."""
+
+import pytest
+
+from gpuconform.conv.layers import checked_cases, timed_cases
+from gpuconform.conv.problems import problem, time_warm
+from gpuconform.conv.subjects import subjects
+from gpuconform.numerics.checks import exact_answer, within_bounds
+
+pytestmark = pytest.mark.workload("conv")
+
+
+@pytest.mark.over(subject=subjects, case=checked_cases)
+def test_error_is_within_the_derived_bound(subject, case, device, seed, check):
+    inputs, reference = problem(subject, case, device, seed)
+    check(within_bounds(subject.function(*inputs), reference, subject))
+
+
+@pytest.mark.over(subject=subjects, case=checked_cases)
+def test_whole_numbers_give_the_exact_answer(subject, case, device, seed, check):
+    inputs, reference = problem(subject, case, device, seed, exact=True)
+    check(exact_answer(subject.function(*inputs), reference, subject))
+
+
+@pytest.mark.over(subject=subjects, case=timed_cases)
+def test_latency_is_within_the_baseline(subject, case, device, gate, check):
+    subject.require_support(case)
+    check(gate.latency(case, lambda: time_warm(subject, case, device), subject.built_in))

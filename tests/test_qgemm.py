@@ -1,0 +1,29 @@
+"""int4 GEMM on Vicuna 7B's projections. Exercises memory bandwidth, the FMA path and fp16 tensor cores."""
+
+import pytest
+
+from gpuconform.numerics.checks import exact_answer, within_bounds
+from gpuconform.qgemm.problems import problem
+from gpuconform.qgemm.profile import time_cold
+from gpuconform.qgemm.projections import checked_cases, timed_cases
+from gpuconform.qgemm.subjects import subjects
+
+pytestmark = pytest.mark.workload("qgemm")
+
+
+@pytest.mark.over(subject=subjects, case=checked_cases)
+def test_error_is_within_the_derived_bound(subject, case, device, seed, check):
+    x, weights, reference = problem(subject, case, device, seed)
+    check(within_bounds(subject.function(weights)(x), reference, subject))
+
+
+@pytest.mark.over(subject=subjects, case=checked_cases)
+def test_whole_numbers_give_the_exact_answer(subject, case, device, seed, check):
+    x, weights, reference = problem(subject, case, device, seed, exact=True)
+    check(exact_answer(subject.function(weights)(x), reference, subject))
+
+
+@pytest.mark.over(subject=subjects, case=timed_cases)
+def test_latency_is_within_the_baseline(subject, case, device, gate, check):
+    subject.require_support(case)
+    check(gate.latency(case, lambda: time_cold(subject.function, case, subject.dtype, device), subject.built_in))
