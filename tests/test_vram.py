@@ -2,11 +2,10 @@
 
 import pytest
 
-from gpuconform.measure.memory import ALLOCATOR
-from gpuconform.measure.timer import time_calls
+from gpuconform.measure.readings import ALLOCATOR
 from gpuconform.numerics.finding import equal_count
 from gpuconform.vram.case import closed_form_parts, meters, models, parts
-from gpuconform.vram.model import training_call
+from gpuconform.vram.protocol import time_training_step
 
 pytestmark = pytest.mark.workload("vram")
 
@@ -29,4 +28,4 @@ def test_memory_is_within_the_baseline(model, part, meter, footprint, gate, chec
 
 @pytest.mark.over(model=models)
 def test_latency_is_within_the_baseline(model, device, gate, check):
-    check(gate.latency(model, lambda: time_calls([training_call(model, device)], device)))
+    check(gate.latency(model, lambda: time_training_step(model, device)))

@@ -33,21 +33,19 @@ def refresh(
     processes: int,
 ) -> None:
     """Measure in fresh processes, and merge the figures into this hardware's file."""
-    from gpuconform.device.discovery import find_devices
     from gpuconform.report.tables import print_changes
     from gpuconform.results.baseline import merge_into, stored_entries
     from gpuconform.results.files import make_folder
     from gpuconform.results.pooling import pool
     from gpuconform.runner.refresh import measure
 
-    # Whatever is wrong with the files should show before the measuring, not after it.
+    # An unusable folder should show before the measuring. So does an unreadable file, when the first process starts.
     folders = baseline_folders(baselines, must_exist=False)
-    old = {found.hardware: stored_entries(folders, found.hardware) for found in find_devices(device, gpus)}
     if not dry_run:
         make_folder(folders[-1])
-    arguments = [f"--device={device}", f"--level={level}", *([f"--gpus={gpus}"] if gpus else [])]
-    for new in pool(measure([*arguments, *([f"-k={keyword}"] if keyword else [])], processes)):
-        print_changes(old[new.hardware], new)
+    given = {"--device": device, "--gpus": gpus, "--level": level, "--baselines": baselines, "-k": keyword}
+    for new in pool(measure([f"{option}={value}" for option, value in given.items() if value], processes)):
+        print_changes(stored_entries(folders, new.hardware), new)
         if dry_run:
             click.echo(f"Dry run: {len(new.entries)} entries measured, nothing written.")
         else:

@@ -7,7 +7,8 @@ import torch
 from gpuconform.conv.case import ConvCase, ConvInputs, integer_inputs, random_inputs
 from gpuconform.conv.reference import reference
 from gpuconform.device.discovery import Device
-from gpuconform.measure.timer import Timing, time_calls
+from gpuconform.measure.readings import Timing
+from gpuconform.measure.timer import time_calls
 from gpuconform.numerics.draws import Draws
 from gpuconform.numerics.exact import largest_product
 from gpuconform.numerics.reference import Reference

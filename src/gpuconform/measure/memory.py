@@ -11,13 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
+from gpuconform.measure.readings import ALLOCATOR, NVML, Reading
 from gpuconform.outcomes import Unfit
-
-ALLOCATOR = "allocator"
-NVML = "nvml"
-
-Reading = dict[str, int]
-"""Bytes by meter. A meter that could not be read is absent."""
 
 
 class Meter(Protocol):

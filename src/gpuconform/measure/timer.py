@@ -2,39 +2,24 @@
 
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
+from gpuconform.measure.readings import Timing
 
 Call = Callable[[], object]
 
-METHOD = 1
-"""Part of every latency case's hash. Raise it with any change here that moves the figures."""
-
 SAMPLES = 7
+SAMPLES_OF_LONG_CALLS = 3
+LONG_CALL_US = 50_000
 GPU_SAMPLE_US = 500
 CPU_SAMPLE_US = 10_000
 MOST_ROUNDS = 128
 CACHES_TO_CYCLE = 6
-CPU_CACHE_BYTES = 2**22
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Times of one call. `slowdown` names what held the GPU's clocks down meanwhile, if anything did."""
-
-    samples_us: tuple[float, ...]
-    slowdown: str | None = None
-
-    @property
-    def median_us(self) -> float:
-        return statistics.median(self.samples_us)
 
 
 def time_calls(calls: Sequence[Call], device: Device) -> Timing:
@@ -50,7 +35,9 @@ def time_calls(calls: Sequence[Call], device: Device) -> Timing:
 
 def cold_copies(operand_bytes: int, device: Device) -> int:
     """How many copies of an operand to rotate through, so that none is still cached when its turn comes."""
-    cache_bytes = torch.cuda.get_device_properties(device.torch).L2_cache_size if device.is_gpu else CPU_CACHE_BYTES
+    if not device.is_gpu:
+        return 1  # The CPU's cases are cut down to sizes at which memory is not the limit.
+    cache_bytes: int = torch.cuda.get_device_properties(device.torch).L2_cache_size
     return max(2, math.ceil(CACHES_TO_CYCLE * cache_bytes / operand_bytes))
 
 
@@ -61,11 +48,13 @@ def _time_on_gpu(calls: Sequence[Call], device: Device) -> Timing:
         # Compilation, plans and workspaces happen here, outside the capture.
         _run(calls, 1)
         graph = _capture(calls, 1)
-        rounds = _rounds(_replay_us(graph), GPU_SAMPLE_US)
+        round_us = _replay_us(graph)
+        rounds = min(MOST_ROUNDS, math.ceil(GPU_SAMPLE_US / max(round_us, 1.0)))
+        count = SAMPLES if round_us < LONG_CALL_US else SAMPLES_OF_LONG_CALLS
         if rounds > 1:
             graph = _capture(calls, rounds)
             _replay_us(graph)
-        samples = tuple(_replay_us(graph) / (rounds * len(calls)) for _ in range(SAMPLES))
+        samples = tuple(_replay_us(graph) / (rounds * len(calls)) for _ in range(count))
     return Timing(samples, nvml.slowdown(device.uuid) if device.uuid else None)
 
 
@@ -97,18 +86,18 @@ def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
 
 
 def _time_on_host(calls: Sequence[Call]) -> Timing:
-    def elapsed_us(rounds: int) -> float:
-        start = time.perf_counter()
-        _run(calls, rounds)
-        return (time.perf_counter() - start) * 1e6
+    """A sample is the best round in a short while: other work on the host only ever adds time."""
+
+    def sample_us() -> float:
+        rounds_us: list[float] = []
+        while sum(rounds_us) < CPU_SAMPLE_US:
+            start = time.perf_counter()
+            _run(calls, 1)
+            rounds_us.append((time.perf_counter() - start) * 1e6)
+        return min(rounds_us) / len(calls)
 
     _run(calls, 1)
-    rounds = _rounds(elapsed_us(1), CPU_SAMPLE_US)
-    return Timing(tuple(elapsed_us(rounds) / (rounds * len(calls)) for _ in range(SAMPLES)))
-
-
-def _rounds(round_us: float, sample_us: float) -> int:
-    return min(MOST_ROUNDS, math.ceil(sample_us / max(round_us, 1.0)))
+    return Timing(tuple(sample_us() for _ in range(SAMPLES)))
 
 
 def _run(calls: Sequence[Call], rounds: int) -> None:

@@ -68,13 +68,13 @@ def element_factor(outputs: int) -> float:
     return math.sqrt(2 * math.log(2 * outputs / FALSE_ALARM_CHANCE))
 
 
-def rms_factor(reference: Reference, arithmetic: Arithmetic, dtype: torch.dtype) -> float:
-    """Budgets that the root-mean-square error stays within (Laurent and Massart's chi-square tail)."""
+def mean_square_allowance(reference: Reference, arithmetic: Arithmetic, dtype: torch.dtype) -> float:
+    """By what part chance may lift a mean of squared errors over their variance (Laurent and Massart's tail)."""
     count = reference.value.numel()
     if _operand_error(reference, arithmetic, dtype):
         count = min(count, reference.independent)
     tail = -math.log(FALSE_ALARM_CHANCE) / count
-    return math.sqrt((1 + 2 * math.sqrt(tail) + 2 * tail) / 3)
+    return 2 * math.sqrt(tail) + 2 * tail
 
 
 def usable_transforms(arithmetic: Arithmetic, filtering: Filtering | None) -> list[Transform]:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from gpuconform.numerics.arithmetic import Arithmetic
-from gpuconform.numerics.bounds import element_factor, half_ulp, rms_factor, rounding_budget
+from gpuconform.numerics.bounds import element_factor, half_ulp, mean_square_allowance, rounding_budget
 from gpuconform.numerics.exact import is_exact_on_integers
 from gpuconform.numerics.finding import Finding
 from gpuconform.numerics.reference import Reference
@@ -16,10 +16,9 @@ def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> 
     """The element-wise bound, which sees one bad output, and the RMS bound, which sees a small error in all."""
     if malformed := _malformed(got, reference, subject):
         return [malformed]
-    excess, declared = _excess(got, reference, subject), (reference, subject.arithmetic, subject.dtype)
-    shares = excess / rounding_budget(*declared) / element_factor(got.numel())
-    worst = float(shares.max())
-    rms = float((excess / rounding_budget(*declared, averaged=True)).square().mean().sqrt()) / rms_factor(*declared)
+    bound = element_factor(got.numel()) * rounding_budget(reference, subject.arithmetic, subject.dtype)
+    shares = _excess(got, reference, subject) / bound
+    worst, rms = float(shares.max()), _rms_share(got, reference, subject)
     element_failure = rms_failure = None
     if worst > 1:
         element_failure = f"{subject.id} uses {worst:.3g} × the bound. {_locate(shares > 1, shares, got, reference)}"
@@ -72,6 +71,23 @@ def _excess(got: torch.Tensor, reference: Reference, subject: Subject) -> torch.
     if reference.bias is not None and _rounds_twice(subject.arithmetic, subject.dtype):
         excess -= half_ulp(reference.unbiased.to(subject.dtype).double(), subject.dtype)
     return excess.nan_to_num_(math.inf, math.inf).clamp_min_(0)
+
+
+def _rms_share(got: torch.Tensor, reference: Reference, subject: Subject) -> float:
+    """The error that the subject adds to that of the correctly rounded answer, over the most that it should add."""
+    declared, dtype = (reference, subject.arithmetic, subject.dtype), subject.dtype
+    # An error spread evenly up to a limit has a third of the limit's square as its variance.
+    last_rounding = half_ulp(reference.value, dtype).square() / 3
+    variance = rounding_budget(*declared, averaged=True).square() / 3
+    if reference.bias is not None and _rounds_twice(subject.arithmetic, dtype):
+        # A sum of two rounded numbers is often a tie, which makes the last rounding up to twice as large.
+        variance += half_ulp(reference.unbiased, dtype).square() / 3 + last_rounding
+    total = variance + last_rounding
+    error, least = (
+        (values.double() - reference.value).square() for values in (got.detach(), reference.value.to(dtype))
+    )
+    added = ((error - least) / total).nan_to_num(math.inf, math.inf).mean().clamp_min(0)
+    return math.sqrt(added / ((variance / total).mean() + mean_square_allowance(*declared)))
 
 
 def _locate(bad: torch.Tensor, severity: torch.Tensor, got: torch.Tensor, reference: Reference) -> str:

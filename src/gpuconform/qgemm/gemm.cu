@@ -8,7 +8,7 @@
 //
 // A block makes TILES * 16 outputs for each of BATCH * 8 rows of x, and its warps share out k. Codes become exact
 // whole numbers in fp16, each group's sum is scaled in fp32, and the warps meet in shared memory in a fixed order,
-// so results repeat bit for bit.
+// so results repeat bit for bit. BLOCKS is how many blocks should fit a multiprocessor, which sets the registers.
 
 #include "half.cuh"
 
@@ -30,7 +30,13 @@ __device__ inline void dequantize(unsigned word, Half2 offsets, Half2 (&a)[4]) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32)
+// One lane's share of a block's weights, for 128 columns.
+struct Step {
+  uint4 codes[TILES][2];
+  Half2 scales[TILES][GROUPS_PER_TILE], zeros[TILES][GROUPS_PER_TILE];
+};
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS)
 gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Half2* __restrict__ zeros,
      const uint4* __restrict__ x, Half* __restrict__ y, Offset m, Offset n, Offset k) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, row = lane / 4, quad = lane % 4;
@@ -38,23 +44,30 @@ gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Ha
   const unsigned batches = unsigned((m + BATCH * 8 - 1) / (BATCH * 8));
   const Offset first_x = Offset(blockIdx.x % batches) * BATCH * 8, first_tile = Offset(blockIdx.x / batches) * TILES;
 
-  float sums[TILES][BATCH][4] = {};
-#pragma unroll UNROLL
-  for (int step = warp; step < steps; step += WARPS) {
-    uint4 q[TILES][2], activations[BATCH][4];
-    Half2 scale[TILES][GROUPS_PER_TILE], offsets[TILES][GROUPS_PER_TILE];
+  // Weights are fetched a step ahead. Within one step the compiler would delay each load until it is needed.
+  Step next = {};
+  const auto fetch = [&](int step) {
+    if (step >= steps) return;
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        q[t][half] = __ldcs(codes + (((first_tile + t) * steps + step) * 2 + half) * 32 + lane);
+        next.codes[t][half] = __ldcs(codes + (((first_tile + t) * steps + step) * 2 + half) * 32 + lane);
 #pragma unroll
       for (int g = 0; g < GROUPS_PER_TILE; ++g) {
         const Offset entry = ((first_tile + t) * groups + (GROUP ? step * GROUPS_PER_TILE + g : 0)) * 8 + row;
-        scale[t][g] = scales[entry];
-        offsets[t][g] = offsets_of(ZEROS ? zeros[entry] : BOTH_EIGHT);
+        next.scales[t][g] = scales[entry];
+        if (ZEROS) next.zeros[t][g] = zeros[entry];
       }
     }
+  };
+  fetch(warp);
+
+  float sums[TILES][BATCH][4] = {};
+#pragma unroll 1
+  for (int step = warp; step < steps; step += WARPS) {
+    const Step weights = next;
+    uint4 activations[BATCH][4];
 #pragma unroll
     for (int b = 0; b < BATCH; ++b) {
       const Offset x_row = first_x + b * 8 + row;
@@ -62,24 +75,26 @@ gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Ha
       for (int pair = 0; pair < 4; ++pair)
         activations[b][pair] = x_row < m ? x[(x_row * steps + step) * 16 + pair * 4 + quad] : uint4{};
     }
+    fetch(step + WARPS);
 #pragma unroll
     for (int t = 0; t < TILES; ++t)
 #pragma unroll
       for (int g = 0; g < GROUPS_PER_TILE; ++g) {
+        const Half2 offsets = offsets_of(ZEROS ? weights.zeros[t][g] : BOTH_EIGHT), scale = weights.scales[t][g];
         float partial[BATCH][4] = {};
 #pragma unroll
         for (int pair = g * PAIRS_PER_GROUP; pair < (g + 1) * PAIRS_PER_GROUP; ++pair) {
-          const uint4 words = q[t][pair / 2];
+          const uint4 words = weights.codes[t][pair / 2];
           Half2 first[4], second[4];
-          dequantize(pair % 2 ? words.z : words.x, offsets[t][g], first);
-          dequantize(pair % 2 ? words.w : words.y, offsets[t][g], second);
+          dequantize(pair % 2 ? words.z : words.x, offsets, first);
+          dequantize(pair % 2 ? words.w : words.y, offsets, second);
 #pragma unroll
           for (int b = 0; b < BATCH; ++b) {
             mma(partial[b], first, activations[b][pair].x, activations[b][pair].y);
             mma(partial[b], second, activations[b][pair].z, activations[b][pair].w);
           }
         }
-        const float row_scales[2] = {to_float(Half(scale[t][g])), to_float(Half(scale[t][g] >> 16))};
+        const float row_scales[2] = {to_float(Half(scale)), to_float(Half(scale >> 16))};
 #pragma unroll
         for (int b = 0; b < BATCH; ++b)
 #pragma unroll

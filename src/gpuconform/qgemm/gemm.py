@@ -15,13 +15,13 @@ PACKED = ("tile", "step", "vector", "row", "quad", "pair", "instruction", "eleme
 TO_PACKED = [LOGICAL.index(axis) for axis in PACKED]
 
 
-def block(batch: int, tiles: int, warps: int, unroll: int) -> Block:
-    return Block(batch * 8, tiles * 16, warps, (("BATCH", batch), ("TILES", tiles), ("UNROLL", unroll)))
+def block(batch: int, tiles: int, warps: int, resident: int) -> Block:
+    return Block(batch * 8, tiles * 16, warps, (("BATCH", batch), ("TILES", tiles), ("BLOCKS", resident)))
 
 
-UP_TO_8_ROWS = block(batch=1, tiles=1, warps=8, unroll=2)
-UP_TO_16_ROWS = block(batch=2, tiles=2, warps=8, unroll=2)
-MANY_ROWS = block(batch=4, tiles=4, warps=4, unroll=1)
+UP_TO_8_ROWS = block(batch=1, tiles=1, warps=8, resident=4)
+UP_TO_16_ROWS = block(batch=2, tiles=2, warps=8, resident=2)
+MANY_ROWS = block(batch=4, tiles=4, warps=4, resident=2)
 
 
 class Gemm(PackedProduct):

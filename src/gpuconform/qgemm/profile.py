@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from gpuconform.device.discovery import Device
 from gpuconform.levels import Level
-from gpuconform.measure.timer import Timing, cold_copies, time_calls
+from gpuconform.measure.readings import Timing
+from gpuconform.measure.timer import cold_copies, time_calls
 from gpuconform.numerics.draws import Draws
 from gpuconform.qgemm.case import QgemmCase, Weights, random_weights
 from gpuconform.qgemm.projections import TIMED_ROWS, VICUNA_7B, projection

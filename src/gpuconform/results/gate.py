@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from gpuconform.device.discovery import Device
-from gpuconform.measure import timer
-from gpuconform.measure.memory import ALLOCATOR, NVML
+from gpuconform.measure import readings
+from gpuconform.measure.readings import ALLOCATOR, NVML, Timing
 from gpuconform.numerics.finding import Finding
 from gpuconform.outcomes import Inconclusive, NoBaseline, NotApplicable, Unfit
 from gpuconform.results.baseline import Entry
@@ -39,9 +39,9 @@ class Gate:
         self._workload, self._case, self._device = workload, case, device
         self._entries, self._remedy, self._recording = entries, remedy, recording
 
-    def latency(self, case: object, measure: Callable[[], timer.Timing], built_in: bool = True) -> Finding:
+    def latency(self, case: object, measure: Callable[[], Timing], built_in: bool = True) -> Finding:
         """`case` is all that the time depends on. `measure` sets the work up anew each time that it is called."""
-        key, case_hash = self._key("latency"), _hash((case, timer.METHOD))
+        key, case_hash = self._key("latency"), _hash((case, readings.TIMING_METHOD))
         self._require_baseline_wanted(key, built_in)
         for _ in range(TIMING_ATTEMPTS):
             timing = measure()

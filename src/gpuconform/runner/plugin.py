@@ -4,6 +4,9 @@ from collections.abc import Generator
 
 import pytest
 
+from gpuconform import vram
+from gpuconform.device import nvml
+from gpuconform.measure import fresh
 from gpuconform.outcomes import Stop
 from gpuconform.runner import collection, evidence
 from gpuconform.runner.audit import Audit
@@ -20,11 +23,15 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.option.help or config.option.markers:
         return
     config.option.keyword = collection.spellable(config.option.keyword)
+    controls = not hasattr(config, "workerinput") and not any(config.getoption(o, False) for o in LISTING_OPTIONS)
+    if controls and config.option.device != "cpu" and not config.getoption("numprocesses", None) and nvml.gpu_count():
+        fresh.start_spares(vram.FRESH_PROCESSES, vram.SLOW_IMPORTS)
+        config.add_cleanup(fresh.end_spares)
     try:
         config.stash[SETTINGS] = settings = read_settings(config)
     except Stop as stop:
         pytest.exit(str(stop), stop.exit_code)
-    if not hasattr(config, "workerinput") and not any(config.getoption(name, False) for name in LISTING_OPTIONS):
+    if controls:
         config.pluginmanager.register(Audit(settings), "gpuconform-audit")
 
 
@@ -45,6 +52,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     yield
     if mode := config.stash[SETTINGS].recording:
         items[:] = collection.for_recording(everything, items, mode)
+    claims = filter(None, map(collection.claim_of, items))
+    if not any(claim.workload == "vram" and claim.device.is_gpu for claim in claims):
+        fresh.end_spares()
 
 
 @pytest.hookimpl(wrapper=True)

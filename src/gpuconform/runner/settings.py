@@ -68,7 +68,7 @@ def read_settings(config: pytest.Config) -> Settings:
     elif option.markexpr.strip() == "gpu" and option.device != "cpu":
         raise no_gpu()
     baselines = option.baselines and option.baselines.resolve()
-    folders = [] if option.recording else baseline_folders(baselines)
+    folders = baseline_folders(baselines, must_exist=not option.recording)
     entries = {device.id: stored_entries(folders, device.hardware) for device in devices}
     level = Level[option.level.upper()]
     return Settings(tuple(devices), level, option.seed, baselines, entries, results_path, option.recording)

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuconform.device.discovery import Device
 from gpuconform.levels import Level
-from gpuconform.measure.memory import ALLOCATOR, NVML
+from gpuconform.measure.readings import ALLOCATOR, NVML
 
 PARTS = (
     "context",

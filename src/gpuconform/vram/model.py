@@ -6,7 +6,6 @@ import torch
 from torch.nn import functional
 
 from gpuconform.device.discovery import Device
-from gpuconform.measure.timer import Call
 from gpuconform.numerics.draws import Draws
 from gpuconform.outcomes import NotApplicable, Unfit
 from gpuconform.vram.case import VramCase
@@ -30,13 +29,13 @@ class Batch:
         return torch.autocast(self.tokens.device.type, torch.bfloat16)
 
 
-def build_model(case: VramCase, device: Device) -> torch.nn.Module:
+def build_model(case: VramCase, device: torch.device) -> torch.nn.Module:
     import transformers
 
     factory: Any = transformers.AutoModelForCausalLM
     config = transformers.AutoConfig.for_model(**case.settings)
     torch.manual_seed(0)
-    with device.torch:
+    with device:
         model: torch.nn.Module = factory.from_config(config, attn_implementation="eager", dtype=torch.float32)
     return model
 
@@ -57,16 +56,7 @@ def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: 
     return loss.detach()
 
 
-def training_call(case: VramCase, device: Device) -> Call:
-    require_room(case, device)
-    model, batch = build_model(case, device).train(), Batch(case, device, case.batch, case.length)
-    optimizer = new_optimizer(model)
-    return lambda: train_step(model, optimizer, batch)
-
-
 def require_room(case: VramCase, device: Device) -> None:
-    if not device.is_gpu:
-        return
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device.torch)
     needs = f"training {case.id} needs {case.needs_bytes / GIB:.0f} GiB"

@@ -1,16 +1,17 @@
 """Taking a model's memory apart: load, warm up, infer, train for two steps, and release everything."""
 
 import gc
-import multiprocessing
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 
 import torch
 
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
-from gpuconform.measure.memory import NVML, Meter, Reading, metered
+from gpuconform.measure.fresh import in_fresh_process
+from gpuconform.measure.memory import Meter, metered
+from gpuconform.measure.readings import NVML, Reading, Timing
+from gpuconform.measure.timer import time_calls
 from gpuconform.outcomes import Inconclusive, Unfit
 from gpuconform.vram.case import VramCase
 from gpuconform.vram.model import Batch, build_model, new_optimizer, require_room, train_step
@@ -37,14 +38,11 @@ class Footprint:
 
 def measure_footprint(case: VramCase, device: Device) -> Footprint:
     """On a GPU this takes a fresh process, so that neither context nor workspaces depend on what ran before."""
+    if not device.is_gpu:
+        return footprint_here(case, device)
     require_room(case, device)
-    return in_fresh_process(case, device) if device.is_gpu else in_this_process(case, device)
-
-
-def in_fresh_process(case: VramCase, device: Device) -> Footprint:
     before = nvml.used_bytes(device.uuid or "")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        footprint = process.submit(in_this_process, case, device).result()
+    footprint = in_fresh_process(footprint_here, case, device)
     # The driver frees a process's memory a moment after it ends.
     deadline = time.monotonic() + RELEASE_WAIT_S
     while before is not None and abs(drift := (nvml.used_bytes(device.uuid or "") or 0) - before) > NVML_PAGE_BYTES:
@@ -56,28 +54,44 @@ def in_fresh_process(case: VramCase, device: Device) -> Footprint:
     return footprint
 
 
-def in_this_process(case: VramCase, device: Device) -> Footprint:
+def time_training_step(case: VramCase, device: Device) -> Timing:
+    """On a GPU this takes a fresh process too, which spares this one the import of transformers."""
+    if not device.is_gpu:
+        return training_time_here(case, device)
+    require_room(case, device)
+    return in_fresh_process(training_time_here, case, device)
+
+
+def training_time_here(case: VramCase, device: Device) -> Timing:
+    model, batch = build_model(case, device.torch).train(), Batch(case, device, case.batch, case.length)
+    optimizer = new_optimizer(model)
+    return time_calls([lambda: train_step(model, optimizer, batch)], device)
+
+
+def footprint_here(case: VramCase, device: Device) -> Footprint:
+    # The first model of a process sets off imports, which may make tensors of their own on the default device.
+    build_model(case, torch.device("meta"))
     with metered(device) as meter:
         torch.ones(1, device=device.torch)
         context = meter.settled()
-        model = build_model(case, device)
+        model = build_model(case, device.torch)
         gc.collect()
         loaded = meter.settled()
-        batch = Batch(case, device, case.batch, case.length)
+        one_token, batch = Batch(case, device, 1, 1), Batch(case, device, case.batch, case.length)
         cold = meter.settled()
         # Libraries load kernels and take workspaces on first use, and other ones for other shapes.
-        for warm_up in (Batch(case, device, 1, 1), batch):
-            _one_pass(model, warm_up, meter)
+        for warm_up in (one_token, batch):
+            _one_pass(model, warm_up, one_token, meter)
         gc.collect()
         warm = meter.settled()
-        parts = _one_pass(model, batch, meter)
+        parts = _one_pass(model, batch, one_token, meter)
         parts |= {"context": context, "weights": _minus(loaded, context), "workspaces": _minus(warm, cold)}
         parts["leftover"] = _minus(meter.settled(), warm)
     storages = {buffer.untyped_storage().data_ptr(): buffer.nbytes for buffer in model.buffers()}
     return Footprint(parts, buffer_bytes=sum(storages.values()))
 
 
-def _one_pass(model: torch.nn.Module, batch: Batch, meter: Meter) -> dict[str, Reading]:
+def _one_pass(model: torch.nn.Module, batch: Batch, one_token: Batch, meter: Meter) -> dict[str, Reading]:
     """Each part is the difference between two readings, between which nothing else changes."""
     parts, start = {}, meter.settled()
     with torch.no_grad():
@@ -86,12 +100,13 @@ def _one_pass(model: torch.nn.Module, batch: Batch, meter: Meter) -> dict[str, R
     del logits
 
     with batch.autocast():
-        logits = batch.logits(model.train())
-        with_graph = meter.settled()
-        logits = logits.detach()
-        parts["activations"] = _minus(with_graph, meter.settled())
+        # Autocast keeps its copy of the weights to the end of the block, and one token leaves nothing else.
+        one_token.logits(model.train())
+        with_copy = meter.settled()
+        logits = batch.logits(model)
+        parts["autocast_copy"] = _minus(with_copy, start)
+        parts["activations"] = {m: size - logits.nbytes for m, size in _minus(meter.settled(), with_copy).items()}
         del logits
-        parts["autocast_copy"] = _minus(meter.settled(), start)
 
     optimizer = new_optimizer(model)
     meter.settled()
