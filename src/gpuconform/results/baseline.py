@@ -11,7 +11,7 @@ import pydantic
 
 from gpuconform.device.discovery import Hardware
 from gpuconform.outcomes import Stop
-from gpuconform.results.files import STRICT, make_folder, read_file, write_file
+from gpuconform.results.files import make_folder, read_file, write_file
 from gpuconform.results.record import Unit
 
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ class Provenance:
     stack: dict[str, str]
 
 
-@pydantic.with_config(STRICT)
+@pydantic.with_config(pydantic.ConfigDict(strict=True, extra="forbid"))
 @dataclass(frozen=True)
 class Baseline:
     hardware: Hardware

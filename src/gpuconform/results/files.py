@@ -15,7 +15,6 @@ from gpuconform.outcomes import Stop
 T = TypeVar("T")
 
 LARGEST_FILE_BYTES = 64 * 2**20
-STRICT = pydantic.ConfigDict(strict=True, extra="forbid", ser_json_inf_nan="strings")
 
 
 def read_file(path: Path, schema: type[T], format_version: int) -> T:

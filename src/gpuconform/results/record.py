@@ -10,10 +10,12 @@ import pydantic
 from gpuconform.device.discovery import Device
 from gpuconform.numerics.finding import Finding
 from gpuconform.outcomes import ExitCode, Verdict
-from gpuconform.results.files import STRICT, read_file
+from gpuconform.results.files import read_file
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.json"
+# JSON has no NaN or infinity, and a failed check may hold either, so they are written as strings.
+SCHEMA = pydantic.ConfigDict(extra="forbid", ser_json_inf_nan="strings")
 
 Unit = Literal["us", "bytes"]
 Comparison = Literal["same", "faster", "slower", "smaller", "larger", "inconclusive"]
@@ -34,7 +36,7 @@ class Measurement:
     comparison: Comparison | None = None
 
 
-@pydantic.with_config(STRICT)
+@pydantic.with_config(SCHEMA)
 @dataclass(frozen=True)
 class CheckRecord:
     """One test. `reason` explains any verdict but a pass."""
@@ -54,7 +56,7 @@ class CheckRecord:
         return "-".join(self.parameters.values())
 
 
-@pydantic.with_config(STRICT)
+@pydantic.with_config(SCHEMA)
 @dataclass(frozen=True)
 class RunRecord:
     """`refresh_command` would record baselines for this run's devices."""

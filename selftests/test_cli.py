@@ -1,0 +1,89 @@
+"""The command line, from a folder outside the checkout."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from gpuconform.results.baseline import read_baseline
+from gpuconform.results.record import read_run
+
+ONE_LAYER = "im2col and vgg19.conv1_1-batch=1"
+
+
+def test_importing_and_help_need_no_torch(python):
+    for arguments in (["--help"], ["run", "--help"], ["baseline", "refresh", "--help"], ["profile", "qgemm", "--help"]):
+        result = python("-X", "importtime", "-m", "gpuconform", *arguments)
+        assert result.returncode == 0
+        assert not re.search(r"\| +torch$", result.stdout, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "exit_code", "message"),
+    [
+        (["frobnicate"], 4, "No such command"),
+        (["run", "--seed=-1"], 4, "not a whole number"),
+        (["run", "--gpus=first"], 4, "expected 'all' or indexes"),
+        (["run", "--device=vulkan"], 4, "no Vulkan back end"),
+        (["run", "--device=cuda"], 5, "nothing was checked"),
+        (["run", "--baselines=typo"], 4, "no such folder"),
+        (["baseline", "show", "absent.json"], 4, "absent.json: cannot be read"),
+        (["baseline", "refresh", "--dry-run", "-k", "nothing"], 5, "no test that measures"),
+    ],
+)
+def test_bad_input_gets_a_message_and_no_traceback(cli, arguments, exit_code, message):
+    result = cli(*arguments)
+    assert (result.returncode, message in result.stdout, "Traceback" in result.stdout) == (exit_code, True, False)
+
+
+def test_run_ignores_the_pytest_files_of_the_current_folder(cli, tmp_path):
+    (tmp_path / "conftest.py").write_text("raise SystemExit('foreign')")
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --foreign")
+    test = "tests/test_conv.py::test_error_is_within_the_derived_bound[cpu-fft-fp32-alexnet.conv2-batch=2]"
+    assert cli("run", test, "--out", "out").returncode == 0
+    assert [record.id for record in read_run(tmp_path / "out" / "results.json").tests] == [test]
+
+
+def test_a_baseline_from_refresh_to_red(cli, python, tmp_path):
+    options = ["--level=smoke", "--baselines=mine", "-k", f"latency and {ONE_LAYER}"]
+    dry = cli("baseline", "refresh", "--dry-run", "--processes=2", *options)
+    assert dry.returncode == 0
+    assert not (tmp_path / "mine").exists()
+    # The subject's ten tests of numerics run though -k leaves them out, and only once.
+    assert re.findall(r"(\d+) passed", dry.stdout) == ["11", "1"]
+
+    assert cli("baseline", "refresh", "--processes=2", *options).returncode == 0
+    (path,) = (tmp_path / "mine").glob("*.json")
+    (key,) = read_baseline(path).entries
+    assert key in cli("baseline", "show", "--baselines=mine").stdout
+
+    document = json.loads(path.read_text())
+    document["entries"][key] |= {"value": 0.01, "tolerance": 0.001}
+    path.write_text(json.dumps(document))
+    assert cli("run", "--level=smoke", "--baselines=mine", "-k", "im2col", "--out=out").returncode == 1
+    failed = [test for test in read_run(tmp_path / "out" / "results.json").tests if test.verdict == "failed"]
+    assert [test.measurement.key for test in failed] == [key]
+
+    document["entries"][key]["case_hash"] = "outdated"
+    path.write_text(json.dumps(document))
+    outdated = cli("run", *options)
+    assert outdated.returncode == 6
+    remedy = shlex.split(re.search(r"record it with: (.*)", outdated.stdout)[1])
+    refreshed = cli(*remedy[remedy.index("baseline") :], "--processes=2", "--level=smoke")
+    assert re.search(rf"{key} +0.01 µs", refreshed.stdout)
+    assert read_baseline(path).entries[key].case_hash != "outdated"
+
+    path.write_text(truncated := path.read_text()[:200])
+    for command in (["run"], ["baseline", "refresh"]):
+        result = cli(*command, *options)
+        assert (result.returncode, f"{path}: corrupt or truncated" in result.stdout) == (4, True)
+    assert path.read_text() == truncated
+
+
+def test_profile_writes_its_ratios(cli, tmp_path):
+    assert cli("profile", "qgemm", "--out=out").returncode == 0
+    profile = json.loads((tmp_path / "out" / "profile.json").read_text())
+    times = [row["median_us"] for row in profile["rows"] if row["m"] == 16]
+    best = sum(min(us["gemv-fp16"], us["gemm-fp16"]) for us in times)
+    assert profile["summary"]["over_cublas"]["16"] == pytest.approx(best / sum(us["dense-fp16"] for us in times))
