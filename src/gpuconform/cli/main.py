@@ -1,5 +1,6 @@
 """The `gpuconform` command."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,6 +45,9 @@ class _Commands(click.Group):
 @click.version_option(gpuconform.__version__, prog_name="gpuconform")
 def main() -> None:
     """Does this GPU compute the right answers, in the expected memory, at the expected speed?"""
+    # Units such as µs must not end a command in an ASCII locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @main.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
