@@ -1,0 +1,71 @@
+"""Binary floating-point formats as bit patterns, so that nothing rests on how the host treats their subnormals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bits = NDArray[np.int64]
+Reals = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Format:
+    """Patterns lie in the low bits of an int64. Values are float64, which holds those of every format exactly."""
+
+    name: str
+    exponent_bits: int
+    fraction_bits: int
+
+    @property
+    def width(self) -> int:
+        return 1 + self.exponent_bits + self.fraction_bits
+
+    @property
+    def bias(self) -> int:
+        return (1 << (self.exponent_bits - 1)) - 1
+
+    @property
+    def infinity(self) -> int:
+        return (2 * self.bias + 1) << self.fraction_bits
+
+    @property
+    def magnitude(self) -> int:
+        """All bits but the sign. As a pattern it is a NaN, the one that stands for all."""
+        return (1 << (self.width - 1)) - 1
+
+    def signed(self, magnitudes: Bits, negative: Bits | NDArray[np.bool_]) -> Bits:
+        return magnitudes | (negative.astype(np.int64) << (self.width - 1))
+
+    def split(self, bits: Bits) -> tuple[Bits, Bits, Bits]:
+        """Sign bit, exponent and whole significand. A subnormal has the smallest normal number's exponent."""
+        field = (bits & self.magnitude) >> self.fraction_bits
+        significand = (bits & ((1 << self.fraction_bits) - 1)) | (np.minimum(field, 1) << self.fraction_bits)
+        return (bits >> (self.width - 1)) & 1, np.maximum(field, 1) - self.bias, significand
+
+    def decode(self, bits: Bits) -> Reals:
+        negative, exponent, significand = self.split(bits)
+        size = bits & self.magnitude
+        finite = np.ldexp(significand.astype(np.float64), np.minimum(exponent, self.bias) - self.fraction_bits)
+        values = np.where(size < self.infinity, finite, np.where(size == self.infinity, np.inf, np.nan))
+        return np.where(negative, -values, values)
+
+    def encode(self, values: Reals) -> Bits:
+        """The nearest patterns, with ties to even."""
+        size = np.where(np.isfinite(values), np.abs(values), 0.0)
+        exponent = np.frexp(np.maximum(size, 2.0 ** (1 - self.bias)))[1].astype(np.int64) - 1
+        significand = np.rint(np.ldexp(size, self.fraction_bits - exponent)).astype(np.int64)
+        # The leading bit adds one to the exponent field, and a significand that rounded up to 2 adds another.
+        bits = np.minimum(((exponent + self.bias - 1) << self.fraction_bits) + significand, self.infinity)
+        bits = self.signed(np.where(np.isinf(values), self.infinity, bits), np.signbit(values))
+        return np.where(np.isnan(values), self.magnitude, bits)
+
+
+FP16 = Format("fp16", 5, 10)
+BF16 = Format("bf16", 8, 7)
+FP32 = Format("fp32", 8, 23)
+FP64 = Format("fp64", 11, 52)
+
+
+def in_hex(bits: Bits, width: int) -> str:
+    return " ".join(f"{int(word) % (1 << width):0{width // 4}x}" for word in np.ravel(bits))

@@ -1,0 +1,44 @@
+"""Scalar instructions against IEEE 754."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gpuconform.hardware.formats import in_hex
+from gpuconform.hardware.operations import Operation
+from gpuconform.hardware.patterns import generator
+from gpuconform.hardware.sources import ieee_source
+from gpuconform.hardware.survey import survey
+from gpuconform.hardware.transfer import upload
+from gpuconform.numerics.finding import Finding
+
+OPERAND_ROWS = 3
+
+
+@dataclass(frozen=True)
+class ScalarCase:
+    operation: Operation
+    draws: int
+
+    @property
+    def id(self) -> str:
+        return self.operation.id
+
+    @property
+    def kernel(self) -> str:
+        return self.id.replace("-", "_")
+
+
+def correctly_rounded(case: ScalarCase, device: torch.device, seed: int) -> Finding:
+    operation = case.operation
+    operands = operation.operands(generator(seed, case.id), case.draws)
+    expected = operation.reference(operands)
+
+    def describe(index: int) -> str:
+        return f"operands {in_hex(operands[:, index], operation.source.width if operation.source else 32)}"
+
+    rows = upload(np.pad(operands, ((0, OPERAND_ROWS - operation.arity), (0, 0))), np.int64, device)
+    nan_test = (operation.target.magnitude, operation.target.infinity) if operation.target else (0, 0)
+    arguments = (rows, expected.size, *nan_test)
+    return survey("IEEE bits", ieee_source(), case.kernel, arguments, expected, 1, describe, device)
