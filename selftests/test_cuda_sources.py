@@ -4,8 +4,10 @@ import pytest
 
 from gpuconform.conv import direct, fft, im2col, winograd
 from gpuconform.device.cuda import Source, compile_cubin
+from gpuconform.hardware.sources import all_sources
 from gpuconform.qgemm.gemm import Gemm
 from gpuconform.qgemm.gemv import Gemv
+from gpuconform.selftest.cuda import MUTATIONS
 from gpuconform.spiking.engines import cuda_source
 from gpuconform.spiking.schedule import model_program
 
@@ -14,6 +16,7 @@ SOURCES = [
     *(algorithm.source() for algorithm in (direct, im2col, fft, winograd)),
     *(kernel.source(block, *format_) for kernel in (Gemv, Gemm) for block in kernel.blocks for format_ in FORMATS),
     cuda_source(model_program()),
+    *all_sources(),
 ]
 
 
@@ -21,6 +24,12 @@ SOURCES = [
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
 def test_source_compiles(source, architecture):
     assert compile_cubin(source, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: f"{mutation.kernel}-{mutation.name}")
+def test_a_mutated_source_compiles_to_other_code(mutation):
+    source = [source for source in SOURCES if source.name == f"{mutation.kernel}.cu"][-3:][0]
+    assert compile_cubin(mutation.apply(source), "sm_90") != compile_cubin(source, "sm_90")
 
 
 def test_no_source_is_left_out(root):

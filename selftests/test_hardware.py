@@ -16,7 +16,7 @@ from gpuconform.hardware.families import FAMILIES
 from gpuconform.hardware.formats import FP16, FP32, FP64
 from gpuconform.hardware.operations import OPERATIONS
 from gpuconform.hardware.patterns import any_bits, generator, specials
-from gpuconform.hardware.sources import MUTATIONS, all_sources, ieee_source
+from gpuconform.hardware.sources import all_sources, ieee_source
 from gpuconform.hardware.survey import MOST_LAUNCHES, TALLY, survey
 from gpuconform.hardware.tensor_cores import TensorCase, matches_the_model
 from gpuconform.levels import Level
@@ -186,12 +186,3 @@ def test_every_operation_has_a_kernel(h100):
 @pytest.mark.parametrize("source", all_sources(), ids=lambda source: source.name)
 def test_source_compiles(source, architecture):
     assert compile_cubin(source, architecture).startswith(b"\x7fELF")
-
-
-@pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation[0])
-def test_mutant_compiles_to_other_code(mutation):
-    _, file, old, new = mutation
-    (source,) = (source for source in all_sources() if source.name == file)
-    assert source.text.count(old) == 1
-    mutant = dataclasses.replace(source, text=source.text.replace(old, new))
-    assert compile_cubin(mutant, "sm_90") != compile_cubin(source, "sm_90")

@@ -26,7 +26,7 @@ def test_the_h100_has_a_current_entry_for_every_measuring_test_and_no_other(root
         record(workload, *parameters, measure=lambda gate: gate.latency(parameters[-1], lambda: Timing((1.0,))))
 
     for workload, subjects, cases in (("conv", conv, layers), ("qgemm", qgemm, projections)):
-        for subject, case in itertools.product(subjects.subjects(*on), cases.timed_cases(*on)):
+        for subject, case in itertools.product(subjects.timed_subjects(*on), cases.timed_cases(*on)):
             if subject.built_in and not (subject.supports and subject.supports(case)):
                 record_latency(workload, subject, case)
     record_latency("spiking", *timed_networks(*on))

@@ -4,7 +4,7 @@ import pytest
 
 from gpuconform.conv.layers import checked_cases, timed_cases
 from gpuconform.conv.problems import problem, time_warm
-from gpuconform.conv.subjects import subjects
+from gpuconform.conv.subjects import subjects, timed_subjects
 from gpuconform.numerics.checks import exact_answer, within_bounds
 
 pytestmark = pytest.mark.workload("conv")
@@ -22,7 +22,7 @@ def test_whole_numbers_give_the_exact_answer(subject, case, device, seed, check)
     check(exact_answer(subject.function(*inputs), reference, subject))
 
 
-@pytest.mark.over(subject=subjects, case=timed_cases)
+@pytest.mark.over(subject=timed_subjects, case=timed_cases)
 def test_latency_is_within_the_baseline(subject, case, device, gate, check):
     subject.require_support(case)
     check(gate.latency(case, lambda: time_warm(subject, case, device), subject.built_in))

@@ -6,7 +6,7 @@ from gpuconform.numerics.checks import exact_answer, within_bounds
 from gpuconform.qgemm.problems import problem
 from gpuconform.qgemm.profile import time_cold
 from gpuconform.qgemm.projections import checked_cases, timed_cases
-from gpuconform.qgemm.subjects import subjects
+from gpuconform.qgemm.subjects import subjects, timed_subjects
 
 pytestmark = pytest.mark.workload("qgemm")
 
@@ -23,7 +23,8 @@ def test_whole_numbers_give_the_exact_answer(subject, case, device, seed, check)
     check(exact_answer(subject.function(weights)(x), reference, subject))
 
 
-@pytest.mark.over(subject=subjects, case=timed_cases)
+@pytest.mark.over(subject=timed_subjects, case=timed_cases)
 def test_latency_is_within_the_baseline(subject, case, device, gate, check):
+    case = case.for_subject(subject)
     subject.require_support(case)
     check(gate.latency(case, lambda: time_cold(subject.function, case, subject.dtype, device), subject.built_in))

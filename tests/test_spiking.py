@@ -10,6 +10,7 @@ from gpuconform.spiking.cases import compared_networks, experiments, learning_tr
 from gpuconform.spiking.engines import engine_on
 from gpuconform.spiking.lockstep import bit_identical
 from gpuconform.spiking.published import reproduce_trace
+from gpuconform.spiking.volley import volley_sums
 
 pytestmark = pytest.mark.workload("spiking")
 
@@ -22,6 +23,10 @@ def test_recorded_trace_is_reproduced_bit_for_bit(device, progress, check):
 @pytest.mark.over(experiment=experiments)
 def test_published_values_are_reproduced(experiment, device, check):
     check(experiment.reproduce(engine_on(device)))
+
+
+def test_sums_of_a_volley_do_not_wrap(device, seed, check):
+    check(volley_sums(engine_on(device), seed))
 
 
 @pytest.mark.over(network=compared_networks)

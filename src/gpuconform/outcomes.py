@@ -9,6 +9,7 @@ class Verdict(StrEnum):
 
     CONFORMS = "conforms"
     FAILED = "failed"
+    KNOWN_FAULT = "known-fault"
     NOT_APPLICABLE = "not-applicable"
     NO_BASELINE = "no-baseline"
     INCONCLUSIVE = "inconclusive"
@@ -18,7 +19,7 @@ class Verdict(StrEnum):
     @property
     def unjudged(self) -> bool:
         """Whether the test should have had an answer and has none."""
-        return self not in (Verdict.CONFORMS, Verdict.FAILED, Verdict.NOT_APPLICABLE)
+        return self not in (Verdict.CONFORMS, Verdict.FAILED, Verdict.KNOWN_FAULT, Verdict.NOT_APPLICABLE)
 
 
 class ExitCode(IntEnum):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from gpuconform.levels import Level
 from gpuconform.numerics.arithmetic import Arithmetic
 from gpuconform.outcomes import NotApplicable
 
@@ -24,7 +27,11 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}")
 
 @dataclass(frozen=True)
 class Subject:
-    """One implementation of one operator in one dtype."""
+    """One implementation of one operator in one dtype.
+
+    It is judged from `level` up. Below the deep level it meets every `thinning`-th of a probe's many cases, which
+    is for a library that is slow to set a new shape up. One that `compiles_each_shape` meets only the typical ones.
+    """
 
     operator: str
     name: str
@@ -33,12 +40,17 @@ class Subject:
     devices: tuple[str, ...]
     arithmetic: Arithmetic
     supports: Supports | None = None
-    bits: tuple[int, ...] = ()
+    bits: int | None = None
+    differentiable: bool = False
+    timed: bool = True
+    level: Level = Level.SMOKE
+    thinning: int = 1
+    compiles_each_shape: bool = False
 
     @property
     def id(self) -> str:
         precision = "tf32" if self.arithmetic.operands == "tf32" else DTYPE_NAMES[str(self.dtype)]
-        return f"{self.name}-{precision}"
+        return f"{self.name}{'-int8' if self.bits == 8 else ''}-{precision}"
 
     @property
     def built_in(self) -> bool:
@@ -47,6 +59,9 @@ class Subject:
     def require_support(self, case: object) -> None:
         """Raise NotApplicable, with the subject's own reason, if it does not take this case."""
         reason = self.supports(case) if self.supports else None
+        # With `supports=lambda case: case.groups == 1`, every case would be declined and nothing judged.
+        if not isinstance(reason, str | None):
+            raise TypeError(f"{self.id}: supports returned {reason!r}; it must return a reason, or None to accept")
         if reason is not None:
             raise NotApplicable(f"{self.id}: {reason}")
 
@@ -54,9 +69,33 @@ class Subject:
 _registry: dict[tuple[str, str], Subject] = {}
 
 
-def registered(operator: str, device_kind: str) -> list[Subject]:
-    """The subjects of an operator that run on a kind of device, in order of registration."""
-    return [s for s in _registry.values() if s.operator == operator and device_kind in s.devices]
+def registered(operator: str | None, device_kind: str, level: Level = Level.DEEP) -> list[Subject]:
+    """The subjects of one operator, or of all, that run on a kind of device, in order of registration."""
+    return [
+        subject
+        for subject in _registry.values()
+        if operator in (None, subject.operator) and device_kind in subject.devices and subject.level <= level
+    ]
+
+
+def register(subject: Subject) -> None:
+    if (subject.operator, subject.id) in _registry:
+        raise ValueError(f"subject {subject.id!r} is registered twice for {subject.operator}; rename one")
+    _registry[subject.operator, subject.id] = subject
+
+
+@contextmanager
+def only(subjects: Sequence[Subject]) -> Iterator[None]:
+    """For a while, these are the only subjects."""
+    before = dict(_registry)
+    _registry.clear()
+    try:
+        for subject in subjects:
+            register(subject)
+        yield
+    finally:
+        _registry.clear()
+        _registry.update(before)
 
 
 def conv2d(
@@ -65,10 +104,11 @@ def conv2d(
     dtypes: Sequence[torch.dtype],
     devices: Sequence[str],
     supports: Supports | None = None,
+    differentiable: bool = False,
     arithmetic: Arithmetic | None = None,
 ) -> Callable[[Function], Function]:
     """Register `f(x, weight, bias, stride, padding, dilation, groups)`, as `torch.nn.functional.conv2d`."""
-    return _registrar("conv", name, dtypes, devices, supports, arithmetic, bits=())
+    return _registrar("conv", name, dtypes, devices, supports, differentiable, arithmetic)
 
 
 def quantized_gemm(
@@ -78,11 +118,25 @@ def quantized_gemm(
     dtypes: Sequence[torch.dtype],
     devices: Sequence[str],
     supports: Supports | None = None,
+    differentiable: bool = False,
     arithmetic: Arithmetic | None = None,
 ) -> Callable[[Function], Function]:
     """Register `f(weights)`, which packs the weights once and returns a function from [M, K] to [M, N]."""
-    _require_among(name, "bits", bits, (4,))
-    return _registrar("qgemm", name, dtypes, devices, supports, arithmetic, bits=tuple(bits))
+    _require_among(name, "bits", bits, (4, 8))
+    return _registrar("qgemm", name, dtypes, devices, supports, differentiable, arithmetic, bits)
+
+
+def attention(
+    name: str,
+    *,
+    dtypes: Sequence[torch.dtype],
+    devices: Sequence[str],
+    supports: Supports | None = None,
+    differentiable: bool = False,
+    arithmetic: Arithmetic | None = None,
+) -> Callable[[Function], Function]:
+    """Register a function with the signature of `torch.nn.functional.scaled_dot_product_attention`."""
+    return _registrar("attention", name, dtypes, devices, supports, differentiable, arithmetic)
 
 
 def _registrar(
@@ -91,25 +145,28 @@ def _registrar(
     dtypes: Sequence[torch.dtype],
     devices: Sequence[str],
     supports: Supports | None,
+    differentiable: bool,
     arithmetic: Arithmetic | None,
-    bits: tuple[int, ...],
+    bits: Sequence[int | None] = (None,),
 ) -> Callable[[Function], Function]:
     if not isinstance(name, str) or not NAME.fullmatch(name):
         raise ValueError(f"subject name {name!r}: use up to 64 letters, digits and '_.+-', starting with no sign")
     _require_among(name, "dtypes", dtypes, tuple(DTYPE_NAMES))
     _require_among(name, "devices", devices, DEVICE_KINDS)
+    declared = Arithmetic() if arithmetic is None else arithmetic
+    if not isinstance(declared, Arithmetic):
+        raise ValueError(f"subject {name!r}: arithmetic={arithmetic!r} must be a gpuconform.Arithmetic")
+    if not (supports is None or callable(supports)):
+        raise ValueError(f"subject {name!r}: supports must be a function from a case to a reason or None")
 
-    def register(function: Function) -> Function:
-        for dtype in dtypes:
-            subject = Subject(
-                operator, name, function, dtype, tuple(devices), arithmetic or Arithmetic(), supports, bits
+    def decorate(function: Function) -> Function:
+        for dtype, width in itertools.product(dtypes, bits):
+            register(
+                Subject(operator, name, function, dtype, tuple(devices), declared, supports, width, differentiable)
             )
-            if (operator, subject.id) in _registry:
-                raise ValueError(f"subject {subject.id!r} is registered twice for {operator}; rename one")
-            _registry[operator, subject.id] = subject
         return function
 
-    return register
+    return decorate
 
 
 def _require_among(name: str, keyword: str, given: Sequence[object], known: Sequence[object]) -> None:

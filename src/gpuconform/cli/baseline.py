@@ -22,6 +22,7 @@ def baseline() -> None:
 @click.option("--gpus", metavar="all|LIST", help="Which GPUs to measure; cards of one model are pooled.")
 @click.option("--level", type=click.Choice([str(level) for level in Level]), default=str(Level.STANDARD))
 @options.baselines
+@click.option("--kernels", metavar="FILE_OR_MODULE", multiple=True, help="Measure the subjects it registers too.")
 @click.option("--processes", type=click.IntRange(2, 100), default=3, show_default=True, help="How many measure.")
 def refresh(
     keyword: str | None,
@@ -30,6 +31,7 @@ def refresh(
     gpus: str | None,
     level: str,
     baselines: Path | None,
+    kernels: tuple[str, ...],
     processes: int,
 ) -> None:
     """Measure in fresh processes, and merge the figures into this hardware's file."""
@@ -44,7 +46,8 @@ def refresh(
     if not dry_run:
         make_folder(folders[-1])
     given = {"--device": device, "--gpus": gpus, "--level": level, "--baselines": baselines, "-k": keyword}
-    for new in pool(measure([f"{option}={value}" for option, value in given.items() if value], processes)):
+    options = [*given.items(), *(("--kernels", source) for source in kernels)]
+    for new in pool(measure([f"{option}={value}" for option, value in options if value], processes)):
         print_changes(stored_entries(folders, new.hardware), new)
         if dry_run:
             click.echo(f"Dry run: {len(new.entries)} entries measured, nothing written.")

@@ -11,6 +11,7 @@ import click
 import gpuconform
 from gpuconform.cli.baseline import baseline
 from gpuconform.cli.profile import profile
+from gpuconform.cli.selftest import selftest
 from gpuconform.outcomes import ExitCode, Stop
 from gpuconform.runner.suite import run_suite
 
@@ -63,6 +64,7 @@ def run(pytest_arguments: tuple[str, ...]) -> None:
       --level=smoke|standard|deep  how much to run (default: standard)
       --out=DIR                    write results.json here
       --baselines=DIR              read baselines from here alone
+      --kernels=FILE_OR_MODULE     judge the subjects that it registers too
       --seed=N                     of all random inputs (default: 0)
 
     \b
@@ -74,3 +76,4 @@ def run(pytest_arguments: tuple[str, ...]) -> None:
 
 main.add_command(baseline)
 main.add_command(profile)
+main.add_command(selftest)

@@ -20,13 +20,13 @@ def reference(inputs: ConvInputs) -> Reference:
     """Computed where the operands are; a GPU's answer is audited on the CPU."""
     case, x, weight = inputs.case, inputs.x.double(), inputs.weight.double()
     bias = None if inputs.bias is None else inputs.bias.double()[:, None, None]
-    value = _convolve(case, x, weight)
+    value = convolve(case, x, weight)
     dense = case.stride == case.dilation == (1, 1)
     pixels = math.prod(side + 2 * padding for side, padding in zip(case.size, case.padding, strict=True))
     peak_norm = functools.cache(functools.partial(_peak_norm, case, x, weight))
     answer = Reference(
         value=value if bias is None else value + bias,
-        norm=_convolve(case, x.square(), weight.square()).sqrt(),
+        norm=convolve(case, x.square(), weight.square()).sqrt(),
         terms=case.terms,
         axes=AXES,
         independent=min(x.numel(), weight.numel()),
@@ -69,7 +69,7 @@ def _terms(inputs: ConvInputs, index: Index) -> tuple[npt.NDArray[np.float64], f
     return (x.double() * weight.double()).numpy(), 0.0 if inputs.bias is None else float(inputs.bias[filter_])
 
 
-def _convolve(case: ConvCase, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def convolve(case: ConvCase, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     filters = weight.unflatten(0, (case.groups, -1))
     y = x.new_zeros(case.batch, *filters.shape[:2], math.prod(case.out_size))
     for row, column, view in taps(case, x):

@@ -1,6 +1,8 @@
 """The built-in convolution subjects."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, Literal
 
@@ -8,19 +10,33 @@ import torch
 from torch.nn import functional
 
 from gpuconform import Arithmetic, Fft, Winograd, conv2d
-from gpuconform.conv import direct, fft, im2col, winograd
+from gpuconform.conv import cudnn_algorithms, direct, fft, im2col, inductor, winograd
 from gpuconform.conv.case import ConvInputs
+from gpuconform.conv.filtering import filter_rows
 from gpuconform.device.discovery import Device
-from gpuconform.device.precision import fp32_precision
+from gpuconform.device.precision import fp32_precision, with_backward_precision
 from gpuconform.levels import Level
-from gpuconform.subjects import Subject, registered
+from gpuconform.subjects import Subject, register, registered
 
 CUDNN_TRANSFORMS = (Winograd(4, filter_size=3), Winograd(9, filter_size=5), Fft())
 """The loosest that cuDNN may pick for fp32 tensors: its 6 × 6 and 13 × 13 Winograd tiles, and FFT."""
 
 
+CUDNN_PRECISIONS: tuple[tuple[torch.dtype, Literal["ieee", "tf32"], Arithmetic], ...] = (
+    (torch.float32, "ieee", Arithmetic(transform=CUDNN_TRANSFORMS)),
+    (torch.float32, "tf32", Arithmetic("tf32", transform=CUDNN_TRANSFORMS)),
+    # torch adds the bias in a second kernel, to the output that cuDNN has already rounded.
+    (torch.float16, "ieee", Arithmetic(bias="after-rounding")),
+)
+
+
 def subjects(device: Device, level: Level) -> list[Subject]:
-    return registered("conv", device.kind)
+    """Those that meet every layer. One that compiles for each shape meets only a few typical cases."""
+    return [subject for subject in registered("conv", device.kind, level) if not subject.compiles_each_shape]
+
+
+def timed_subjects(device: Device, level: Level) -> list[Subject]:
+    return [subject for subject in subjects(device, level) if subject.timed]
 
 
 def _own(algorithm: ModuleType) -> Callable[..., torch.Tensor]:
@@ -39,9 +55,22 @@ def _cudnn(precision: Literal["ieee", "tf32"]) -> Callable[..., torch.Tensor]:
         if not torch.backends.cudnn.is_acceptable(arguments[0]):
             raise RuntimeError("torch cannot use cuDNN: it is missing or switched off")
         with fp32_precision(precision):
-            return functional.conv2d(*arguments)
+            y = functional.conv2d(*arguments)
+        return with_backward_precision(y, precision)
 
     return convolve
+
+
+def _untimed(name: str, function: Callable[..., torch.Tensor], arithmetic: Arithmetic) -> Subject:
+    return Subject("conv", name, function, torch.float32, ("cuda",), arithmetic, timed=False, level=Level.STANDARD)
+
+
+@functools.cache
+def register_inductor() -> None:
+    """On demand, since listing the tiles imports Inductor."""
+    for tile in inductor.tiles():
+        subject = _untimed(f"inductor.{tile.name}", tile, tile.arithmetic)
+        register(replace(subject, level=Level.DEEP, compiles_each_shape=True))
 
 
 FP32, BOTH = [torch.float32], ["cpu", "cuda"]
@@ -57,9 +86,10 @@ conv2d(
     arithmetic=Arithmetic(transform=Winograd(winograd.TILE, filter_size=winograd.TAPS)),
 )(_own(winograd))
 
-conv2d("cudnn", dtypes=FP32, devices=["cuda"], arithmetic=Arithmetic(transform=CUDNN_TRANSFORMS))(_cudnn("ieee"))
-conv2d("cudnn", dtypes=FP32, devices=["cuda"], arithmetic=Arithmetic("tf32", transform=CUDNN_TRANSFORMS))(
-    _cudnn("tf32")
-)
-# torch adds the bias in a second kernel, to the output that cuDNN has already rounded.
-conv2d("cudnn", dtypes=[torch.float16], devices=["cuda"], arithmetic=Arithmetic(bias="after-rounding"))(_cudnn("ieee"))
+for dtype, precision, arithmetic in CUDNN_PRECISIONS:
+    # torch takes some tens of milliseconds to pick cuDNN's plans for a new shape.
+    register(Subject("conv", "cudnn", _cudnn(precision), dtype, ("cuda",), arithmetic, differentiable=True, thinning=2))
+
+register(replace(_untimed("torchfft", filter_rows, Arithmetic(transform=Fft())), devices=("cpu", "cuda")))
+for algorithm in cudnn_algorithms.ALGORITHMS:
+    register(_untimed(f"cudnn.{algorithm.name}", algorithm, algorithm.arithmetic))

@@ -90,6 +90,12 @@ def require_toolchain() -> None:
         ) from error
 
 
+def forget_modules() -> None:
+    """Make the next launch of each source compile it again."""
+    _kernel.cache_clear()
+    _module.cache_clear()
+
+
 @functools.cache
 def _kernel(source: Source, name: str, device_index: int) -> Any:
     return _module(source, device_index).get_function(name)

@@ -1,7 +1,7 @@
 """torch's global switches for fp32 products, set for one block and then put back."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -20,3 +20,12 @@ def fp32_precision(precision: Literal["ieee", "tf32"]) -> Iterator[None]:
     finally:
         for switch, value in zip(switches, before, strict=True):
             switch.fp32_precision = value
+
+
+def with_backward_precision(output: torch.Tensor, precision: Literal["ieee", "tf32"]) -> torch.Tensor:
+    """Apply `fp32_precision` to the backward pass of the operation that made `output`, which runs much later."""
+    if output.grad_fn is not None:
+        stack = ExitStack()
+        output.grad_fn.register_prehook(lambda gradients: stack.enter_context(fp32_precision(precision)))
+        output.grad_fn.register_hook(lambda inputs, outputs: stack.close())
+    return output

@@ -11,6 +11,7 @@ GPU_PACKAGES = {
     "cublas": ["nvidia-cublas", "nvidia-cublas-cu12"],
     "cufft": ["nvidia-cufft", "nvidia-cufft-cu12"],
     "cupy": ["cupy-cuda13x", "cupy-cuda12x", "cupy"],
+    "triton": ["triton"],
     "nvrtc": ["nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"],
 }
 

@@ -31,7 +31,9 @@ class _Process:
             error, result = self._pipe.recv()
         except (EOFError, OSError):
             self._process.join()
-            raise RuntimeError(f"the process of {function.__name__} died, status {self._process.exitcode}") from None
+            raise RuntimeError(
+                f"the process of {getattr(function, '__name__', function)} died, status {self._process.exitcode}"
+            ) from None
         finally:
             self.end()
         if error:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-Operands = Literal["exact", "unrounded", "tf32"]
+Operands = Literal["exact", "unrounded", "tf32", "3xtf32"]
 Sums = Literal["fp32", "16-bit"]
 Bias = Literal["in-sum", "after-rounding"]
 
@@ -37,7 +37,7 @@ class Arithmetic:
     """How a subject computes. Where a library picks the algorithm, declare the loosest that it may pick.
 
     operands: "exact", though a dequantized weight may be rounded once to the activations' dtype;
-        "unrounded", which forbids that too; or "tf32".
+        "unrounded", which forbids that too; "tf32"; or "3xtf32", fp32 made of three TF32 products.
     sums: "fp32" or better, in any order, on a GPU with truncating tensor cores for 16-bit and TF32
         operands; or "16-bit" partial sums.
     transform: None, a `Winograd` or `Fft`, or a tuple of those that a library chooses among.

@@ -17,7 +17,10 @@ FALSE_ALARM_CHANCE = 1e-9
 """Of one check on a sound subject."""
 
 FP32_ROUNDOFF = 2.0**-24
-TF32_TRUNCATION = 2.0**-10
+SMALLEST_BUDGET = 2.0**-149
+OPERAND_TRUNCATION = {"tf32": 2.0**-10, "3xtf32": 2.0**-20}
+"""Of each operand. Split into two TF32 numbers, it keeps twice the bits."""
+
 PRODUCTS_PER_TRUNCATION = 8
 ROUNDINGS_PER_BUTTERFLY = 4
 FFTS_PER_CONVOLUTION = 3
@@ -41,14 +44,12 @@ def rounding_budget(
 
     A Winograd tile's outputs differ in accuracy. Each gets the worst one's budget, or their mean if `averaged`.
     """
+    on_gpu = reference.for_gpu or reference.value.is_cuda
+    if reference.own_budget:
+        return reference.own_budget(arithmetic, dtype, on_gpu).clamp_min(SMALLEST_BUDGET)
     products = reference.norm.square() + reference.unbiased.square()
     partial_sums = products if reference.bias is None else products + 2 * reference.bias.square()
-    narrow = dtype != torch.float32
-    sum_roundoff = roundoff(dtype) if arithmetic.sums == "16-bit" else FP32_ROUNDOFF
-
-    sums = sum_roundoff**2 * (reference.terms + 2)
-    if reference.value.is_cuda and (narrow or arithmetic.operands == "tf32"):
-        sums += (FP32_ROUNDOFF * reference.terms / PRODUCTS_PER_TRUNCATION) ** 2
+    sums = squared_sum_error(reference.terms, arithmetic, dtype, on_gpu)
     operands = _operand_error(reference, arithmetic, dtype) ** 2
     squared = sums * partial_sums + operands * products
 
@@ -58,9 +59,23 @@ def rounding_budget(
         assert reference.filtering is not None
         runs = reference.value.shape[-2:] if averaged and reference.filtering.dense else (1, 1)
         roundings, norm = _transform_terms(transform, reference.filtering, runs)
-        per_norm = sum_roundoff**2 * roundings + transformed_operands
+        per_norm = _sum_roundoff(arithmetic, dtype) ** 2 * roundings + transformed_operands
         squared = torch.maximum(squared, per_norm * (norm.square() + partial_sums))
-    return squared.sqrt().clamp_min(torch.finfo(torch.float64).smallest_normal)
+    return squared.sqrt().clamp_min(SMALLEST_BUDGET)
+
+
+def squared_sum_error(terms: int, arithmetic: Arithmetic, dtype: torch.dtype, on_gpu: bool) -> float:
+    """The squared budget of adding up products, relative to the mean square of the partial sums."""
+    squared = _sum_roundoff(arithmetic, dtype) ** 2 * (terms + 2)
+    if on_gpu and (dtype != torch.float32 or arithmetic.operands in OPERAND_TRUNCATION):
+        products = terms * (3 if arithmetic.operands == "3xtf32" else 1)
+        squared += (FP32_ROUNDOFF * products / PRODUCTS_PER_TRUNCATION) ** 2
+    return squared
+
+
+def product_error(arithmetic: Arithmetic) -> float:
+    """The relative budget of one product that comes from truncating both operands."""
+    return math.sqrt(2) * OPERAND_TRUNCATION.get(arithmetic.operands, 0.0)
 
 
 def element_factor(outputs: int) -> float:
@@ -71,7 +86,7 @@ def element_factor(outputs: int) -> float:
 def mean_square_allowance(reference: Reference, arithmetic: Arithmetic, dtype: torch.dtype) -> float:
     """By what part chance may lift a mean of squared errors over their variance (Laurent and Massart's tail)."""
     count = reference.value.numel()
-    if _operand_error(reference, arithmetic, dtype):
+    if reference.own_budget or _operand_error(reference, arithmetic, dtype):
         count = min(count, reference.independent)
     tail = -math.log(FALSE_ALARM_CHANCE) / count
     return 2 * math.sqrt(tail) + 2 * tail
@@ -92,9 +107,11 @@ def usable_transforms(arithmetic: Arithmetic, filtering: Filtering | None) -> li
 
 def _operand_error(reference: Reference, arithmetic: Arithmetic, dtype: torch.dtype) -> float:
     """The relative budget of one product that comes from rounding its operands."""
-    if arithmetic.operands == "tf32":
-        return math.sqrt(2) * TF32_TRUNCATION
-    return roundoff(dtype) if reference.dequantized and arithmetic.operands == "exact" else 0.0
+    return roundoff(dtype) if reference.dequantized and arithmetic.operands == "exact" else product_error(arithmetic)
+
+
+def _sum_roundoff(arithmetic: Arithmetic, dtype: torch.dtype) -> float:
+    return roundoff(dtype) if arithmetic.sums == "16-bit" else FP32_ROUNDOFF
 
 
 def _transform_terms(transform: Transform, filtering: Filtering, runs: Sequence[int]) -> tuple[float, torch.Tensor]:

@@ -14,8 +14,8 @@ from gpuconform.subjects import Subject
 
 def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> list[Finding]:
     """The element-wise bound, which sees one bad output, and the RMS bound, which sees a small error in all."""
-    if malformed := _malformed(got, reference, subject):
-        return [malformed]
+    if wrong_form := malformed(got, reference, subject):
+        return [wrong_form]
     bound = element_factor(got.numel()) * rounding_budget(reference, subject.arithmetic, subject.dtype)
     shares = _excess(got, reference, subject) / bound
     worst, rms = float(shares.max()), _rms_share(got, reference, subject)
@@ -24,13 +24,17 @@ def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> 
         element_failure = f"{subject.id} uses {worst:.3g} × the bound. {_locate(shares > 1, shares, got, reference)}"
     if rms > 1:
         rms_failure = f"{subject.id} uses {rms:.3g} × the bound: its arithmetic is coarser than it declares"
-    return [Finding("element-wise bound", worst, element_failure), Finding("RMS bound", rms, rms_failure)]
+    error = _relative_error(got, reference) if element_failure or rms_failure else None
+    return [
+        Finding("element-wise bound", worst, element_failure, error=error),
+        Finding("RMS bound", rms, rms_failure, error=error),
+    ]
 
 
 def exact_answer(got: torch.Tensor, reference: Reference, subject: Subject) -> list[Finding]:
     """For operands sized by `exact.largest_product`: the output is the true whole number, rounded once."""
-    if malformed := _malformed(got, reference, subject):
-        return [malformed]
+    if wrong_form := malformed(got, reference, subject):
+        return [wrong_form]
     if is_exact_on_integers(subject.arithmetic):
         wrong = got != reference.value.to(subject.dtype)
         if reference.bias is not None and _rounds_twice(subject.arithmetic, subject.dtype):
@@ -44,16 +48,20 @@ def exact_answer(got: torch.Tensor, reference: Reference, subject: Subject) -> l
     if not wrong.any():
         return [Finding("exact answer")]
     distance = (got.double() - reference.value).abs().nan_to_num(math.inf) * wrong
-    return [Finding("exact answer", failure=f"{subject.id} {claim}. {_locate(wrong, distance, got, reference)}")]
+    failure = f"{subject.id} {claim}. {_locate(wrong, distance, got, reference)}"
+    return [Finding("exact answer", failure=failure, error=_relative_error(got, reference))]
 
 
-def _malformed(got: object, reference: Reference, subject: Subject) -> Finding | None:
+def malformed(
+    got: object, reference: Reference, subject: Subject, device: torch.device | None = None
+) -> Finding | None:
+    """What is wrong with an output before its values are looked at. It belongs on `device`, or with the reference."""
     if not isinstance(got, torch.Tensor):
         return Finding("type", failure=f"{subject.id} returned {type(got).__name__}, expected a tensor")
     for check, found, expected in (
         ("dtype", got.dtype, subject.dtype),
         ("shape", tuple(got.shape), tuple(reference.value.shape)),
-        ("device", got.device, reference.value.device),
+        ("device", got.device, device or reference.value.device),
     ):
         if found != expected:
             return Finding(check, failure=f"{subject.id} returned {check} {found}, expected {expected}")
@@ -88,6 +96,11 @@ def _rms_share(got: torch.Tensor, reference: Reference, subject: Subject) -> flo
     )
     added = ((error - least) / total).nan_to_num(math.inf, math.inf).mean().clamp_min(0)
     return math.sqrt(added / ((variance / total).mean() + mean_square_allowance(*declared)))
+
+
+def _relative_error(got: torch.Tensor, reference: Reference) -> float:
+    ratio = (got.detach().double() - reference.value).abs().max() / reference.value.abs().max()
+    return float(ratio.nan_to_num(math.inf, math.inf))
 
 
 def _locate(bad: torch.Tensor, severity: torch.Tensor, got: torch.Tensor, reference: Reference) -> str:

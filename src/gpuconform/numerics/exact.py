@@ -16,8 +16,15 @@ ROUNDED_OUTPUT_RMS = 4096
 
 def is_exact_on_integers(arithmetic: Arithmetic) -> bool:
     """Whether no step but the last can round. F(2×2, 3×3) is the one transform with only powers of two in it."""
-    exact_transforms = () if arithmetic.operands == "tf32" else (Winograd(2, filter_size=3),)
+    exact_transforms = () if "tf32" in arithmetic.operands else (Winograd(2, filter_size=3),)
     return arithmetic.sums == "fp32" and all(transform in exact_transforms for transform in arithmetic.transforms)
+
+
+def widest_operand(terms: int, dtype: torch.dtype, arithmetic: Arithmetic) -> int:
+    """The limit on one operand when all others are −1, 0 or 1: it needs every bit that the subject claims to keep."""
+    bits = {"tf32": 11, "3xtf32": 21}.get(arithmetic.operands) or 1 - round(math.log2(torch.finfo(dtype).eps))
+    room = FP32_WHOLE_NUMBERS // ((terms + 1) * (WINOGRAD_HEADROOM if arithmetic.transforms else 1))
+    return max(1, min((1 << bits) - 1, room))
 
 
 def largest_product(terms: int, dtype: torch.dtype, arithmetic: Arithmetic) -> int:

@@ -5,11 +5,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
-    """`share` is the part of a bound that was used, if the check has one. `failure` explains a failure."""
+    """`share` is the part of a bound that was used, if the check has one. `failure` explains a failure.
+
+    `error` is the largest error over the largest reference value, where values failed.
+    `known_fault` names the entry of known-faults.toml that the failure is an instance of.
+    """
 
     check: str
     share: float | None = None
     failure: str | None = None
+    known_fault: str | None = None
+    error: float | None = None
 
 
 def equal_count(check: str, got: int, expected: int, unit: str) -> Finding:

@@ -7,6 +7,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from gpuconform.numerics.arithmetic import Arithmetic
+
 AUDITED_OUTPUTS = 64
 
 Index = tuple[int, ...]
@@ -32,7 +34,9 @@ class Reference:
     """Outputs that are each a sum of `terms` products and perhaps a bias. All tensors are float64.
 
     `norm` is the root of the sum of each output's squared products. `independent` is the number of values
-    in the smallest operand: errors from rounding operands cannot vary more freely than that.
+    in the smallest operand: errors from rounding operands cannot vary more freely than that. `for_gpu` says
+    that a reference on the host is for a subject on a GPU. An output that is no plain sum brings its `own_budget`,
+    a function of the arithmetic, the dtype and whether the subject ran on a GPU.
     """
 
     value: torch.Tensor
@@ -43,6 +47,8 @@ class Reference:
     bias: torch.Tensor | None = None
     dequantized: bool = False
     filtering: Filtering | None = None
+    for_gpu: bool = False
+    own_budget: Callable[[Arithmetic, torch.dtype, bool], torch.Tensor] | None = None
 
     @property
     def unbiased(self) -> torch.Tensor:

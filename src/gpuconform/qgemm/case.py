@@ -1,12 +1,14 @@
 """The shape of one quantized product, and its operands."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from gpuconform.numerics.draws import Draws
+from gpuconform.subjects import Subject
 
 LARGEST_INTEGER_SCALE = 4
+"""Whole scales are powers of two, so that no dequantized weight needs more bits than its code."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class QgemmCase:
     @property
     def groups(self) -> int:
         return -(-self.k // (self.group_size or self.k))
+
+    def for_subject(self, subject: Subject) -> "QgemmCase":
+        return replace(self, bits=subject.bits or self.bits)
 
 
 @dataclass(frozen=True)
@@ -65,9 +70,7 @@ class Weights:
 def random_weights(case: QgemmCase, dtype: torch.dtype, draws: Draws, whole: bool = False) -> Weights:
     """Uniform codes, and scales that differ from group to group: those of a real model, or small `whole` numbers."""
     table = (case.n, case.groups)
-    scales = (
-        draws.integers(table, dtype, 1, LARGEST_INTEGER_SCALE) if whole else draws.uniform(table, dtype, 0.001, 0.01)
-    )
+    scales = draws.integers(table, dtype, 0, 2).exp2() if whole else draws.uniform(table, dtype, 0.001, 0.01)
     zeros = (
         draws.codes(table, case.bits).to(dtype) if case.zero_points else torch.full_like(scales, 2 ** (case.bits - 1))
     )
@@ -77,7 +80,10 @@ def random_weights(case: QgemmCase, dtype: torch.dtype, draws: Draws, whole: boo
 
 
 def integer_activations(case: QgemmCase, dtype: torch.dtype, draws: Draws, largest_product: int) -> torch.Tensor:
-    """Whole numbers whose products with `whole` weights stay within `largest_product`, or else −1, 0 and 1."""
-    largest_weight = 2 ** (case.bits - (0 if case.zero_points else 1)) * LARGEST_INTEGER_SCALE
+    """Whole numbers whose products with `whole` weights stay within `largest_product`, or else −1, 0 and 1.
+
+    For 8-bit weights they are in sixteenths, which keeps the output as far from overflow as with 4 bits.
+    """
+    largest_weight = (1 << (case.bits - (0 if case.zero_points else 1))) * LARGEST_INTEGER_SCALE
     largest = max(1, largest_product // largest_weight)
-    return draws.integers((case.m, case.k), dtype, -largest, largest)
+    return draws.integers((case.m, case.k), dtype, -largest, largest) / (1 << (case.bits - 4))

@@ -17,6 +17,7 @@ def problem(
     subject: Subject, case: QgemmCase, device: Device, seed: int, exact: bool = False
 ) -> tuple[torch.Tensor, Weights, Reference]:
     """Random operands, or whole numbers with an `exact` answer. The subject gets a copy of its own."""
+    case = case.for_subject(subject)
     subject.require_support(case)
     limit = largest_product(case.k, subject.dtype, subject.arithmetic) if exact else None
     x, weights, answer = _solved(case, subject.dtype, device, seed, limit)

@@ -14,7 +14,7 @@ from gpuconform.measure.timer import cold_copies, time_calls
 from gpuconform.numerics.draws import Draws
 from gpuconform.qgemm.case import QgemmCase, Weights, random_weights
 from gpuconform.qgemm.projections import TIMED_ROWS, VICUNA_7B, projection
-from gpuconform.qgemm.subjects import subjects
+from gpuconform.qgemm.subjects import timed_subjects
 
 PEER = "dense-fp16"
 GROUP_SIZE = 128
@@ -62,7 +62,7 @@ def over_peer(rows: list[Row]) -> dict[int, float]:
 
 
 def time_beside_peer(case: QgemmCase, device: Device) -> Row:
-    packers = {subject.id: subject.function for subject in subjects(device, Level.STANDARD)} | {PEER: _dense}
+    packers = {subject.id: subject.function for subject in timed_subjects(device, Level.STANDARD)} | {PEER: _dense}
     times = {name: time_cold(pack, case, torch.float16, device).median_us for name, pack in packers.items()}
     return Row(case.name, case.m, case.k, case.n, times)
 

@@ -29,6 +29,13 @@ def reference(x: torch.Tensor, weights: Weights) -> Reference:
     return answer
 
 
+def gradient_reference(upstream: torch.Tensor, weights: Weights) -> Reference:
+    """The gradient of the activations."""
+    wide, dense = upstream.double(), weights.dequantized(torch.float64)
+    norm = (wide.square() @ dense.square()).sqrt()
+    return Reference(wide @ dense, norm, len(dense), ("row", "column"), dense.numel(), dequantized=True)
+
+
 def host_terms(x: torch.Tensor, weights: Weights, index: Index) -> tuple[npt.NDArray[np.float64], float]:
     """The products of one output, on the CPU."""
     row, column = index

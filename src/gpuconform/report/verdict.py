@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from gpuconform.numerics.finding import Finding
 from gpuconform.outcomes import ExitCode, Verdict
 from gpuconform.results.gate import figure
 from gpuconform.results.record import CheckRecord, RunRecord
@@ -56,11 +57,14 @@ def _rows(run: RunRecord) -> Iterator[tuple[str, str]]:
         counts = Counter(test.verdict for test in run.tests if test.workload == workload)
         yield f"  {workload}", ", ".join(f"{counts[v]} {_plural(v)}" for v in Verdict if counts[v])
 
-    shares = [(f.share, f.check, test) for test in run.tests for f in test.findings if f.share is not None]
+    shares = [(f.share, f.check, test) for test in run.tests for f in _own(test) if f.share is not None]
     if shares:
         share, check, test = max(shares, key=lambda used: used[0])
         yield "Worst share", f"{share:.2f} of a bound: {test.workload} {test.case}, {check}"
     yield from _baseline_rows(run)
+    known = {f.known_fault for test in run.tests for f in test.findings if f.known_fault}
+    if known:
+        yield "Known faults", ", ".join(sorted(known))
     yield from _reasons("Not applicable", [test for test in run.tests if test.verdict is Verdict.NOT_APPLICABLE])
     unjudged = [test for test in run.tests if test.verdict.unjudged]
     missing = [test for test in unjudged if test.verdict is Verdict.NO_BASELINE]
@@ -92,6 +96,10 @@ def _reasons(label: str, tests: Sequence[CheckRecord]) -> Iterator[tuple[str, st
         yield label, f"{count} × {reason}"
     if len(reasons) > REASONS_SHOWN:
         yield label, f"and {len(reasons) - REASONS_SHOWN} more reasons, which `-rs` lists"
+
+
+def _own(test: CheckRecord) -> list[Finding]:
+    return [finding for finding in test.findings if not finding.known_fault]
 
 
 def _plural(verdict: Verdict) -> str:

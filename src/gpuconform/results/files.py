@@ -1,4 +1,4 @@
-"""Reading and writing the project's JSON files. An error names the file and the field."""
+"""Reading and writing the project's files. An error names the file and the field."""
 
 import json
 from collections import Counter
@@ -20,20 +20,27 @@ LARGEST_FILE_BYTES = 64 * 2**20
 def read_file(path: Path, schema: type[T], format_version: int) -> T:
     """Any Unicode encoding that JSON allows, with or without a byte-order mark, and either kind of line end."""
     try:
+        document = json.loads(read_bytes(path), object_pairs_hook=_without_duplicates)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}{_last_field(error.doc[: error.pos])}"
+        raise Stop(f"{path}: corrupt or truncated at {where}: {error.msg}") from error
+    except (ValueError, RecursionError) as error:
+        raise Stop(f"{path}: corrupt: {error}") from error
+    return validated(path, document, schema, format_version)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE_BYTES + 1)
     except OSError as error:
         raise Stop(f"{path}: cannot be read: {error.strerror}") from error
     if len(content) > LARGEST_FILE_BYTES:
         raise Stop(f"{path}: larger than the limit of {LARGEST_FILE_BYTES // 2**20} MiB")
-    try:
-        document = json.loads(content, object_pairs_hook=_without_duplicates)
-    except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}{_last_field(error.doc[: error.pos])}"
-        raise Stop(f"{path}: corrupt or truncated at {where}: {error.msg}") from error
-    except (ValueError, RecursionError) as error:
-        raise Stop(f"{path}: corrupt: {error}") from error
+    return content
 
+
+def validated(path: Path, document: object, schema: type[T], format_version: int) -> T:
     found = document.get("format_version") if isinstance(document, dict) else None
     if type(found) is not int or found < 1:
         raise Stop(f"{path}: field format_version is missing or invalid, so this is not a file of gpuconform's")
@@ -42,7 +49,7 @@ def read_file(path: Path, schema: type[T], format_version: int) -> T:
             f"{path}: field format_version is {found}, but this gpuconform reads up to {format_version}; upgrade"
         )
     try:
-        return pydantic.TypeAdapter(schema).validate_json(json.dumps(document))
+        return pydantic.TypeAdapter(schema).validate_json(json.dumps(document, default=str))
     except pydantic.ValidationError as error:
         first, others = error.errors()[0], error.error_count() - 1
         more = f" (and {others} more)" if others else ""

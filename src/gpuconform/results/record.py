@@ -87,4 +87,4 @@ def exit_code_of(verdicts: Iterable[Verdict]) -> ExitCode:
         return ExitCode.UNFIT
     if any(verdict.unjudged for verdict in seen):
         return ExitCode.NOT_JUDGED
-    return ExitCode.CONFORMS if Verdict.CONFORMS in seen else ExitCode.NOTHING_CHECKED
+    return ExitCode.CONFORMS if seen & {Verdict.CONFORMS, Verdict.KNOWN_FAULT} else ExitCode.NOTHING_CHECKED

@@ -31,8 +31,11 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
         for values in itertools.product(*(sources[name](device, settings.level) for name in nesting)):
             chosen = dict(zip(nesting, values, strict=True))
             ids = {name: getattr(chosen[name], "id", chosen[name]) for name in sources}
-            marks = [pytest.mark.claim(Claim(device, workload, ids)), *([pytest.mark.gpu] if device.is_gpu else [])]
-            rows.append(pytest.param(device, *values, id="-".join([device.id, *ids.values()]), marks=marks))
+            # A test that spans the operators counts under its subject's, and names it in its id.
+            claim = Claim(device, workload or chosen["subject"].operator, ids)
+            words = [device.id, *([] if workload else [claim.workload]), *ids.values()]
+            marks = [pytest.mark.claim(claim), *([pytest.mark.gpu] if device.is_gpu else [])]
+            rows.append(pytest.param(device, *values, id="-".join(words), marks=marks))
     metafunc.parametrize(["device", *nesting], rows)
 
 
@@ -52,9 +55,10 @@ def spellable(text: str) -> str:
 
 def for_recording(everything: Sequence[pytest.Item], selected: Sequence[pytest.Item], mode: str) -> list[pytest.Item]:
     """The selected measurements and, for "all", the numerics of whatever they measure, selected or not."""
-    kept = set(selected) if mode == "all" else set(filter(measures, selected))
-    measured = {_implementation(item) for item in selected if measures(item)} if mode == "all" else set()
-    return [item for item in everything if item in kept or (not measures(item) and _implementation(item) in measured)]
+    kept = set(filter(measures, selected))
+    # The probes take minutes, and say nothing more about the cases that are measured.
+    measured = {(item.path, _implementation(item)) for item in kept} if mode == "all" else set()
+    return [i for i in everything if i in kept or (not measures(i) and (i.path, _implementation(i)) in measured)]
 
 
 def _implementation(item: pytest.Item) -> object:

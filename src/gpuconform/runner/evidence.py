@@ -10,8 +10,10 @@ import pytest
 from gpuconform.numerics.finding import Finding
 from gpuconform.outcomes import NoAnswer, Verdict
 from gpuconform.results.gate import Gate
+from gpuconform.results.known import Expectations
 from gpuconform.results.record import CheckRecord
 from gpuconform.runner.collection import claim_of
+from gpuconform.runner.settings import SETTINGS
 
 RECORDS = pydantic.TypeAdapter(CheckRecord)
 LONGEST_REASON = 2000
@@ -19,23 +21,44 @@ LONGEST_REASON = 2000
 
 @dataclass
 class Evidence:
+    expectations: Expectations
+    replay_options: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     gate: Gate | None = None
     no_answer: NoAnswer | None = None
 
     def check(self, findings: Finding | list[Finding]) -> None:
         """Keep findings, and fail the test if any is a failure."""
-        new = findings if isinstance(findings, list) else [findings]
+        new = list(map(self.expectations.excuse, findings if isinstance(findings, list) else [findings]))
         self.findings += new
-        if failures := [f"{finding.check}: {finding.failure}" for finding in new if finding.failure]:
+        if failures := [f"{f.check}: {f.failure}" for f in new if f.failure and not f.known_fault]:
             pytest.fail("\n".join(failures), pytrace=False)
+
+    @property
+    def known_faults(self) -> str:
+        return ", ".join(sorted({finding.known_fault for finding in self.findings if finding.known_fault}))
+
+    def conclude(self) -> None:
+        """For a test that has not failed so far."""
+        if not self.findings:
+            pytest.fail("the test ended without checking anything", pytrace=False)
+        if gone := self.expectations.missing_from(self.findings):
+            advice = "if it is fixed, narrow its hardware or versions in known-faults.toml"
+            pytest.fail(f"the known fault {', '.join(gone)} no longer shows; {advice}", pytrace=False)
+        if self.known_faults:
+            pytest.xfail(f"known fault: {self.known_faults}")
 
 
 _EVIDENCE = pytest.StashKey[Evidence]()
 
 
 def evidence_of(item: pytest.Item) -> Evidence:
-    return item.stash.setdefault(_EVIDENCE, Evidence())
+    if _EVIDENCE not in item.stash:
+        claim = claim_of(item)
+        faults = item.config.stash[SETTINGS].known_faults[claim.device.id] if claim else {}
+        subject = f"{claim.workload}/{claim.parameters.get('subject', '')}" if claim else ""
+        item.stash[_EVIDENCE] = Evidence(Expectations(faults, subject, item.name.partition("[")[0]))
+    return item.stash[_EVIDENCE]
 
 
 @contextmanager
@@ -46,6 +69,10 @@ def typed_skips(item: pytest.Item) -> Iterator[None]:
     except NoAnswer as reason:
         evidence_of(item).no_answer = reason
         raise pytest.skip.Exception(f"{reason.verdict}: {reason}", _use_item_location=True) from None
+    except Exception as error:
+        if (claim := claim_of(item)) and "subject" in claim.parameters:
+            error.add_note(f"raised while the subject {claim.parameters['subject']} was judged")
+        raise
 
 
 def attach_record(item: pytest.Item, report: pytest.TestReport) -> None:
@@ -56,6 +83,8 @@ def attach_record(item: pytest.Item, report: pytest.TestReport) -> None:
     verdict, reason = verdict_of(report)
     if report.skipped and evidence.no_answer:
         verdict, reason = evidence.no_answer.verdict, str(evidence.no_answer)
+    elif report.skipped and evidence.known_faults:
+        verdict, reason = Verdict.KNOWN_FAULT, evidence.known_faults
     record = CheckRecord(
         report.nodeid,
         verdict,

@@ -24,7 +24,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     config.option.keyword = collection.spellable(config.option.keyword)
     controls = not hasattr(config, "workerinput") and not any(config.getoption(o, False) for o in LISTING_OPTIONS)
-    if controls and config.option.device != "cpu" and not config.getoption("numprocesses", None) and nvml.gpu_count():
+    if controls and _may_measure_gpu_memory(config):
         fresh.start_spares(vram.FRESH_PROCESSES, vram.SLOW_IMPORTS)
         config.add_cleanup(fresh.end_spares)
     try:
@@ -33,6 +33,12 @@ def pytest_configure(config: pytest.Config) -> None:
         pytest.exit(str(stop), stop.exit_code)
     if controls:
         config.pluginmanager.register(Audit(settings), "gpuconform-audit")
+
+
+def _may_measure_gpu_memory(config: pytest.Config) -> bool:
+    only_other_files = all(".py" in argument and "vram" not in argument for argument in config.args)
+    here = config.option.device != "cpu" and not config.getoption("numprocesses", None)
+    return here and not only_other_files and nvml.gpu_count() > 0
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
@@ -67,8 +73,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     with evidence.typed_skips(item):
         yield
-    if not evidence.evidence_of(item).findings:
-        pytest.fail("the test ended without checking anything", pytrace=False)
+    evidence.evidence_of(item).conclude()
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -77,5 +82,6 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     evidence.attach_record(item, report)
     claim, add_section = collection.claim_of(item), getattr(report.longrepr, "addsection", None)
     if report.failed and claim and add_section:
-        add_section("replay", item.config.stash[SETTINGS].replay_command(item.nodeid, claim.device))
+        options = evidence.evidence_of(item).replay_options
+        add_section("replay", item.config.stash[SETTINGS].replay_command(item.nodeid, claim.device, *options))
     return report

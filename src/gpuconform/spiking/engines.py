@@ -50,12 +50,12 @@ class HostEngine(Engine):
 
     def __init__(self, program: Program, state: State, threads: int | None = None) -> None:
         super().__init__(program, state, torch.device("cpu"))
-        self._threads = threads or min(MOST_THREADS, max(2, torch.get_num_threads()))
+        self.threads = threads or min(MOST_THREADS, max(2, torch.get_num_threads()))
         self._run = _compile_for_host(host.emit_host(program))
         self._numbers = {stage: number for number, stage in enumerate(program.stages)}
 
     def run(self, stage: str, count: int) -> None:
-        threads = max(1, min(self._threads, count // INDEXES_PER_THREAD))
+        threads = max(1, min(self.threads, count // INDEXES_PER_THREAD))
         share = functools.partial(self._run, self._addresses.ctypes.data, self._numbers[stage], count)
         others = [_workers().submit(share, thread, threads) for thread in range(1, threads)]
         try:

@@ -84,9 +84,14 @@ def footprint_here(case: VramCase, device: Device) -> Footprint:
             _one_pass(model, warm_up, one_token, meter)
         gc.collect()
         warm = meter.settled()
-        parts = _one_pass(model, batch, one_token, meter)
+        # Tensors in a cycle of references pile up for as long as the collector happens not to run.
+        gc.disable()
+        try:
+            parts = _one_pass(model, batch, one_token, meter)
+            parts["leftover"] = _minus(meter.settled(), warm)
+        finally:
+            gc.enable()
         parts |= {"context": context, "weights": _minus(loaded, context), "workspaces": _minus(warm, cold)}
-        parts["leftover"] = _minus(meter.settled(), warm)
     storages = {buffer.untyped_storage().data_ptr(): buffer.nbytes for buffer in model.buffers()}
     return Footprint(parts, buffer_bytes=sum(storages.values()))
 

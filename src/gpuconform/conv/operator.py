@@ -1,0 +1,144 @@
+"""Convolution, as the probes see it."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from gpuconform.conv.case import ConvCase, ConvInputs, integer_inputs, random_inputs
+from gpuconform.conv.gradients import gradient_references
+from gpuconform.conv.probe_cases import ALIGNED, CASES, RAGGED
+from gpuconform.conv.reference import reference
+from gpuconform.numerics.arithmetic import Winograd
+from gpuconform.numerics.bounds import usable_transforms
+from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.exact import is_exact_on_integers, largest_product, widest_operand
+from gpuconform.numerics.reference import Filtering, Reference
+from gpuconform.probes.operator import OUTPUT, UPSTREAM, Operands, Operator, Trial, far_exponents, scaled
+from gpuconform.subjects import Subject
+
+
+class Conv(Operator[ConvCase]):
+    name = "conv"
+    case_type = ConvCase
+    carrier = "x"
+    contagious = ("x", "weight", "bias")
+    cases = CASES
+
+    def nearby(self, case: ConvCase, subject: Subject) -> Iterator[ConvCase]:
+        eights = {name: -(-getattr(case, name) // (8 * case.groups)) * 8 * case.groups for name in CHANNELS}
+        plainer: list[dict[str, Any]] = [
+            {"bias": False},
+            {"dilation": (1, 1)},
+            {"stride": (1, 1)},
+            {"groups": 1},
+            {"filter_size": (3, 3)},
+            {"filter_size": (1, 1)},
+            {"padding": (0, 0)},
+            {"padding": (1, 1)},
+            *([eights] if case.batch < 1000 else []),
+        ]
+        for count in range(5):
+            for changes in itertools.combinations(plainer, count):
+                near = replace(case, **{name: value for change in changes for name, value in change.items()})
+                if min(near.out_size) > 0:
+                    yield near
+
+    def draw_case(self, integer: Callable[[int, int], int]) -> ConvCase:
+        def pair(low: int, high: int) -> tuple[int, int]:
+            return integer(low, high), integer(low, high)
+
+        groups = integer(1, 4)
+        channels = groups * integer(1, 40 // groups), groups * integer(1, 40 // groups)
+        taps, stride, dilation = (pair(1, 7), pair(1, 4), pair(1, 3)) if integer(0, 3) < 3 else ((3, 3), (1, 1), (1, 1))
+        case = ConvCase(integer(1, 4), *channels, (0, 0), taps, stride, pair(0, 5), dilation, groups, integer(0, 1) > 0)
+        height, width = (max(1, case.window[axis] - 2 * case.padding[axis]) + integer(0, 30) for axis in (0, 1))
+        return replace(case, size=(height, width))
+
+    def random(self, case: ConvCase, subject: Subject, draws: Draws) -> Operands:
+        operands = _named(random_inputs(case, subject.dtype, draws))
+        return operands | ({UPSTREAM: draws.normal(case.out_shape, subject.dtype)} if subject.differentiable else {})
+
+    def whole(self, case: ConvCase, subject: Subject, draws: Draws, wide: str | None = None) -> Operands:
+        dtype, terms = subject.dtype, case.terms
+        if subject.differentiable:
+            terms = max(terms, case.batch * math.prod(case.out_size), case.out_channels * math.prod(case.filter_size))
+        limit = 1 if wide else largest_product(terms, dtype, subject.arithmetic)
+        operands = _named(integer_inputs(case, dtype, draws, limit))
+        if subject.differentiable:
+            operands[UPSTREAM] = draws.integers(case.out_shape, dtype, -math.isqrt(limit), math.isqrt(limit))
+        if wide:
+            widest = widest_operand(terms, dtype, subject.arithmetic)
+            # In sixty-fourths, sums of the widest fp16 numbers stay finite.
+            unit = 1 / 64 if dtype == torch.float16 else 1
+            operands[wide] = draws.integers(operands[wide].shape, dtype, -widest, widest) * unit
+        return operands
+
+    def extremes(
+        self, subject: Subject, fit: Callable[[ConvCase], ConvCase | None], draws: Draws
+    ) -> Iterator[Trial[ConvCase]]:
+        for case in filter(None, map(fit, (ALIGNED, RAGGED))):
+            operands = scaled(self.random(case, subject, draws))
+            for x, weight in far_exponents(subject.dtype):
+                far = scaled(operands, x=x, weight=weight, bias=x + weight)
+                yield Trial(case, far, label=f"x times 2^{x}, weight times 2^{weight}")
+            yield Trial(case, {name: tensor.abs() for name, tensor in operands.items()}, label="all positive")
+            yield Trial(case, operands | {"x": operands["x"].relu()}, label="x after ReLU")
+            yield Trial(case, operands | {"x": operands["x"] * 0}, label="x all zero")
+            yield Trial(case, scaled(operands, bias=10), label="a large bias")
+        if is_exact_on_integers(subject.arithmetic) and (long := fit(replace(self.cases.long_sums[0], bias=False))):
+            yield _cancelling(long, subject.dtype, draws)
+
+    def prepare(self, subject: Subject, case: ConvCase, operands: Operands) -> Callable[[ConvCase, Operands], Any]:
+        return lambda case, operands: subject.function(*_inputs(case, operands))
+
+    def references(self, case: ConvCase, operands: Operands) -> dict[str, Reference]:
+        inputs = _inputs(case, operands)
+        forward = reference(inputs)
+        assert forward.filtering is not None
+        gradients = gradient_references(inputs, operands[UPSTREAM], forward.filtering) if UPSTREAM in operands else {}
+        return {OUTPUT: forward} | gradients
+
+    def parts(self, trial: Trial[ConvCase]) -> Iterator[Trial[ConvCase]]:
+        first = {name: tensor[:1] for name, tensor in trial.operands.items() if name in ("x", UPSTREAM)}
+        yield Trial(replace(trial.case, batch=1), trial.operands | first)
+
+    def reach(
+        self, case: ConvCase, subject: Subject, operand: str, index: tuple[int, ...], hit: torch.Tensor
+    ) -> torch.Tensor:
+        dense = case.stride == case.dilation == (1, 1)
+        transforms = usable_transforms(subject.arithmetic, Filtering(0, case.filter_size, dense, 0, lambda _: hit))
+        if operand != "x" or not transforms:
+            return hit
+        tiles = [transform.tile for transform in transforms if isinstance(transform, Winograd)]
+        if dense and len(tiles) == len(transforms):
+            return functional.max_pool2d(hit.float(), 2 * max(tiles) - 1, 1, max(tiles) - 1) > 0
+        sample = torch.zeros_like(hit)
+        sample[index[0]] = True
+        return sample
+
+
+CHANNELS = ("in_channels", "out_channels")
+
+
+def _named(inputs: ConvInputs) -> Operands:
+    return {"x": inputs.x, "weight": inputs.weight} | ({} if inputs.bias is None else {"bias": inputs.bias})
+
+
+def _inputs(case: ConvCase, operands: Operands) -> ConvInputs:
+    tensors = operands["x"], operands["weight"], operands.get("bias")
+    return ConvInputs(*tensors, case.stride, case.padding, case.dilation, case.groups)
+
+
+def _cancelling(case: ConvCase, dtype: torch.dtype, draws: Draws) -> Trial[ConvCase]:
+    """The second half of the channels takes back all that the first half adds, but for one product."""
+    x, weight = draws.integers(case.x_shape, dtype, 1, 3), draws.integers(case.weight_shape, dtype, 1, 3)
+    half = case.in_channels // 2
+    x[:, half:], weight[:, half:] = x[:, :half], -weight[:, :half]
+    weight[:, 0, 0, 0] += 1
+    operands = scaled({"x": x, "weight": weight}, x=7, weight=7)
+    return Trial(case, operands, exact=True, label="partial sums far beyond fp16's range")

@@ -1,0 +1,87 @@
+"""The convolutions that each probe takes."""
+
+from dataclasses import replace
+from typing import Any
+
+from gpuconform.conv.case import ConvCase
+from gpuconform.probes.operator import PAST_THE_GRID, TAIL_SIZES, Cases, Stretch, pairwise
+
+ALIGNED = ConvCase(2, 16, 32, (16, 16), (3, 3), padding=(1, 1))
+RAGGED = ConvCase(3, 5, 7, (11, 14), (3, 3), padding=(1, 1))
+GENERAL = ConvCase(4, 6, 10, (15, 18), (3, 2), stride=(2, 1), padding=(2, 1), dilation=(1, 3), groups=2)
+POINTWISE = ConvCase(3, 24, 8, (7, 9), (1, 1), bias=False)
+SEVERAL_TILES = ConvCase(2, 37, 35, (45, 52), (3, 3), stride=(2, 3), padding=(2, 3))
+SMALL = replace(ALIGNED, batch=1, in_channels=8, out_channels=8, size=(8, 8))
+
+FACTORS: dict[str, list[Any]] = {
+    "filter_size": [(1, 1), (2, 2), (3, 3), (5, 5), (1, 4), (7, 2)],
+    "stride": [(1, 1), (2, 2), (1, 3), (3, 2)],
+    "padding": [(0, 0), (1, 1), (2, 0), (3, 6)],
+    "dilation": [(1, 1), (2, 2), (1, 3), (2, 1)],
+    "channels": [(1, 37, 35), (2, 3, 5), (4, 8, 16), (6, 1, 1), (3, 1, 2)],
+    "size": [(16, 16), (13, 29), (22, 15)],
+    "batch": [1, 3],
+    "bias": [True, False],
+}
+"""`channels` is the groups, and the input and output channels of each."""
+
+DENSE_3X3 = FACTORS | {"filter_size": [(3, 3)], "stride": [(1, 1)], "dilation": [(1, 1)], "size": [(3, 4), (13, 29)]}
+
+
+def _combination(channels: tuple[int, int, int], **fields: Any) -> ConvCase:
+    groups, inputs, outputs = channels
+    return ConvCase(in_channels=groups * inputs, out_channels=groups * outputs, groups=groups, **fields)
+
+
+def _tails(size: int) -> list[ConvCase]:
+    return [
+        replace(SMALL, batch=size, size=(4, 4)),
+        replace(SMALL, in_channels=size, size=(4, 8)),
+        replace(SMALL, out_channels=size),
+        replace(SMALL, size=(size, 4)),
+        replace(SMALL, size=(4, size)),
+    ]
+
+
+CASES = Cases(
+    typical=(ALIGNED, RAGGED, GENERAL, POINTWISE, SEVERAL_TILES),
+    tails=[case for size in TAIL_SIZES for case in _tails(size)],
+    combinations=[
+        *(_combination(**setting) for factors in (FACTORS, DENSE_3X3) for setting in pairwise(factors)),
+        ConvCase(2, 3, 8, (35, 35), (11, 11), stride=(4, 4), padding=(2, 2)),
+        ConvCase(2, 4, 6, (5, 7), (5, 7)),
+    ],
+    past_the_grid=[
+        ConvCase(PAST_THE_GRID, 1, 2, (3, 4), (3, 3)),
+        ConvCase(1, 1, PAST_THE_GRID, (3, 4), (3, 3)),
+        ConvCase(1, 1, 1, (PAST_THE_GRID + 2, 3), (3, 3)),
+    ],
+    short_sums=[
+        ConvCase(2, 1, 8, (12, 12), (1, 1)),
+        ConvCase(2, 1, 8, (12, 12), (3, 3)),
+        replace(ALIGNED, filter_size=(1, 1)),
+        replace(ALIGNED, in_channels=32, size=(8, 8)),
+    ],
+    long_sums=[ConvCase(2, 256, 16, (8, 8), (3, 3), padding=(1, 1)), ConvCase(1, 2049, 8, (6, 6), (3, 3))],
+    # Libraries that transform real rows may pack two into one complex row, at some lengths and counts only.
+    many_rows=[ConvCase(2050, 1, 1, (1, length), (1, 9), bias=False) for length in (127, 1001)],
+    siblings=[
+        replace(ALIGNED, **change)
+        for change in (
+            {},
+            {"padding": (0, 0)},
+            {"padding": (2, 2), "dilation": (2, 2)},
+            {"padding": (2, 2)},
+            {"stride": (2, 2)},
+            {"bias": False},
+            {"groups": 2},
+            {"size": (8, 32)},
+            {"size": (32, 8)},
+        )
+    ],
+    filling_a_gpu=ConvCase(8, 32, 64, (56, 56), (3, 3), padding=(1, 1)),
+    stretches=[
+        Stretch(ConvCase(3, 16, 16, (96, 96), (3, 3), padding=(1, 1)), "batch", ("x",), output_axis=0),
+        Stretch(ConvCase(1, 1024, 7, (3, 3), (3, 3)), "out_channels", ("weight", "bias"), output_axis=1),
+    ],
+)

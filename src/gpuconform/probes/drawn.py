@@ -1,0 +1,106 @@
+"""The probe that lets Hypothesis draw shapes, parameters, layouts and seeds, and shrink what fails."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pydantic
+
+from gpuconform.device.cache import cache_dir
+from gpuconform.numerics.finding import Finding
+from gpuconform.probes.bench import Bench
+from gpuconform.probes.layouts import layouts_of
+
+EXAMPLES = 100
+LARGEST_CHOICE = 1023
+
+
+@dataclass(frozen=True)
+class Example:
+    """All that was drawn for one trial. The elements follow from `seed`."""
+
+    case: dict[str, Any]
+    seed: int
+    whole: bool
+    layouts: dict[str, str]
+
+    def __str__(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+
+class _Failed(Exception):
+    pass
+
+
+def drawn_cases(bench: Bench) -> Example | None:
+    """Returns the smallest failing example that was found."""
+    import hypothesis
+    from hypothesis import strategies
+
+    hypothesis.configuration.set_hypothesis_home_dir(cache_dir() / "hypothesis")
+    failed: list[tuple[Example, list[Finding]]] = []
+
+    @hypothesis.seed(bench.seed)
+    @hypothesis.settings(
+        max_examples=max(1, EXAMPLES // bench.thinning**2),
+        deadline=None,
+        database=None,
+        derandomize=False,
+        report_multiple_bugs=False,
+        verbosity=hypothesis.Verbosity.quiet,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(strategies.data())
+    def explore(data: Any) -> None:
+        def integer(low: int, high: int) -> int:
+            return int(data.draw(strategies.integers(low, high)))
+
+        if bench.context_lost or (case := bench.fit(bench.operator.draw_case(integer))) is None:
+            return
+        layouts, operands = {}, bench.random(case).operands
+        for name in list(operands)[: integer(0, 1) * len(operands)]:
+            choices = [None, *layouts_of(operands[name])]
+            if layout := choices[integer(0, LARGEST_CHOICE) % len(choices)]:
+                layouts[name] = layout
+        fields = {name: value for name, value in asdict(case).items() if name != "name"}
+        example = Example(fields, integer(0, LARGEST_CHOICE), bool(integer(0, 1)), layouts)
+        with bench.apart() as failures:
+            replay(bench, example)
+        if failures:
+            failed.append((example, failures))
+            raise _Failed
+
+    # A fault that comes and goes makes Hypothesis give up shrinking, and is a failure all the same.
+    with suppress(_Failed, hypothesis.errors.Flaky):
+        explore()
+    if not failed:
+        return None
+    example, failures = failed[-1]
+    bench.failures += failures
+    return example
+
+
+def read_example(text: str, bench: Bench) -> Example:
+    try:
+        example = pydantic.TypeAdapter(Example).validate_json(text)
+        pydantic.TypeAdapter(bench.operator.case_type).validate_python(example.case)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"--example is no example of {bench.operator.name}: {first['loc']}: {first['msg']}") from None
+    return example
+
+
+def replay(bench: Bench, example: Example) -> None:
+    case: Any = pydantic.TypeAdapter(bench.operator.case_type).validate_python(example.case)
+    seed, bench.seed = bench.seed, example.seed
+    try:
+        trial = bench.sharpest(case) if example.whole else bench.random(case)
+    finally:
+        bench.seed = seed
+    # Operands that are all constant along one axis have errors that are not independent.
+    expanded = [name for name, layout in example.layouts.items() if "expand" in layout][1:]
+    bench.put(trial)
+    if example.layouts:
+        bench.put(trial, {name: layout for name, layout in example.layouts.items() if name not in expanded})

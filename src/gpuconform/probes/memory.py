@@ -1,0 +1,99 @@
+"""The probe for memory that a subject does not own, or has not written yet."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gpuconform.device.discovery import Device
+from gpuconform.probes.bench import Bench, same_bits
+from gpuconform.probes.layouts import POISON
+from gpuconform.probes.operator import Trial
+
+GUARD_BYTES = 4096
+M_PERTURB = -6
+MALLOC_POISON = 0x7F
+"""glibc fills new blocks with the complement of its setting. This byte makes NaN in fp16 and 3e38 otherwise."""
+
+CUDA_POISON_BYTES = (2**20,) * 16 + (2**28,)
+"""Blocks for both pools of torch's allocator."""
+
+ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted")
+FILLED_ALLOCATIONS = ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full")
+
+
+class Guards(TorchDispatchMode):
+    """Gives each tensor that is allocated from Python a zone of poison on both sides, and poison within."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._rooms: list[tuple[str, torch.Tensor]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Skipping it would import it, which takes seconds."""
+        return False
+
+    def around(self, name: str, tensor: torch.Tensor, keep_values: bool = True) -> torch.Tensor:
+        size = tensor.untyped_storage().nbytes()
+        room = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=tensor.device)
+        self._rooms.append((name, room))
+        inner = room.untyped_storage()[GUARD_BYTES : GUARD_BYTES + size]
+        guarded = tensor.new_empty(0).set_(inner, 0, tensor.shape, tensor.stride())
+        return guarded.copy_(tensor) if keep_values else guarded
+
+    def breached(self) -> list[str]:
+        return [name for name, r in self._rooms if (torch.cat((r[:GUARD_BYTES], r[-GUARD_BYTES:])) != POISON).any()]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name in ALLOCATIONS + FILLED_ALLOCATIONS and type(result) is torch.Tensor and result.numel():
+            if result.is_meta or result.is_pinned() or result.layout != torch.strided:
+                return result
+            return self.around(f"a tensor of shape {list(result.shape)}", result, name in FILLED_ALLOCATIONS)
+        return result
+
+
+def foreign_memory(bench: Bench) -> None:
+    """The answer is right when all fresh memory is NaN, and nothing outside outputs and workspaces is written."""
+    if bench.device.is_gpu:
+        torch.cuda.empty_cache()
+    tails, combinations = bench.cases.tails[:: bench.thinning], bench.cases.combinations[:: bench.thinning]
+    for case in bench.fitted([*bench.cases.typical, *tails[3::7], *combinations[::4]]):
+        trial = bench.sharpest(case)
+        for _ in bench.attempt(trial):
+            with bench.blame():
+                _guarded_call(bench, trial)
+
+
+def _guarded_call(bench: Bench, trial: Trial[Any]) -> None:
+    guards = Guards()
+    with _poisoned_heap(bench.device):
+        placed = {name: guards.around(name, tensor) for name, tensor in bench.place(trial.operands).items()}
+        with guards:
+            outputs = bench.call(trial, placed)
+    bench.judge(trial, outputs)
+    changed = [name for name, tensor in trial.operands.items() if not same_bits(placed[name].cpu(), tensor)]
+    bench.require("operands unchanged", not changed, f"changed {', '.join(changed)}")
+    breached = guards.breached()
+    bench.require("guard zones", not breached, f"wrote beside {', '.join(breached)}")
+
+
+@contextmanager
+def _poisoned_heap(device: Device) -> Iterator[None]:
+    """For allocations that `Guards` cannot see: those inside libraries, and NumPy's."""
+    if device.is_gpu:
+        blocks = [torch.full((size,), POISON, dtype=torch.uint8, device=device.torch) for size in CUDA_POISON_BYTES]
+        del blocks
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" and not device.is_gpu else None
+    if mallopt:
+        mallopt(M_PERTURB, MALLOC_POISON ^ 0xFF)
+    try:
+        yield
+    finally:
+        if mallopt:
+            mallopt(M_PERTURB, 0)

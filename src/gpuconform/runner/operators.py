@@ -1,0 +1,25 @@
+"""The operators that have probes, and their subjects."""
+
+from typing import Any
+
+from gpuconform.conv.operator import Conv
+from gpuconform.device.discovery import Device
+from gpuconform.levels import Level
+from gpuconform.probes.operator import Operator
+from gpuconform.qgemm.operator import Qgemm
+from gpuconform.sdpa.operator import Attention
+from gpuconform.subjects import Subject, registered
+
+OPERATORS: dict[str, Operator[Any]] = {operator.name: operator for operator in (Conv(), Qgemm(), Attention())}
+
+
+def all_subjects(device: Device, level: Level) -> list[Subject]:
+    return [subject for operator in OPERATORS for subject in registered(operator, device.kind, level)]
+
+
+def probed_subjects(device: Device, level: Level) -> list[Subject]:
+    return [s for s in all_subjects(device, level) if level >= Level.STANDARD and not s.compiles_each_shape]
+
+
+def stretched_subjects(device: Device, level: Level) -> list[Subject]:
+    return probed_subjects(device, level) if level == Level.DEEP else []

@@ -1,0 +1,101 @@
+"""Running the real tests against each plant of `gpuconform selftest`."""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from gpuconform.device.discovery import Device, cpu_device
+from gpuconform.levels import Level
+from gpuconform.outcomes import ExitCode, Stop, Verdict
+from gpuconform.results.baseline import merge_into
+from gpuconform.results.pooling import pool
+from gpuconform.results.record import FILE_NAME, RunRecord, read_run
+from gpuconform.runner.kernels import load_subjects
+from gpuconform.runner.suite import run_suite
+from gpuconform.selftest.catalogue import PLANTS
+from gpuconform.selftest.plant import Kind, Plant
+
+MOST_PROCESSES = 8
+TEST_FILES = {"conv": ("probes", "conv"), "qgemm": ("probes", "qgemm"), "attention": ("probes",)}
+"""Of the operators. Any other workload has the one file of its own name."""
+
+
+@dataclass(frozen=True)
+class Trying:
+    """What became of a plant: "caught" or "passed" as it should, or else "SURVIVED", "FALSE ALARM" or "BROKEN"."""
+
+    plant_id: str
+    outcome: str
+    detail: str
+    duration_s: float = 0.0
+
+    @property
+    def as_it_should(self) -> bool:
+        return self.outcome in ("caught", "passed")
+
+
+def try_plants(plants: Sequence[Plant], device: Device, seed: int, processes: int | None) -> Iterator[Trying]:
+    """In the order in which they end."""
+    # Sound variants meet every test and take longest, so they start first.
+    ordered = sorted(plants, key=lambda plant: plant.kind is not Kind.SOUND)
+    together = processes or min(MOST_PROCESSES, len(os.sched_getaffinity(0)))
+    for alone, count in ((False, together), (True, 1)):
+        context = multiprocessing.get_context("spawn")
+        workers = ProcessPoolExecutor(count, context, initializer=torch.set_num_threads, initargs=(1,))
+        try:
+            pending = {workers.submit(_try, p.id, device, seed): p.id for p in ordered if p.alone == alone}
+            for done in as_completed(pending):
+                error = done.exception()
+                yield Trying(pending[done], "BROKEN", f"{type(error).__name__}: {error}") if error else done.result()
+        finally:
+            workers.shutdown(cancel_futures=True)
+
+
+def outcome_of(plant: Plant, run: RunRecord) -> tuple[str, str]:
+    """A fault that only raised was not caught by any check, and proves nothing."""
+    failed = next((test for test in run.tests if test.verdict is Verdict.FAILED), None)
+    if failed is None:
+        if run.exit_code is not ExitCode.CONFORMS:
+            reason = next((test.reason for test in run.tests if test.verdict.unjudged), "no test applies")
+            return "BROKEN", f"exit {run.exit_code}: {reason}"
+        conforming = sum(test.verdict is Verdict.CONFORMS for test in run.tests)
+        return "passed" if plant.kind is Kind.SOUND else "SURVIVED", f"{conforming} tests conform"
+    test = failed.id.partition("::")[2].partition("[")[0]
+    if plant.kind is Kind.SOUND:
+        return "FALSE ALARM", f"{test}: {failed.reason}"
+    checks = [finding.check for finding in failed.findings if finding.failure and finding.check != "call"]
+    return ("caught", f"{test}: {checks[0]}") if checks else ("BROKEN", f"{test}: {failed.reason}")
+
+
+def _try(plant_id: str, device: Device, seed: int) -> Trying:
+    plant, started = PLANTS[plant_id], time.monotonic()
+    device = cpu_device() if plant.on == "cpu" else device
+    # Subjects register on import, which must not happen while a plant is the only one.
+    load_subjects((), device, Level.STANDARD)
+    with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
+        if plant.baseline:
+            merge_into(Path(folder), *pool([_run(plant, device, seed, Path(folder), "--recording=measurements")]))
+        with plant.planted(device):
+            run = _run(plant, device, seed, Path(folder))
+    return Trying(plant_id, *outcome_of(plant, run), time.monotonic() - started)
+
+
+def _run(plant: Plant, device: Device, seed: int, baselines: Path, *more: str) -> RunRecord:
+    files = [f"tests/test_{name}.py" for name in TEST_FILES.get(plant.workload, (plant.workload,))]
+    where = [f"--device={device.kind}", *([f"--gpus={device.index}"] if device.is_gpu else [])]
+    what = [f"-k={plant.keyword}", f"--level={plant.level}", f"--seed={seed}", f"--baselines={baselines}"]
+    results, printed = baselines / "run" / FILE_NAME, io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        run_suite([*files, *where, *what, f"--out={results.parent}", "-x", "-p", "no:cacheprovider", *more])
+    if not results.exists():
+        raise Stop(f"the tests did not run: {printed.getvalue().strip()[-500:]}")
+    return read_run(results)

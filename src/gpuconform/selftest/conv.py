@@ -1,0 +1,218 @@
+"""Convolutions that are right but for one fault, and some that are right in another way."""
+
+import itertools
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gpuconform.conv.case import ConvInputs
+from gpuconform.conv.reference import convolve, taps
+from gpuconform.numerics.arithmetic import Arithmetic
+from gpuconform.selftest.plant import GRID_LIMIT, Garden, Kind, as_if_dense, from_aligned_address, nudged, truncated
+
+FP16 = torch.float16
+
+
+def _adapt(body: Callable[[ConvInputs], Tensor]) -> Callable[..., Tensor]:
+    return lambda *arguments: body(ConvInputs(*arguments)).to(arguments[0].dtype)
+
+
+plant = Garden("conv", torch.float32, _adapt)
+_calls = itertools.count(1)
+_kept: dict[object, Any] = {}
+
+
+def _right(i: ConvInputs, dtype: torch.dtype = torch.float32, **changed: Any) -> Tensor:
+    i = i._replace(**changed)
+    y = convolve(i.case, i.x.to(dtype), i.weight.to(dtype))
+    return y if i.bias is None else y + i.bias[:, None, None]
+
+
+def _split_k(i: ConvInputs) -> list[Tensor]:
+    """The sums over each half of the channels. The first holds the bias."""
+    if i.case.group_channels == 1:
+        return [_right(i)]
+    halves = zip(torch.unflatten(i.x, 1, (i.groups, -1)).chunk(2, 2), i.weight.chunk(2, 1), (i.bias, None), strict=True)
+    return [_right(i, x=x.flatten(1, 2), weight=weight, bias=bias) for x, weight, bias in halves]
+
+
+@plant(Kind.SOUND)
+def float64_inside(i: ConvInputs) -> Tensor:
+    return _right(i, torch.float64)
+
+
+@plant(Kind.SOUND, FP16)
+def split_k_in_fp32(i: ConvInputs) -> Tensor:
+    return torch.stack(_split_k(i)).sum(0)
+
+
+@plant(Kind.SOUND, arithmetic=Arithmetic(repeats_bitwise=False))
+def taps_in_any_order(i: ConvInputs) -> Tensor:
+    filters, views = torch.unflatten(i.weight, 0, (i.groups, -1)), list(taps(i.case, i.x))
+    y = i.add_bias(i.x.new_zeros(i.case.out_shape))
+    for row, column, view in random.Random(next(_calls)).sample(views, len(views)):
+        y += (filters[..., row, column] @ view.flatten(-2)).view(y.shape)
+    return y
+
+
+@plant(Kind.SOUND, arithmetic=Arithmetic(operands="tf32"))
+def declared_tf32(i: ConvInputs) -> Tensor:
+    return _right(i, x=truncated(i.x, 11), weight=truncated(i.weight, 11))
+
+
+@plant(Kind.GRID)
+def late_samples_lost(i: ConvInputs) -> Tensor:
+    y = _right(i)
+    y[GRID_LIMIT:] = 0
+    return y
+
+
+@plant(Kind.TAIL)
+def lone_last_row_repeated(i: ConvInputs) -> Tensor:
+    y = _right(i)
+    if y.shape[2] > 64 and y.shape[2] % 64 == 1:
+        y[:, :, -1] = y[:, :, -2]
+    return y
+
+
+@plant(Kind.TAIL)
+def last_channel_of_a_short_tile_lost(i: ConvInputs) -> Tensor:
+    short = i.case.group_channels % 128 == 127
+    return _right(i, weight=functional.pad(i.weight[:, :-1], (0, 0, 0, 0, 0, 1)) if short else i.weight)
+
+
+@plant(Kind.STRIDES)
+def x_strides_ignored(i: ConvInputs) -> Tensor:
+    return _right(i, x=as_if_dense(i.x))
+
+
+@plant(Kind.STRIDES)
+def channels_last_weight_misread(i: ConvInputs) -> Tensor:
+    return _right(i, weight=as_if_dense(i.weight) if i.weight.stride(1) == 1 else i.weight)
+
+
+@plant(Kind.STRIDES)
+def bias_stride_ignored(i: ConvInputs) -> Tensor:
+    return _right(i, bias=None if i.bias is None else as_if_dense(i.bias))
+
+
+@plant(Kind.ALIGNMENT)
+def address_rounded_down(i: ConvInputs) -> Tensor:
+    return _right(i, x=from_aligned_address(i.x))
+
+
+@plant(Kind.COMBINATION)
+def dilation_lost_with_stride(i: ConvInputs) -> Tensor:
+    rows = i.case.out_size[0]
+    return _right(i, dilation=(1, i.dilation[1]) if i.stride[0] > 1 else i.dilation)[:, :, :rows]
+
+
+@plant(Kind.COMBINATION)
+def depth_multiplier_interleaved(i: ConvInputs) -> Tensor:
+    y = _right(i)
+    return torch.unflatten(y, 1, (-1, i.groups)).transpose(1, 2).flatten(1, 2) if i.case.group_channels == 1 else y
+
+
+@plant(Kind.COMBINATION)
+def bias_lost_beyond_the_image(i: ConvInputs) -> Tensor:
+    y = _right(i)
+    if i.padding[1] >= i.case.window[1]:
+        y[..., 0] = 0
+    return y
+
+
+@plant(Kind.MEMORY)
+def fresh_output_times_zero(i: ConvInputs) -> Tensor:
+    return _right(i) + 0 * i.x.new_empty(i.case.out_shape)
+
+
+@plant(Kind.MEMORY)
+def operand_used_as_workspace(i: ConvInputs) -> Tensor:
+    y = _right(i)
+    i.x[-1, -1, -1, -1] = 0
+    return y
+
+
+@plant(Kind.RACE)
+def last_bit_off_now_and_then(i: ConvInputs) -> Tensor:
+    _kept["calls"] = _kept.get("calls", 0) + 1 if _kept.get("x") is i.x else 0
+    _kept["x"] = i.x
+    return nudged(_right(i)) if _kept["calls"] % 97 == 96 else _right(i)
+
+
+@plant(Kind.STATE)
+def weight_cached_by_identity(i: ConvInputs) -> Tensor:
+    if _kept.get("weight") is not i.weight:
+        _kept.update(weight=i.weight, transformed=i.weight.clone())
+    return _right(i, weight=_kept["transformed"])
+
+
+@plant(Kind.STATE)
+def plan_keyed_by_shapes_alone(i: ConvInputs) -> Tensor:
+    padding, dilation = _kept.setdefault((i.x.shape, i.weight.shape, i.stride, i.case.out_shape), i[4:6])
+    return _right(i, padding=padding, dilation=dilation)
+
+
+@plant(Kind.STATE)
+def output_reused(i: ConvInputs) -> Tensor:
+    y = _right(i)
+    output: Tensor = _kept.setdefault(y.shape, y)
+    return output.copy_(y)
+
+
+@plant(Kind.PRECISION)
+def tf32_for_pointwise_filters(i: ConvInputs) -> Tensor:
+    return _right(i, weight=truncated(i.weight, 11) if i.case.filter_size == (1, 1) else i.weight)
+
+
+@plant(Kind.PRECISION)
+def two_low_bits_of_x_dropped(i: ConvInputs) -> Tensor:
+    return _right(i, x=truncated(i.x, 22))
+
+
+@plant(Kind.PRECISION, FP16)
+def subnormals_flushed(i: ConvInputs) -> Tensor:
+    return _right(i, x=i.x * (i.x.abs() >= 2.0**-14))
+
+
+@plant(Kind.ROUNDING, FP16)
+def long_sums_merged_in_fp16(i: ConvInputs) -> Tensor:
+    return torch.stack(_split_k(i)).half().float().sum(0) if i.case.terms > 2048 else _right(i)
+
+
+@plant(Kind.ROUNDING, FP16)
+def output_truncated(i: ConvInputs) -> Tensor:
+    return truncated(_right(i), 11)
+
+
+@plant(Kind.OVERFLOW, FP16)
+def partial_sums_saturate(i: ConvInputs) -> Tensor:
+    parts = torch.stack(_split_k(i))
+    return torch.where(parts.half().isinf(), parts.half(), parts).sum(0)
+
+
+@plant(Kind.NAN)
+def nan_read_as_zero(i: ConvInputs) -> Tensor:
+    return _right(i, x=i.x.nan_to_num(0, torch.inf))
+
+
+@plant(Kind.NAN)
+def nan_spreads_along_the_row(i: ConvInputs) -> Tensor:
+    return _right(i, x=i.x + 0 * i.x.sum(-1, keepdim=True))
+
+
+@plant(Kind.NAN)
+def neighbouring_sample_leaks(i: ConvInputs) -> Tensor:
+    y = _right(i)
+    return y + truncated(y.roll(1, 0).nan_to_num(0, 0, 0), 1) * 2.0**-32 * (y != y.round())
+
+
+@plant(Kind.GRADIENT, differentiable=True)
+def weight_gradient_misses_the_last_sample(i: ConvInputs) -> Tensor:
+    if len(i.x) == 1:
+        return _right(i)
+    return torch.cat((_right(i, x=i.x[:-1]), _right(i, x=i.x[-1:], weight=i.weight.detach())))

@@ -1,0 +1,119 @@
+"""What can be planted, and helpers that several workloads' faults are made with."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from gpuconform.device.discovery import Device
+from gpuconform.device.precision import fp32_precision
+from gpuconform.levels import Level
+from gpuconform.numerics.arithmetic import Arithmetic
+from gpuconform.subjects import DEVICE_KINDS, Subject, only
+
+Body = TypeVar("Body", bound=Callable[..., Any])
+
+GRID_LIMIT = 65_535
+
+
+class Kind(StrEnum):
+    """The kinds of fault, and SOUND for a variant that must pass."""
+
+    SOUND = "sound"
+    OFFSET = "32-bit offset"
+    GRID = "grid limit"
+    TAIL = "tile tail"
+    STRIDES = "strides ignored"
+    ALIGNMENT = "alignment"
+    LAYOUT = "layouts differ"
+    COMBINATION = "parameters"
+    MEMORY = "foreign memory"
+    RACE = "race"
+    STATE = "state across calls"
+    PRECISION = "precision drop"
+    ROUNDING = "accumulator, rounding"
+    OVERFLOW = "overflow"
+    NAN = "NaN, crosstalk"
+    SCALES = "scale group"
+    ZEROS = "zero point"
+    ORDER = "order"
+    GRADIENT = "gradient"
+    GROWTH = "memory grows"
+    LEAK = "leak"
+    HIDDEN = "hidden memory"
+    SLOW = "slow"
+    CORRUPTION = "corruption"
+
+
+@dataclass(frozen=True)
+class Plant:
+    """`planted` puts it in place for one run of its workload's tests. `on` ties it to one kind of device.
+
+    With `baseline`, the tests first record their figures without it. One that runs `alone` needs the whole GPU.
+    """
+
+    workload: str
+    name: str
+    kind: Kind
+    planted: Callable[[Device], AbstractContextManager[object]]
+    on: Literal["cpu", "cuda"] | None = None
+    level: Level = Level.STANDARD
+    keyword: str = "not latency"
+    baseline: bool = False
+    alone: bool = False
+
+    @property
+    def id(self) -> str:
+        return f"{self.workload}/{self.name}"
+
+
+class Garden:
+    """Collects the plants of one operator. Each is a subject, made by `adapt` from a short body."""
+
+    def __init__(self, operator: str, dtype: torch.dtype, adapt: Callable[[Any], Callable[..., Any]]) -> None:
+        self.plants: list[Plant] = []
+        self._operator, self._dtype, self._adapt = operator, dtype, adapt
+
+    def __call__(
+        self, kind: Kind, dtype: torch.dtype | None = None, arithmetic: Arithmetic | None = None, **fields: Any
+    ) -> Callable[[Body], Body]:
+        def plant(body: Body) -> Body:
+            name, declared = body.__name__.replace("_", "-"), arithmetic or Arithmetic()
+            described = (self._adapt(body), dtype or self._dtype, DEVICE_KINDS, declared)
+            subject = Subject(self._operator, name, *described, timed=False, **fields)
+            self.plants.append(Plant(self._operator, name, kind, functools.partial(_alone, subject)))
+            return body
+
+        return plant
+
+
+@contextmanager
+def _alone(subject: Subject, device: Device) -> Iterator[None]:
+    with only([subject]), fp32_precision("ieee"):
+        yield
+
+
+def as_if_dense(tensor: torch.Tensor) -> torch.Tensor:
+    """What a kernel reads that takes only the address."""
+    return tensor.as_strided(tensor.shape, torch.empty(tensor.shape, device="meta").stride())
+
+
+def from_aligned_address(tensor: torch.Tensor) -> torch.Tensor:
+    """What vector loads read, which drop the low bits of the address."""
+    return tensor.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() // 4 * 4)
+
+
+def truncated(tensor: torch.Tensor, bits: int) -> torch.Tensor:
+    """In fp32, with only this many leading bits. NaN stays NaN."""
+    return (tensor.float().contiguous().view(torch.int32) & -(1 << 24 - bits)).view(torch.float32)
+
+
+def nudged(tensor: torch.Tensor) -> torch.Tensor:
+    """With the last element one unit in the last place larger."""
+    flat = tensor.contiguous().view(-1)
+    flat[-1] = torch.nextafter(flat[-1], flat.new_tensor(torch.inf))
+    return flat.view(tensor.shape)

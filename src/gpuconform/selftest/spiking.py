@@ -1,0 +1,110 @@
+"""Faults of the engine under test, as something that it does before, after or in place of a stage."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+
+from gpuconform.device.discovery import Device
+from gpuconform.selftest.plant import Kind, Plant
+from gpuconform.spiking.engines import Buffer, CudaEngine, Engine, HostEngine
+
+Run = Callable[[str], None]
+Body = Callable[[Engine, str, Run], None]
+
+PLANTS: list[Plant] = []
+
+
+def plant(kind: Kind) -> Callable[[Body], Body]:
+    def add(body: Body) -> Body:
+        PLANTS.append(Plant("spiking", body.__name__.replace("_", "-"), kind, functools.partial(_around_stages, body)))
+        return body
+
+    return add
+
+
+@contextmanager
+def _around_stages(body: Body, device: Device) -> Iterator[None]:
+    """The engine that is the reference stays sound: the CPU's beside a GPU, or else the one with a single thread."""
+    under_test = CudaEngine if device.is_gpu else HostEngine
+    sound: Callable[..., None] = under_test.run
+
+    def run(engine: Engine, stage: str, count: int) -> None:
+        if isinstance(engine, HostEngine) and engine.threads == 1:
+            sound(engine, stage, count)
+        else:
+            body(engine, stage, lambda stage: sound(engine, stage, count))
+
+    with patch.object(under_test, "run", run):
+        yield
+
+
+@contextmanager
+def _editing(engine: Engine, buffer: str) -> Iterator[Buffer]:
+    values = engine.read(buffer)
+    yield values
+    engine.write(buffer, values)
+
+
+@plant(Kind.ORDER)
+def spikes_sent_a_cycle_late(engine: Engine, stage: str, run: Run) -> None:
+    for step in {"cycle": ("send_spike", "cycle"), "send_spike": ()}.get(stage, (stage,)):
+        run(step)
+
+
+@plant(Kind.ORDER)
+def long_delays_cut_short(engine: Engine, stage: str, run: Run) -> None:
+    if stage == "apply_exts":
+        with _editing(engine, "projections") as projections:
+            projections["slots"] = np.minimum(projections["slots"], 4)
+    run(stage)
+
+
+@plant(Kind.ORDER)
+def weights_from_a_stale_clock(engine: Engine, stage: str, run: Run) -> None:
+    if stage != "dwt":
+        return run(stage)
+    clock = engine.read("clock")
+    with _editing(engine, "clock") as stale:
+        stale["t"] -= 1
+    run(stage)
+    return engine.write("clock", clock)
+
+
+@plant(Kind.OVERFLOW)
+def pool_total_wraps_at_65536(engine: Engine, stage: str, run: Run) -> None:
+    run(stage)
+    if stage == "gather_spikes":
+        with _editing(engine, "pools") as pools:
+            pools["sum_e_raw"] = pools["sum_e_raw"].astype(np.int64) % (2**40 // pools["size"].astype(np.int64))
+
+
+@plant(Kind.LAYOUT)
+def two_fields_swapped(engine: Engine, stage: str, run: Run) -> None:
+    run(stage)
+    if stage == "plus_phase":
+        with _editing(engine, "neurons") as neurons:
+            neurons["act_m"], neurons["act_p"] = neurons["act_p"].copy(), neurons["act_m"].copy()
+
+
+@plant(Kind.RACE)
+def one_update_lost_in_a_large_network(engine: Engine, stage: str, run: Run) -> None:
+    if stage != "send_spike" or len(engine.words["rings"]) < 5000 or engine.read("clock")["t"][0] != 260:
+        return run(stage)
+    before = engine.read("rings")
+    run(stage)
+    with _editing(engine, "rings") as rings:
+        last = np.flatnonzero(rings != before)[-1:]
+        rings[last] = before[last]
+    return None
+
+
+@plant(Kind.PRECISION)
+def subnormals_flushed(engine: Engine, stage: str, run: Run) -> None:
+    run(stage)
+    if stage == "cycle":
+        with _editing(engine, "neurons") as neurons:
+            for field in ("act", "cm", "s_m", "l_m"):
+                neurons[field][np.abs(neurons[field]) < np.finfo(np.float32).smallest_normal] = 0

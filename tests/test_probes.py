@@ -1,0 +1,84 @@
+"""Every known kind of wrong value, looked for in every subject of every operator."""
+
+import pytest
+
+from gpuconform.probes import huge, memory, shapes, state, values
+from gpuconform.runner.operators import all_subjects, probed_subjects, stretched_subjects
+
+pytestmark = pytest.mark.workload(None)
+every_subject = pytest.mark.over(subject=probed_subjects)
+
+
+@pytest.mark.over(subject=all_subjects)
+def test_typical_cases_conform(bench, check):
+    check(bench.run(shapes.typical_cases))
+
+
+@every_subject
+def test_parameters_combine(bench, check):
+    check(bench.run(shapes.parameter_combinations))
+
+
+@every_subject
+def test_every_bit_of_an_operand_counts(bench, check):
+    check(bench.run(values.every_bit))
+
+
+@every_subject
+def test_extreme_values_conform(bench, check):
+    check(bench.run(values.extreme_values))
+
+
+@every_subject
+def test_long_sums_lose_nothing(bench, check):
+    check(bench.run(values.long_sums))
+
+
+@every_subject
+def test_nan_reaches_its_outputs_and_no_others(bench, check):
+    check(bench.run(values.nan_footprint))
+
+
+@every_subject
+def test_samples_do_not_touch(bench, check):
+    check(bench.run(values.crosstalk))
+
+
+@every_subject
+def test_no_state_passes_between_calls(bench, check):
+    check(bench.run(state.state_across_calls))
+
+
+@every_subject
+def test_views_are_read_right_or_refused(bench, check):
+    check(bench.run(shapes.views))
+
+
+@every_subject
+def test_only_its_own_memory_is_touched(bench, check):
+    check(bench.run(memory.foreign_memory))
+
+
+@every_subject
+def test_tile_tails_are_right(bench, check):
+    check(bench.run(shapes.tile_tails))
+
+
+@every_subject
+def test_sizes_past_the_grid_limit_are_right(bench, check):
+    check(bench.run(shapes.past_the_grid))
+
+
+@every_subject
+def test_equal_calls_give_equal_bits(bench, check):
+    check(bench.run(state.repeats))
+
+
+@every_subject
+def test_drawn_cases_conform(bench, drawn_cases, check):
+    check(bench.run(drawn_cases))
+
+
+@pytest.mark.over(subject=stretched_subjects)
+def test_offsets_do_not_wrap(bench, check):
+    check(bench.run(huge.huge_operands))
