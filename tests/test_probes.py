@@ -3,7 +3,7 @@
 import pytest
 
 from gpuconform.probes import huge, memory, shapes, state, values
-from gpuconform.runner.operators import all_subjects, probed_subjects, stretched_subjects
+from gpuconform.runner.operators import all_subjects, probed_subjects, stretched_subjects, tiled_subjects
 
 pytestmark = pytest.mark.workload(None)
 every_subject = pytest.mark.over(subject=probed_subjects)
@@ -62,6 +62,11 @@ def test_only_its_own_memory_is_touched(bench, check):
 @every_subject
 def test_tile_tails_are_right(bench, check):
     check(bench.run(shapes.tile_tails))
+
+
+@pytest.mark.over(subject=tiled_subjects)
+def test_several_tiles_join_up(bench, check):
+    check(bench.run(shapes.several_tiles))
 
 
 @every_subject

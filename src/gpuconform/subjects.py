@@ -30,7 +30,7 @@ class Subject:
     """One implementation of one operator in one dtype.
 
     It is judged from `level` up. Below the deep level it meets every `thinning`-th of a probe's many cases, which
-    is for a library that is slow to set a new shape up. One that `compiles_each_shape` meets only the typical ones.
+    is for a library that is slow to set a new shape up. One that `compiles_each_shape` meets only two small probes.
     """
 
     operator: str

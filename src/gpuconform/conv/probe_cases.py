@@ -45,6 +45,8 @@ def _tails(size: int) -> list[ConvCase]:
 
 CASES = Cases(
     typical=(ALIGNED, RAGGED, GENERAL, POINTWISE, SEVERAL_TILES),
+    # From no padding to so much that whole windows lie in it.
+    several_tiles=[replace(SEVERAL_TILES, padding=(rows, rows + 1)) for rows in range(6)],
     tails=[case for size in TAIL_SIZES for case in _tails(size)],
     combinations=[
         *(_combination(**setting) for factors in (FACTORS, DENSE_3X3) for setting in pairwise(factors)),

@@ -31,7 +31,7 @@ CUDNN_PRECISIONS: tuple[tuple[torch.dtype, Literal["ieee", "tf32"], Arithmetic],
 
 
 def subjects(device: Device, level: Level) -> list[Subject]:
-    """Those that meet every layer. One that compiles for each shape meets only a few typical cases."""
+    """Those that meet every layer. One that compiles for each shape meets only a few small cases."""
     return [subject for subject in registered("conv", device.kind, level) if not subject.compiles_each_shape]
 
 

@@ -149,7 +149,10 @@ class Bench:
     def prepare(self, trial: Trial[Any], placed: Operands) -> Call:
         return self.operator.prepare(self.subject, trial.case, placed)
 
-    def call(self, trial: Trial[Any], placed: Operands, prepared: Call | None = None) -> Outputs:
+    def call(
+        self, trial: Trial[Any], placed: Operands, prepared: Call | None = None, meanwhile: Callable[[], object] = dict
+    ) -> Outputs:
+        """The output and, given UPSTREAM, the gradients. `meanwhile` runs between the two."""
         try:
             function = prepared or self.prepare(trial, placed)
             if UPSTREAM not in placed:
@@ -158,6 +161,7 @@ class Bench:
             output = function(trial.case, placed | leaves)
             if not isinstance(output, torch.Tensor) or output.shape != placed[UPSTREAM].shape:
                 return {OUTPUT: output}
+            meanwhile()
             gradients = torch.autograd.grad(output, list(leaves.values()), placed[UPSTREAM])
             return {OUTPUT: output} | dict(zip(leaves, gradients, strict=True))
         finally:

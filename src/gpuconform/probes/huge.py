@@ -1,5 +1,6 @@
 """The probe for 32-bit offsets, on operands and outputs of gigabytes."""
 
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -24,26 +25,28 @@ ELEMENTS_AT_ONCE = 2**27
 
 
 def huge_operands(bench: Bench) -> None:
-    """A small case repeated along one axis, past the largest of 2^32 and 2^31, in elements or bytes, that fits."""
+    """A small case repeated along one axis, past the largest of 2^32 and 2^31, in elements or bytes, that can be had.
+
+    A size that does not fit in memory, or that the subject refuses, gives way to the next smaller one.
+    """
     for stretch in bench.cases.stretches:
         if (case := bench.fit(stretch.case)) is None:
             continue
         small = bench.sharpest(case)
         small = replace(small, operands=scaled(small.operands))
         width = small.operands[stretch.operands[0]].element_size()
-        limits = {2 * WRAP, WRAP, 2 * WRAP // width, WRAP // width, INTERMEDIATE_ELEMENTS}
-        if not any(_fits(bench, stretch, small, elements) for elements in sorted(limits, reverse=True)):
-            raise Inconclusive(f"{bench.subject.id}: too little free memory for {INTERMEDIATE_ELEMENTS:,} elements")
+        for elements in sorted({2 * WRAP, WRAP, 2 * WRAP // width, WRAP // width, INTERMEDIATE_ELEMENTS}, reverse=True):
+            if _is_judged(bench, stretch, small, elements):
+                break
 
 
-def _fits(bench: Bench, stretch: Stretch[Any], small: Trial[Any], elements: int) -> bool:
+def _is_judged(bench: Bench, stretch: Stretch[Any], small: Trial[Any], elements: int) -> bool:
     # The small case's length is odd, so an offset that wraps lands on other values.
     periods = elements // small.operands[stretch.operands[0]].numel() + 2
     case = replace(small.case, **{stretch.field: getattr(small.case, stretch.field) * periods})
     trial = replace(small, case=case, label=f"{stretch.operands[0]} past 2^{round(math.log2(elements))} elements")
-    fitted = True
     for _ in bench.attempt(trial) if bench.fit(case) == case else ():
-        with bench.blame(), _bounded_memory(bench.device):
+        with bench.blame(may_refuse=elements > INTERMEDIATE_ELEMENTS), _bounded_memory(bench.device):
             try:
                 placed = bench.place(small.operands)
                 placed |= {name: _repeated(placed[name], periods) for name in stretch.operands if name in placed}
@@ -51,12 +54,13 @@ def _fits(bench: Bench, stretch: Stretch[Any], small: Trial[Any], elements: int)
                 placed.clear()
                 _judge(bench, small, output.unflatten(stretch.output_axis, (periods, -1)), stretch.output_axis)
                 bench.note(Finding(trial.label))
+                return True
             except (MemoryError, RuntimeError) as error:
-                fitted = False
                 if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
-                    fitted = True
                     raise
-    return fitted
+                if elements == INTERMEDIATE_ELEMENTS and not bench.failures:
+                    raise Inconclusive(f"{bench.subject.id}: too little free memory for {trial.label}") from error
+    return False
 
 
 def _repeated(block: torch.Tensor, periods: int) -> torch.Tensor:
@@ -79,6 +83,8 @@ def _judge(bench: Bench, small: Trial[Any], output: torch.Tensor, axis: int) -> 
 @contextmanager
 def _bounded_memory(device: Device) -> Iterator[None]:
     """Makes running out of host memory an exception, where the kernel would otherwise kill the process."""
+    # The traceback of an earlier attempt holds its operands in a cycle.
+    gc.collect()
     if device.is_gpu:
         torch.cuda.empty_cache()
         yield

@@ -53,6 +53,7 @@ class Cases(Generic[Case]):
     """The shapes of each probe. `typical` ones have several samples; `siblings` differ only in their parameters."""
 
     typical: Sequence[Case]
+    several_tiles: Sequence[Case]
     tails: Sequence[Case]
     combinations: Sequence[Case]
     past_the_grid: Sequence[Case]

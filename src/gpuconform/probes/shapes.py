@@ -10,6 +10,11 @@ def typical_cases(bench: Bench) -> None:
         bench.put(bench.sharpest(case))
 
 
+def several_tiles(bench: Bench) -> None:
+    for case in bench.fitted(bench.cases.several_tiles):
+        bench.put(bench.sharpest(case))
+
+
 def tile_tails(bench: Bench) -> None:
     for case in bench.fitted(bench.cases.tails)[:: bench.thinning]:
         bench.put(bench.sharpest(case))
@@ -27,7 +32,7 @@ def past_the_grid(bench: Bench) -> None:
 
 def views(bench: Bench) -> None:
     """Each operand in each layout, and then all of them in the same one."""
-    for case in bench.fitted(bench.cases.typical[:3])[:: bench.thinning]:
+    for case in bench.fitted(bench.cases.typical[:4])[:: bench.thinning]:
         trial = bench.sharpest(case)
         # A refusal counts as one only from a subject that takes the same values when they are dense.
         bench.put(trial)

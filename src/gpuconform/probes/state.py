@@ -53,11 +53,11 @@ def _repeat(bench: Bench, trial: Trial[Any], count: int) -> None:
 
 
 def _change_in_place(bench: Bench, trial: Trial[Any]) -> None:
-    """A second set of packed operands is in use all the while, and the split of the samples changes too."""
+    """A second set of packed operands is in use all the while. Then calls interleave, and the batch changes."""
     other, placed = bench.random(trial.case, "other"), bench.place(trial.operands)
     other_placed = bench.place(other.operands)
     prepared, other_prepared = bench.prepare(trial, placed), bench.prepare(other, other_placed)
-    earlier = []
+    first, earlier = trial, []
     for name in [None, *trial.operands]:
         if name:
             # Through `data`, as a kernel would: the tensor's version counter does not move.
@@ -71,7 +71,9 @@ def _change_in_place(bench: Bench, trial: Trial[Any]) -> None:
         if len(bench.failures) > failures:
             return
         earlier.append((outputs[OUTPUT], outputs[OUTPUT].detach().clone()))
-    bench.judge(other, bench.call(other, other_placed, other_prepared))
+    bench.judge(
+        other, bench.call(other, other_placed, other_prepared, lambda: bench.call(first, bench.place(first.operands)))
+    )
     for part in bench.operator.parts(other):
         if bench.fit(part.case) == part.case:
             bench.judge(part, bench.call(part, bench.place(part.operands), other_prepared))

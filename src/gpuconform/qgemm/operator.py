@@ -57,6 +57,7 @@ CASES = Cases(
         QgemmCase(1, 384, 48, None),
         QgemmCase(37, 256, 128, 64),
     ),
+    several_tiles=[QgemmCase(m, 1408, 600, 128, zero_points=True) for m in (1, 300)],
     tails=[case for size in TAIL_SIZES for case in _tails(size)],
     combinations=[QgemmCase(**setting) for setting in pairwise(FACTORS)],
     past_the_grid=[QgemmCase(PAST_THE_GRID, 32, 8, 32), QgemmCase(1, 32, PAST_THE_GRID, 32)],

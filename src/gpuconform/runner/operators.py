@@ -17,8 +17,12 @@ def all_subjects(device: Device, level: Level) -> list[Subject]:
     return [subject for operator in OPERATORS for subject in registered(operator, device.kind, level)]
 
 
+def tiled_subjects(device: Device, level: Level) -> list[Subject]:
+    return all_subjects(device, level) if level >= Level.STANDARD else []
+
+
 def probed_subjects(device: Device, level: Level) -> list[Subject]:
-    return [s for s in all_subjects(device, level) if level >= Level.STANDARD and not s.compiles_each_shape]
+    return [subject for subject in tiled_subjects(device, level) if not subject.compiles_each_shape]
 
 
 def stretched_subjects(device: Device, level: Level) -> list[Subject]:

@@ -57,6 +57,7 @@ CASES = Cases(
         AttentionCase(2, 3, 70, 70, 32, mask="causal"),
         AttentionCase(2, 2, 1, 96, 64, mask="padding"),
     ),
+    several_tiles=[AttentionCase(1, 2, 290, 410, 64, mask=mask) for mask in ("causal", "bool")],
     tails=[case for position, size in enumerate(TAIL_SIZES) for case in _tails(position, size)],
     combinations=[_combination(**setting) for setting in pairwise(FACTORS)],
     past_the_grid=[AttentionCase(PAST_THE_GRID, 1, 2, 2, 8), AttentionCase(1, PAST_THE_GRID, 2, 2, 8)],

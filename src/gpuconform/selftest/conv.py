@@ -164,6 +164,18 @@ def output_reused(i: ConvInputs) -> Tensor:
     return output.copy_(y)
 
 
+@plant(Kind.STATE, differentiable=True)
+def saved_input_overwritten_by_the_next_call(i: ConvInputs) -> Tensor:
+    workspace = _kept.setdefault(("saved", i.x.shape), torch.empty_like(i.x, memory_format=torch.contiguous_format))
+    workspace.data.copy_(i.x.detach())
+    y = _right(i, weight=i.weight.detach())
+    if not i.weight.requires_grad:
+        return y
+    # torch's own convolution saves its input without a copy, and gives the gradient of the weight here.
+    from_workspace = functional.conv2d(workspace, i.weight, None, *i[3:])
+    return y + (from_workspace - from_workspace.detach())
+
+
 @plant(Kind.PRECISION)
 def tf32_for_pointwise_filters(i: ConvInputs) -> Tensor:
     return _right(i, weight=truncated(i.weight, 11) if i.case.filter_size == (1, 1) else i.weight)
