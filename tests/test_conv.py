@@ -5,7 +5,7 @@ import pytest
 from gpuconform.conv.layers import checked_cases, timed_cases
 from gpuconform.conv.problems import problem, time_warm
 from gpuconform.conv.subjects import subjects, timed_subjects
-from gpuconform.numerics.checks import exact_answer, within_bounds
+from gpuconform.numerics.checks import exact_answer, within_bounds_with_digest
 
 pytestmark = pytest.mark.workload("conv")
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.workload("conv")
 @pytest.mark.over(subject=subjects, case=checked_cases)
 def test_error_is_within_the_derived_bound(subject, case, device, seed, check):
     inputs, reference = problem(subject, case, device, seed)
-    check(within_bounds(subject.function(*inputs), reference, subject))
+    check(within_bounds_with_digest(subject.function(*inputs), reference, subject))
 
 
 @pytest.mark.over(subject=subjects, case=checked_cases)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuconform.numerics.checks import exact_answer, within_bounds
+from gpuconform.numerics.checks import exact_answer, within_bounds_with_digest
 from gpuconform.qgemm.problems import problem
 from gpuconform.qgemm.profile import time_cold
 from gpuconform.qgemm.projections import checked_cases, timed_cases
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.workload("qgemm")
 @pytest.mark.over(subject=subjects, case=checked_cases)
 def test_error_is_within_the_derived_bound(subject, case, device, seed, check):
     x, weights, reference = problem(subject, case, device, seed)
-    check(within_bounds(subject.function(weights)(x), reference, subject))
+    check(within_bounds_with_digest(subject.function(weights)(x), reference, subject))
 
 
 @pytest.mark.over(subject=subjects, case=checked_cases)

@@ -1,6 +1,7 @@
 """Holding a subject's output against the reference: dtype, then shape, then values. NaN fails everything."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,8 @@ from gpuconform.numerics.exact import is_exact_on_integers
 from gpuconform.numerics.finding import Finding
 from gpuconform.numerics.reference import Reference
 from gpuconform.subjects import Subject
+
+DIGEST_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> list[Finding]:
@@ -29,6 +32,18 @@ def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> 
         Finding("element-wise bound", worst, element_failure, error=error),
         Finding("RMS bound", rms, rms_failure, error=error),
     ]
+
+
+def within_bounds_with_digest(got: torch.Tensor, reference: Reference, subject: Subject) -> list[Finding]:
+    """Also lets two runs be compared for changed bits."""
+    first, *others = within_bounds(got, reference, subject)
+    if first.share is None or not subject.arithmetic.repeats_bitwise:
+        return [first, *others]
+    # A checksum on the device, since a hash on the host would take longer than the test. Odd factors lose no bit.
+    words = got.detach().contiguous().view(-1).view(torch.int32 if got.element_size() == 4 else torch.int16).long()
+    factors = torch.arange(1, 2 * len(words), 2, device=words.device).mul_(DIGEST_MULTIPLIER)
+    factors.bitwise_xor_(factors >> 29).bitwise_or_(1)
+    return [replace(first, digest=f"{int(words.mul_(factors).sum()) % 2**64:016x}"), *others]
 
 
 def exact_answer(got: torch.Tensor, reference: Reference, subject: Subject) -> list[Finding]:

@@ -9,6 +9,7 @@ class Finding:
 
     `error` is the largest error over the largest reference value, where values failed.
     `known_fault` names the entry of known-faults.toml that the failure is an instance of.
+    `digest` changes with any bit of an output that should repeat bitwise.
     """
 
     check: str
@@ -16,6 +17,7 @@ class Finding:
     failure: str | None = None
     known_fault: str | None = None
     error: float | None = None
+    digest: str | None = None
 
 
 def equal_count(check: str, got: int, expected: int, unit: str) -> Finding:

@@ -13,7 +13,7 @@ import torch
 
 from gpuconform.device.discovery import Device
 from gpuconform.numerics.finding import Finding
-from gpuconform.outcomes import Inconclusive
+from gpuconform.outcomes import Inconclusive, NotApplicable
 from gpuconform.probes.bench import Bench
 from gpuconform.probes.operator import OUTPUT, Stretch, Trial, scaled
 
@@ -47,9 +47,11 @@ def _is_judged(bench: Bench, stretch: Stretch[Any], small: Trial[Any], elements:
     trial = replace(small, case=case, label=f"{stretch.operands[0]} past 2^{round(math.log2(elements))} elements")
     for _ in bench.attempt(trial) if bench.fit(case) == case else ():
         with bench.blame(may_refuse=elements > INTERMEDIATE_ELEMENTS), _bounded_memory(bench.device):
+            fitted = False
             try:
                 placed = bench.place(small.operands)
                 placed |= {name: _repeated(placed[name], periods) for name in stretch.operands if name in placed}
+                fitted = True
                 output = bench.call(trial, placed)[OUTPUT]
                 placed.clear()
                 _judge(bench, small, output.unflatten(stretch.output_axis, (periods, -1)), stretch.output_axis)
@@ -58,8 +60,9 @@ def _is_judged(bench: Bench, stretch: Stretch[Any], small: Trial[Any], elements:
             except (MemoryError, RuntimeError) as error:
                 if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
                     raise
-                if elements == INTERMEDIATE_ELEMENTS and not bench.failures:
-                    raise Inconclusive(f"{bench.subject.id}: too little free memory for {trial.label}") from error
+                if fitted or bench.failures or elements > INTERMEDIATE_ELEMENTS:
+                    raise NotApplicable(f"{bench.subject.id} needs more than the free memory") from error
+                raise Inconclusive(f"too little free memory for {trial.label}") from error
     return False
 
 

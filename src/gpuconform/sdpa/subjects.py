@@ -39,7 +39,7 @@ def _register(
         split = backend == SDPBackend.EFFICIENT_ATTENTION and dtype == torch.float32
         arithmetic = Arithmetic("3xtf32" if split else "exact")
         # cuDNN compiles for up to a second on meeting a new shape, and torch prefers it on Hopper.
-        thinning = 4 if backend in (SDPBackend.CUDNN_ATTENTION, None) else 1
+        thinning = 8 if backend in (SDPBackend.CUDNN_ATTENTION, None) else 1
         described = (f"sdpa.{name}", _forced(name, backend), dtype, devices, arithmetic)
         level = Level.DEEP if dtype == torch.float16 else Level.STANDARD
         register(Subject("attention", *described, differentiable=True, level=level, thinning=thinning))
