@@ -14,6 +14,7 @@ GPU_PACKAGES = {
     "triton": ["triton"],
     "nvrtc": ["nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"],
 }
+STACK_NAMES = ("driver", "cuda", "cudnn", "torch", "python", *GPU_PACKAGES, *HOST_PACKAGES)
 
 
 def stack_versions(gpu: bool) -> dict[str, str]:

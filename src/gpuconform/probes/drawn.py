@@ -9,6 +9,7 @@ import pydantic
 
 from gpuconform.device.cache import cache_dir
 from gpuconform.numerics.finding import Finding
+from gpuconform.outcomes import Stop
 from gpuconform.probes.bench import Bench
 from gpuconform.probes.layouts import layouts_of
 
@@ -83,12 +84,16 @@ def drawn_cases(bench: Bench) -> Example | None:
 
 
 def read_example(text: str, bench: Bench) -> Example:
+    problem = f"--example is no example of {bench.operator.name}"
     try:
         example = pydantic.TypeAdapter(Example).validate_json(text)
-        pydantic.TypeAdapter(bench.operator.case_type).validate_python(example.case)
+        operands = bench.random(pydantic.TypeAdapter(bench.operator.case_type).validate_python(example.case)).operands
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise ValueError(f"--example is no example of {bench.operator.name}: {first['loc']}: {first['msg']}") from None
+        raise Stop(f"{problem}: {' > '.join(map(str, first['loc'])) or 'the text'}: {first['msg']}") from None
+    for name, layout in example.layouts.items():
+        if name not in operands or layout not in layouts_of(operands[name]):
+            raise Stop(f"{problem}: it has no operand {name!r} that can be {layout!r}")
     return example
 
 

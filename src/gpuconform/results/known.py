@@ -12,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from gpuconform.device.discovery import Device
+from gpuconform.device.stack import STACK_NAMES
 from gpuconform.numerics.finding import Finding
 from gpuconform.outcomes import Stop
 from gpuconform.results.files import read_bytes, validated
@@ -47,7 +48,9 @@ class KnownFault:
             raise ValueError(f"cases is no regular expression: {error}") from error
         if not (self.shown_by or self.crashes):
             raise ValueError("shown_by must name a test that shows the fault, so that a fix is noticed")
-        for specifier in self.versions.values():
+        for name, specifier in self.versions.items():
+            if name not in STACK_NAMES:
+                raise ValueError(f"versions names {name!r}; choose from {', '.join(STACK_NAMES)}")
             SpecifierSet(specifier)
 
     def explains(self, finding: Finding) -> bool:

@@ -1,0 +1,111 @@
+"""Known faults are strict: they excuse only what they describe, and fail once they are gone."""
+
+import ast
+from fnmatch import fnmatchcase
+
+import pytest
+
+from gpuconform.levels import Level
+from gpuconform.numerics.finding import Finding
+from gpuconform.outcomes import Stop
+from gpuconform.results.known import FILE_NAME, Expectations, read_known_faults
+from gpuconform.results.record import read_run
+from gpuconform.runner.kernels import load_subjects
+from gpuconform.subjects import registered
+
+ENTRY = """
+format_version = 1
+[fault.odd]
+subjects = ["toy/*"]
+cases = 'odd length'
+shown_by = ["test_shows", "test_fixed"]
+hardware = "*"
+versions = { torch = ">=2.11" }
+reason = "It is odd."
+"""
+TESTS = """
+def test_shows(check): check(Finding("bound", failure="at odd length"))
+def test_fixed(check): check(Finding("bound"))
+def test_other(check): check([Finding("bound", failure="at odd length"), Finding("bound", failure="at even length")])
+"""
+
+
+def faults_in(folder, text, encoding="utf-8"):
+    (folder / FILE_NAME).write_text(text, encoding=encoding)
+    return read_known_faults([folder])
+
+
+def test_a_known_fault_is_listed_and_its_absence_or_another_fault_fails(small_suite, tmp_path):
+    faults_in(tmp_path, ENTRY)
+    result = small_suite(TESTS, "--baselines=.")
+    verdicts = [test.verdict for test in read_run(tmp_path / "out" / "results.json").tests]
+    assert verdicts == ["conforms", "known-fault", "failed", "failed"]
+    assert "the known fault odd no longer shows" in result.stdout
+
+    result = small_suite(TESTS, "--baselines=.", "-k", "shows")
+    assert (result.returncode, "Known faults   odd" in result.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "stack", "holds"),
+    [
+        ("NVIDIA H100*", {"torch": "2.11.0+cu130"}, True),
+        ("NVIDIA H100*", {"torch": "2.11.0a0+nightly"}, True),
+        ("NVIDIA A100*", {"torch": "2.11.0"}, False),
+        ("*", {"torch": "2.10.1"}, False),
+        ("*", {"torch": "unknown"}, False),
+    ],
+)
+def test_an_entry_holds_only_on_its_hardware_and_versions(tmp_path, h100, hardware, stack, holds):
+    faults = faults_in(tmp_path, ENTRY.replace('hardware = "*"', f'hardware = "{hardware}"'))
+    assert faults["odd"].holds_on(h100, stack) == holds
+
+
+@pytest.mark.parametrize(("error", "excused"), [(0.001, True), (0.5, False), (float("inf"), False), (None, False)])
+def test_a_larger_error_is_another_fault(tmp_path, error, excused):
+    known = Expectations(faults_in(tmp_path, ENTRY + "error_below = 0.002"), "toy/a", "test_shows")
+    assert bool(known.excuse(Finding("bound", failure="odd length", error=error)).known_fault) == excused
+
+
+def test_only_a_crash_of_this_subject_is_left_out(tmp_path):
+    plain, crashing = faults_in(tmp_path, ENTRY), faults_in(tmp_path, ENTRY + "crashes = true")
+    asked = ((plain, "toy/a", "odd"), (crashing, "toy/a", "odd"), (crashing, "toy/a", "even"), (crashing, "b", "odd"))
+    avoided = [Expectations(faults, subject, "").avoid(f"{length} length") for faults, subject, length in asked]
+    assert avoided == [None, "odd", None, None]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("'odd length'", "'.*'", "fault > odd: .*matches every failure"),
+        ("'odd length'", "'('", "fault > odd: .*no regular expression"),
+        ('["test_shows", "test_fixed"]', "[]", "shown_by must name a test"),
+        ('["toy/*"]', '"toy/*"', "fault > odd > subjects"),
+        ("reason", "raeson", "fault > odd > r"),
+        (">=2.11", "2.11", "fault > odd: .*2.11"),
+        ("torch =", "pytorch =", "fault > odd: .*pytorch"),
+        ("= 1", "= 2", "format_version is 2"),
+        ("[fault.odd]", "[fault.odd", "not TOML"),
+    ],
+)
+def test_a_bad_entry_is_named(tmp_path, old, new, message):
+    with pytest.raises(Stop, match=f"{FILE_NAME}: .*{message}"):
+        faults_in(tmp_path, ENTRY.replace(old, new))
+
+
+def test_a_file_from_windows_reads_the_same(tmp_path):
+    assert faults_in(tmp_path, ENTRY.replace("\n", "\r\n"), "utf-8-sig") == faults_in(tmp_path, ENTRY)
+
+
+def test_each_shipped_entry_is_of_a_vendor_names_real_tests_and_is_documented(root, cpu):
+    load_subjects((), cpu, Level.STANDARD)
+    subjects = [f"{subject.operator}/{subject.id}" for subject in registered(None, "cuda")]
+    vendors = [name for name in subjects if any(word in name for word in ("cudnn", "torch", "sdpa"))]
+    tests = {getattr(node, "name", "") for node in ast.parse((root / "tests" / "test_probes.py").read_text()).body}
+    for name, fault in read_known_faults([root / "baselines"]).items():
+        for pattern in fault.subjects:
+            matched = {subject for subject in subjects if fnmatchcase(subject, pattern)}
+            assert matched <= set(vendors)
+            assert matched or pattern.startswith("conv/inductor.")
+        assert set(fault.shown_by) <= tests
+        assert f"`{name}`" in (root / "docs" / "known-faults.md").read_text()
