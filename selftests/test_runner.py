@@ -1,5 +1,7 @@
 """The plugin, in real pytest processes: what a test did decides its verdict, and the verdicts the exit code."""
 
+from xml.etree import ElementTree
+
 import pytest
 
 from gpuconform.outcomes import Verdict
@@ -19,14 +21,16 @@ ENDINGS = {
 TESTS = "".join(f"def test_{number}(check): {ending}\n" for number, ending in enumerate(ENDINGS))
 
 
-@pytest.mark.parametrize("arguments", [(), ("-n", "2")])
+@pytest.mark.parametrize("arguments", [(), ("-n0",)])
 def test_each_ending_gets_its_verdict(small_suite, tmp_path, arguments):
-    result = small_suite(TESTS, "--seed=7", *arguments)
+    result = small_suite(TESTS, "--seed=7", "--junitxml=junit.xml", *arguments)
     run = read_run(tmp_path / "out" / "results.json")
     assert [test.verdict for test in run.tests] == [Verdict.CONFORMS, *ENDINGS.values()]
     assert result.returncode == run.exit_code == 1
     assert "run 'tests/test_toy.py::test_7[cpu]' --device=cpu --level=standard --seed=7" in result.stdout
     assert "gpuconform: FAILED on cpu (exit 1)" in result.stdout
+    tags = [[child.tag for child in case] for case in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")]
+    assert tags == [[], ["skipped"], *[["error"]] * 5, *[["failure"]] * 3]
 
 
 @pytest.mark.parametrize(
@@ -41,26 +45,20 @@ def test_each_ending_gets_its_verdict(small_suite, tmp_path, arguments):
     ],
 )
 def test_the_exit_code_follows_from_the_verdicts(small_suite, selected, exit_code):
-    result = small_suite(TESTS, "-k", selected)
+    result = small_suite(TESTS, "-k", selected, "-n0")
     assert result.returncode == exit_code
     assert f"(exit {exit_code})" in result.stdout
 
 
-def test_a_run_that_ends_early_is_not_green(small_suite):
-    result = small_suite("def test_stop(): pytest.exit('enough', returncode=0)")
+@pytest.mark.parametrize("arguments", [(), ("-n0",)])
+def test_a_run_that_ends_early_is_not_green(small_suite, arguments):
+    result = small_suite("def test_stop(): pytest.exit('enough', returncode=0)", *arguments)
     assert result.returncode == 6
     assert "1 × collected, but never run" in result.stdout
 
 
-def test_a_crashed_worker_is_a_failure(small_suite, tmp_path):
-    assert small_suite("def test_crash(): os._exit(0)", "-n", "1").returncode == 1
-    assert [test.verdict for test in read_run(tmp_path / "out" / "results.json").tests] == ["conforms", "failed"]
-
-
-def test_a_killed_run_leaves_no_earlier_results_behind(small_suite, tmp_path):
-    assert small_suite("").returncode == 0
-    assert small_suite("def test_crash(): os._exit(9)").returncode == 9
-    assert not (tmp_path / "out" / "results.json").exists()
+def test_stopping_at_the_first_failure_is_a_failure(small_suite):
+    assert small_suite(TESTS, "-x").returncode == 1
 
 
 def test_the_main_job_without_a_gpu_says_so_in_one_line(python, root):

@@ -84,6 +84,7 @@ def test_drawn_cases_conform(bench, drawn_cases, check):
     check(bench.run(drawn_cases))
 
 
+@pytest.mark.alone
 @pytest.mark.over(subject=stretched_subjects)
 def test_offsets_do_not_wrap(bench, check):
     check(bench.run(huge.huge_operands))

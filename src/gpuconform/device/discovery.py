@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import platform
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuconform.device import nvml
+from gpuconform.device import driver, nvml
 from gpuconform.outcomes import ExitCode, Stop
 
 if TYPE_CHECKING:
@@ -55,28 +55,62 @@ class Device:
     def torch(self) -> torch.device:
         import torch
 
-        return torch.device(self.kind) if self.index is None else torch.device(self.kind, self.index)
+        if not self.is_gpu:
+            return torch.device(self.kind)
+        # A worker that is pinned to this GPU sees no other.
+        return torch.device(self.kind, 0 if os.environ.get("CUDA_VISIBLE_DEVICES") == self.uuid else self.index or 0)
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A device as the controller knows it. The CPU has no UUID."""
+
+    index: int | None = None
+    uuid: str | None = None
 
 
 def find_devices(choice: str = "auto", gpus: str | None = None) -> list[Device]:
     """The devices that `--device` and `--gpus` name. Without `--gpus`, a machine's first GPU."""
-    if choice == "vulkan":
-        raise Stop("--device=vulkan: this version has no Vulkan back end; use auto, cuda or cpu")
-    if gpus is not None and not re.fullmatch(r"all|\d{1,4}(,\d{1,4})*", gpus):
-        raise Stop(f"--gpus={gpus}: expected 'all' or indexes such as 0,2")
-    if choice == "cpu":
-        if gpus is not None:
-            raise Stop("--gpus contradicts --device=cpu; drop one of them")
-        return [cpu_device()]
-    count = _usable_gpu_count()
+    _require_consistent(choice, gpus)
+    count = 0 if choice == "cpu" else _usable_gpu_count()
     if count == 0:
         if choice == "cuda" or gpus is not None:
             raise no_gpu()
         return [cpu_device()]
-    indexes = range(count) if gpus == "all" else sorted({int(index) for index in (gpus or "0").split(",")})
+    return [_cuda_device(index) for index in _indexes(gpus, count)]
+
+
+def find_pins(choice: str, gpus: str | None) -> list[Pin]:
+    """The same devices, without importing torch unless there is an error to explain."""
+    _require_consistent(choice, gpus)
+    if choice != "cpu" and (uuids := driver.visible_uuids()):
+        return [Pin(index, uuids[index]) for index in _indexes(gpus, len(uuids))]
+    if choice == "cpu" or (choice == "auto" and gpus is None and not _has_nvidia_card()):
+        return [Pin()]
+    return [Pin(device.index, device.uuid) for device in find_devices(choice, gpus)]
+
+
+def pinned_device(pin: Pin) -> Device:
+    """In a worker, which sees no other GPU: its device, under the number that it has in the controller."""
+    if pin.uuid and _usable_gpu_count() == 0:
+        raise Stop(f"{pin.uuid} is lost: CUDA no longer finds it", ExitCode.UNFIT)
+    return replace(_cuda_device(0) if pin.uuid else cpu_device(), index=pin.index, uuid=pin.uuid)
+
+
+def _require_consistent(choice: str, gpus: str | None) -> None:
+    if choice == "vulkan":
+        raise Stop("--device=vulkan: this version has no Vulkan back end; use auto, cuda or cpu")
+    if gpus is not None and not re.fullmatch(r"all|\d{1,4}(,\d{1,4})*", gpus):
+        raise Stop(f"--gpus={gpus}: expected 'all' or indexes such as 0,2")
+    if choice == "cpu" and gpus is not None:
+        raise Stop("--gpus contradicts --device=cpu; drop one of them")
+
+
+def _indexes(gpus: str | None, count: int) -> list[int]:
+    indexes = list(range(count)) if gpus == "all" else sorted({int(index) for index in (gpus or "0").split(",")})
     if max(indexes) >= count:
         raise Stop(f"--gpus={gpus}: there is no GPU {max(indexes)}; CUDA sees {count}, numbered from 0")
-    return [_cuda_device(index) for index in indexes]
+    return indexes
 
 
 def no_gpu() -> Stop:

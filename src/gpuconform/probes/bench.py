@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from gpuconform.device.discovery import Device
+from gpuconform.device.faults import context_is_lost, is_out_of_memory
 from gpuconform.levels import Level
 from gpuconform.numerics.checks import exact_answer, malformed, within_bounds
 from gpuconform.numerics.draws import Draws
@@ -123,13 +124,15 @@ class Bench:
         except NoAnswer:
             raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             on_device = isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error) or "CUDA_" in str(error)
             if may_refuse and isinstance(error, REFUSALS) and not on_device:
                 self.note(Finding("refusal"))
             else:
                 first_line = next(iter(str(error).splitlines()), "")
                 self.fail("call", f"{self.subject.id} raised {type(error).__name__}: {first_line}")
-            if on_device and self.device.is_gpu and _context_is_lost():
+            if on_device and self.device.is_gpu and context_is_lost():
                 self.context_lost = True
                 raise _Enough from error
 
@@ -230,11 +233,3 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 def _solved_for(*probing: object) -> Solved:
     """References take most of a probe's time, so they are kept while one subject after another meets it."""
     return {}
-
-
-def _context_is_lost() -> bool:
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False

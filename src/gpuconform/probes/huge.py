@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from gpuconform.device.discovery import Device
+from gpuconform.device.faults import is_out_of_memory
 from gpuconform.numerics.finding import Finding
 from gpuconform.outcomes import Inconclusive, NotApplicable
 from gpuconform.probes.bench import Bench
@@ -57,8 +58,8 @@ def _is_judged(bench: Bench, stretch: Stretch[Any], small: Trial[Any], elements:
                 _judge(bench, small, output.unflatten(stretch.output_axis, (periods, -1)), stretch.output_axis)
                 bench.note(Finding(trial.label))
                 return True
-            except (MemoryError, RuntimeError) as error:
-                if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
+            except Exception as error:
+                if not is_out_of_memory(error):
                     raise
                 if fitted or bench.failures or elements > INTERMEDIATE_ELEMENTS:
                     raise NotApplicable(f"{bench.subject.id} needs more than the free memory") from error

@@ -59,10 +59,24 @@ def validated(path: Path, document: object, schema: type[T], format_version: int
 def write_file(path: Path, content: object) -> None:
     """With sorted keys and one value a line, so that it diffs well."""
     document = json.loads(pydantic.TypeAdapter(type(content)).dump_json(content))
+    write_bytes(path, (json.dumps(document, indent=1, sort_keys=True, ensure_ascii=False) + "\n").encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     try:
-        write_atomically(path, (json.dumps(document, indent=1, sort_keys=True, ensure_ascii=False) + "\n").encode())
+        write_atomically(path, content)
     except OSError as error:
         raise Stop(f"{path}: cannot be written: {error.strerror}") from error
+
+
+def clear_path(path: Path) -> Path:
+    """Make way for a run's output. However the run ends, nobody may take an earlier one's for its own."""
+    make_folder(path.parent)
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise Stop(f"{path}: cannot be replaced: {error.strerror}") from error
+    return path.resolve()
 
 
 def make_folder(folder: Path) -> None:

@@ -75,7 +75,8 @@ class RunRecord:
 
 
 def read_run(path: Path) -> RunRecord:
-    return read_file(path, RunRecord, FORMAT_VERSION)
+    """From a results file, or the folder that holds one."""
+    return read_file(path / FILE_NAME if path.is_dir() else path, RunRecord, FORMAT_VERSION)
 
 
 def exit_code_of(verdicts: Iterable[Verdict]) -> ExitCode:

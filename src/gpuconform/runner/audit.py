@@ -1,52 +1,69 @@
-"""The controller's side of a run: every collected test must get a verdict, and the exit code follows from those."""
+"""Every collected test must get a verdict, and the exit code and every file of results follow from those."""
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
 
 import gpuconform
-from gpuconform.device.stack import stack_versions
+from gpuconform.device.discovery import Device
 from gpuconform.outcomes import ExitCode, Stop, Verdict
 from gpuconform.report.verdict import headline, memory_lines, verdict_lines
 from gpuconform.results.files import write_file
 from gpuconform.results.record import CheckRecord, RunRecord, exit_code_of
-from gpuconform.runner.collection import claim_of
 from gpuconform.runner.evidence import record_in
+from gpuconform.runner.roster import Roster
 from gpuconform.runner.settings import Settings
 
 PYTESTS_OWN = (ExitCode.INTERRUPTED, ExitCode.INTERNAL_ERROR, ExitCode.BAD_INPUT)
+SAVE_EVERY_S = 5.0
 
 
 class Audit:
-    """A pytest plugin. Each test is "not run" from its collection until a report says otherwise."""
+    """A pytest plugin. Each test is "not run" from its collection until a report says otherwise.
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    `exports` write the finished run in other formats. `stopped` is the exit code of whatever ended it early.
+    """
+
+    def __init__(self, settings: Settings, exports: Sequence[Callable[[RunRecord], None]] = ()) -> None:
+        self.stopped: ExitCode | None = None
+        self._settings, self._exports = settings, exports
+        self._devices: dict[str, Device] = {}
+        self._stack: dict[str, str] = {}
         self._records: dict[str, CheckRecord] = {}
         self._started, self._clock = datetime.now(UTC), time.monotonic()
+        self._save_at = self._clock
 
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        for item in session.items:
-            claim = claim_of(item)
-            self._expect(item.nodeid, *((claim.device.id, claim.workload) if claim else ()))
+    def enrol(self, roster: Roster) -> None:
+        self._devices |= {device.id: device for device in roster.devices}
+        self._stack = roster.stack
+        for test in roster.tests:
+            self._records.setdefault(test.id, test)
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
-        for test_id in ids:
-            self._expect(test_id)
+    def replay_command(self, test_id: str) -> str:
+        return self._settings.replay_command(test_id, self._devices[self._records[test_id].device])
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        record, earlier = record_in(report), self._records.get(report.nodeid)
+        earlier = self._records.get(report.nodeid)
+        record = record_in(report, earlier)
         if record and not (earlier and earlier.verdict is Verdict.FAILED):
             self._records[report.nodeid] = record
+        # If this process is killed, the file says that the run was interrupted, and how far it had come.
+        if self._settings.results_path and record and (report.failed or time.monotonic() >= self._save_at):
+            began = time.monotonic()
+            self._save(self._run(ExitCode.INTERRUPTED))
+            self._save_at = time.monotonic() + max(SAVE_EVERY_S, 10 * (time.monotonic() - began))
 
     # Outermost, so that the verdict comes after all that pytest prints.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None]:
         yield
-        run = self._run(exitstatus)
+        if not self._devices:
+            session.exitstatus = exitstatus or ExitCode.NOTHING_CHECKED
+            return
+        run = self._run(self._exit_code(exitstatus))
         session.exitstatus = run.exit_code
         terminal = session.config.pluginmanager.get_plugin("terminalreporter")
         if terminal and not self._settings.recording:
@@ -55,20 +72,26 @@ class Audit:
             terminal.write_sep("=", headline(run), bold=True, **{"red" if run.exit_code else "green": True})
             for line in verdict_lines(run):
                 terminal.write_line(line)
+        self._save(run, *self._exports)
+
+    def _exit_code(self, pytest_status: int) -> ExitCode:
+        if pytest_status in (*PYTESTS_OWN, ExitCode.FAILED):
+            return ExitCode(pytest_status)
+        by_tests = exit_code_of(test.verdict for test in self._records.values())
+        return by_tests if by_tests is ExitCode.FAILED else self.stopped or by_tests
+
+    def _save(self, run: RunRecord, *exports: Callable[[RunRecord], None]) -> None:
         try:
             if self._settings.results_path:
                 write_file(self._settings.results_path, run)
+            for export in exports:
+                export(run)
         except Stop as stop:
-            pytest.exit(str(stop), run.exit_code or stop.exit_code)
+            pytest.exit(str(stop), ExitCode.FAILED if run.exit_code is ExitCode.FAILED else stop.exit_code)
 
-    def _expect(self, test_id: str, device: str = "unknown", workload: str = "unknown") -> None:
-        unrun = CheckRecord(test_id, Verdict.NOT_RUN, device, workload, reason="collected, but never run")
-        self._records.setdefault(test_id, unrun)
-
-    def _run(self, pytest_status: int) -> RunRecord:
-        settings, tests = self._settings, tuple(self._records.values())
-        by_pytest = pytest_status in (*PYTESTS_OWN, ExitCode.FAILED)
-        exit_code = ExitCode(pytest_status) if by_pytest else exit_code_of(test.verdict for test in tests)
+    def _run(self, exit_code: ExitCode) -> RunRecord:
+        settings = replace(self._settings, devices=tuple(sorted(self._devices.values(), key=lambda d: d.index or 0)))
+        order = {device.id: position for position, device in enumerate(settings.devices)}
         return RunRecord(
             suite_version=gpuconform.__version__,
             started=self._started.strftime("%Y-%m-%dT%H:%M:%S.%f")[:-3] + "Z",
@@ -76,8 +99,8 @@ class Audit:
             level=str(settings.level),
             seed=settings.seed,
             devices=settings.devices,
-            stack=stack_versions(gpu=settings.devices[0].is_gpu),
+            stack=self._stack,
             refresh_command=settings.refresh_command(*settings.devices),
             exit_code=exit_code,
-            tests=tests,
+            tests=tuple(sorted(self._records.values(), key=lambda test: order.get(test.device, -1))),
         )

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pydantic
 import pytest
 
 from gpuconform.numerics.finding import Finding
-from gpuconform.outcomes import NoAnswer, Verdict
+from gpuconform.outcomes import NoAnswer, Unfit, Verdict
 from gpuconform.results.gate import Gate
 from gpuconform.results.known import Expectations
 from gpuconform.results.record import CheckRecord
@@ -65,13 +65,41 @@ def evidence_of(item: pytest.Item) -> Evidence:
 def typed_skips(item: pytest.Item) -> Iterator[None]:
     """Only a NoAnswer becomes a skip. Any other exception is a failure."""
     try:
-        yield
+        with _out_of_memory_told_apart(item):
+            yield
     except NoAnswer as reason:
         evidence_of(item).no_answer = reason
         raise pytest.skip.Exception(f"{reason.verdict}: {reason}", _use_item_location=True) from None
     except Exception as error:
         if (claim := claim_of(item)) and "subject" in claim.parameters:
             error.add_note(f"raised while the subject {claim.parameters['subject']} was judged")
+        raise
+
+
+def wait_for_device(item: pytest.Item) -> None:
+    """A kernel that is still queued may yet fail, and that must be this test's failure and not the next one's."""
+    if (claim := claim_of(item)) and claim.device.is_gpu:
+        import torch
+
+        torch.cuda.synchronize()
+
+
+@contextmanager
+def _out_of_memory_told_apart(item: pytest.Item) -> Iterator[None]:
+    try:
+        yield
+    except NoAnswer:
+        raise
+    except Exception as error:
+        from gpuconform.device import faults
+
+        if not faults.is_out_of_memory(error):
+            raise
+        claim, cause = claim_of(item), str(error).partition("\n")[0][:200] or type(error).__name__
+        if claim and claim.device.is_gpu and (others := faults.busy_bytes()):
+            raise Unfit(f"out of memory while other processes hold {others / 2**30:.1f} GiB: {cause}") from None
+        failure = f"no answer was given, so none is known to be wrong. {cause}"
+        evidence_of(item).check(Finding("out of memory", failure=failure))
         raise
 
 
@@ -99,14 +127,15 @@ def attach_record(item: pytest.Item, report: pytest.TestReport) -> None:
     vars(report)["gpuconform"] = RECORDS.dump_json(record).decode()
 
 
-def record_in(report: pytest.TestReport) -> CheckRecord | None:
-    """The record that a report carries, or one made up for a report from elsewhere, such as that of a crash."""
+def record_in(report: pytest.TestReport, earlier: CheckRecord | None) -> CheckRecord | None:
+    """The record that a report carries. That of a crash carries none, and changes the test's `earlier` record."""
     if text := getattr(report, "gpuconform", None):
         return RECORDS.validate_json(text)
     if report.passed:
         return None
     verdict, reason = verdict_of(report)
-    return CheckRecord(report.nodeid, verdict, reason=reason)
+    blank = earlier or CheckRecord(report.nodeid, verdict)
+    return replace(blank, verdict=verdict, reason=reason, duration_s=round(report.duration, 4))
 
 
 def verdict_of(report: pytest.TestReport) -> tuple[Verdict, str | None]:

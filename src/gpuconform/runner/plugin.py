@@ -1,17 +1,24 @@
 """The hooks that make pytest a conformance runner. The suite's conftest.py loads them."""
 
+import signal
+import threading
 from collections.abc import Generator
 
 import pytest
 
 from gpuconform import vram
-from gpuconform.device import nvml
+from gpuconform.device.discovery import Pin, find_devices, find_pins, no_gpu, pinned_device
 from gpuconform.measure import fresh
 from gpuconform.outcomes import Stop
 from gpuconform.runner import collection, evidence
 from gpuconform.runner.audit import Audit
-from gpuconform.runner.settings import SETTINGS, add_options, read_settings
+from gpuconform.runner.controller import Controller, wants_workers
+from gpuconform.runner.exports import take_exports
+from gpuconform.runner.roster import roster_of
+from gpuconform.runner.settings import SETTINGS, add_options, on_devices, read_settings
+from gpuconform.runner.worker import Worker
 
+AUDIT = "gpuconform-audit"
 LISTING_OPTIONS = ("collectonly", "showfixtures", "show_fixtures_per_test", "setuponly", "setupplan")
 
 
@@ -23,26 +30,65 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.option.help or config.option.markers:
         return
     config.option.keyword = collection.spellable(config.option.keyword)
-    controls = not hasattr(config, "workerinput") and not any(config.getoption(o, False) for o in LISTING_OPTIONS)
-    if controls and _may_measure_gpu_memory(config):
-        fresh.start_spares(vram.FRESH_PROCESSES, vram.SLOW_IMPORTS)
-        config.add_cleanup(fresh.end_spares)
+    if hasattr(config, "workerinput"):
+        _configure_worker(config)
+        return
     try:
-        config.stash[SETTINGS] = settings = read_settings(config)
+        _configure_controller(config)
     except Stop as stop:
         pytest.exit(str(stop), stop.exit_code)
-    if controls:
-        config.pluginmanager.register(Audit(settings), "gpuconform-audit")
 
 
-def _may_measure_gpu_memory(config: pytest.Config) -> bool:
-    only_other_files = all(".py" in argument and "vram" not in argument for argument in config.args)
-    here = config.option.device != "cpu" and not config.getoption("numprocesses", None)
-    return here and not only_other_files and nvml.gpu_count() > 0
+def _configure_controller(config: pytest.Config) -> None:
+    option, lists = config.option, any(config.getoption(name, False) for name in LISTING_OPTIONS)
+    settings = read_settings(config, controls=not lists)
+    audit = Audit(settings, [] if lists else take_exports(config))
+    pins = [Pin(index) for index in range(option.cpu_devices)] or find_pins(option.device, option.gpus)
+    if not pins[0].uuid and option.markexpr.strip() == "gpu" and option.device != "cpu":
+        raise no_gpu()
+    if not lists:
+        config.pluginmanager.register(audit, AUDIT)
+        _interrupt_on_termination(config)
+    if not lists and wants_workers(config):
+        config.pluginmanager.register(Controller(config, pins, audit), "gpuconform-controller")
+        return
+    option.tx = []
+    if pins[0].uuid and not lists:
+        _start_spares(config)
+    config.stash[SETTINGS] = on_devices(settings, find_devices(option.device, option.gpus))
 
 
-def pytest_report_header(config: pytest.Config) -> list[str]:
-    return [f"gpuconform: {device.id} is {device.hardware}" for device in config.stash[SETTINGS].devices]
+def _configure_worker(config: pytest.Config) -> None:
+    worker = Worker(config)
+    config.pluginmanager.register(worker, "gpuconform-worker")
+    if worker.pin.uuid and worker.sole:
+        _start_spares(config)
+    try:
+        config.stash[SETTINGS] = on_devices(read_settings(config, controls=False), [pinned_device(worker.pin)])
+    except Stop as stop:
+        worker.stop(str(stop), stop.exit_code)
+
+
+def _start_spares(config: pytest.Config) -> None:
+    if not all(".py" in argument and "vram" not in argument for argument in config.args):
+        fresh.start_spares(vram.FRESH_PROCESSES, vram.SLOW_IMPORTS)
+        config.add_cleanup(fresh.end_spares)
+
+
+def _interrupt_on_termination(config: pytest.Config) -> None:
+    """CI systems cancel a job with SIGTERM, which should end the run as Ctrl-C does."""
+
+    def restore() -> None:
+        signal.signal(signal.SIGTERM, before)
+
+    if threading.current_thread() is threading.main_thread():
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        config.add_cleanup(restore)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if audit := session.config.pluginmanager.get_plugin(AUDIT):
+        audit.enrol(roster_of(session))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -73,6 +119,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     with evidence.typed_skips(item):
         yield
+        evidence.wait_for_device(item)
     evidence.evidence_of(item).conclude()
 
 

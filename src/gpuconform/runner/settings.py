@@ -1,16 +1,17 @@
 """The options of a run, and what follows from them before any test starts."""
 
 import argparse
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
 
-from gpuconform.device.discovery import DEVICE_CHOICES, Device, find_devices, no_gpu
+from gpuconform.device.discovery import DEVICE_CHOICES, Device
 from gpuconform.device.stack import stack_versions
 from gpuconform.levels import Level
 from gpuconform.results.baseline import Entry, stored_entries
-from gpuconform.results.files import make_folder
+from gpuconform.results.files import clear_path
 from gpuconform.results.known import KnownFault, read_known_faults
 from gpuconform.results.record import FILE_NAME
 from gpuconform.runner.kernels import absolute, load_subjects
@@ -19,17 +20,20 @@ from gpuconform.runner.suite import ROOT, baseline_folders, command
 
 @dataclass(frozen=True)
 class Settings:
-    """`recording` is set by a refresh: "all" checks numerics and measures, "measurements" only measures."""
+    """`recording` is set by a refresh: "all" checks numerics and measures, "measurements" only measures.
 
-    devices: tuple[Device, ...]
+    Only a process that runs tests has the last three.
+    """
+
     level: Level
     seed: int
     baselines: Path | None
-    entries: dict[str, dict[str, Entry]]
     results_path: Path | None
     recording: str | None
     kernels: tuple[str, ...]
-    known_faults: dict[str, dict[str, KnownFault]]
+    devices: tuple[Device, ...] = ()
+    entries: dict[str, dict[str, Entry]] = field(default_factory=dict)
+    known_faults: dict[str, dict[str, KnownFault]] = field(default_factory=dict)
 
     def replay_command(self, test_id: str, device: Device, *more: str) -> str:
         return command("run", test_id, *self._options(device), f"--level={self.level}", f"--seed={self.seed}", *more)
@@ -57,34 +61,32 @@ def add_options(parser: pytest.Parser) -> None:
     add("--seed", metavar="N", type=_seed, default=0, help="of all random inputs (default: 0)")
     add("--kernels", metavar="FILE_OR_MODULE", action="append", default=[], help="judge the subjects it registers too")
     add("--example", metavar="JSON", help="replay one drawn case, as a failure prints it")
+    # Stand-ins for several GPUs, with which the runner's own tests need none.
+    add("--cpu-devices", type=int, default=0, help=argparse.SUPPRESS)
     add("--recording", choices=("all", "measurements"), help=argparse.SUPPRESS)
 
 
-def read_settings(config: pytest.Config) -> Settings:
-    """Raises Stop if the run cannot start."""
-    option, results_path = config.option, None
-    if option.out is not None and not option.collectonly and not hasattr(config, "workerinput"):
-        make_folder(option.out)
-        results_path = option.out.resolve() / FILE_NAME
-        # However this run ends, nobody may take an earlier run's results for its own.
-        results_path.unlink(missing_ok=True)
-    devices = find_devices(option.device, option.gpus)
+def read_settings(config: pytest.Config, controls: bool) -> Settings:
+    """This and `on_devices` raise Stop if the run cannot start."""
+    option = config.option
+    results_path = clear_path(option.out / FILE_NAME) if option.out is not None and controls else None
+    baselines, kernels = option.baselines and option.baselines.resolve(), tuple(map(absolute, option.kernels))
+    baseline_folders(baselines, must_exist=not option.recording)
+    return Settings(Level[option.level.upper()], option.seed, baselines, results_path, option.recording, kernels)
+
+
+def on_devices(settings: Settings, devices: Sequence[Device]) -> Settings:
+    """Loads the subjects, and what these devices are held against."""
     if devices[0].is_gpu:
         from gpuconform.device.cuda import require_toolchain
 
         require_toolchain()
-    elif option.markexpr.strip() == "gpu" and option.device != "cpu":
-        raise no_gpu()
-    baselines = option.baselines and option.baselines.resolve()
-    folders = baseline_folders(baselines, must_exist=not option.recording)
+    folders = baseline_folders(settings.baselines, must_exist=False)
     entries = {device.id: stored_entries(folders, device.hardware) for device in devices}
-    kernels, level = tuple(map(absolute, option.kernels)), Level[option.level.upper()]
-    load_subjects(kernels, devices[0], level)
+    load_subjects(settings.kernels, devices[0], settings.level)
     faults, stack = read_known_faults([ROOT / "baselines", *folders]), stack_versions(devices[0].is_gpu)
     known = {d.id: {name: fault for name, fault in faults.items() if fault.holds_on(d, stack)} for d in devices}
-    return Settings(
-        tuple(devices), level, option.seed, baselines, entries, results_path, option.recording, kernels, known
-    )
+    return replace(settings, devices=tuple(devices), entries=entries, known_faults=known)
 
 
 def _seed(text: str) -> int:

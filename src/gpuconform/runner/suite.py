@@ -14,6 +14,7 @@ INSTALLED = (PACKAGE / "_suite").is_dir()
 ROOT = PACKAGE / "_suite" if INSTALLED else PACKAGE.parents[1]
 
 OPTIONS_THAT_TAKE_A_TEST = ("--deselect", "--ignore", "-k")
+OPTIONS_THAT_TAKE_A_PATH = ("--out", "--baselines", "--kernels")
 
 
 def baseline_folders(chosen: Path | None, must_exist: bool = True) -> list[Path]:
@@ -43,6 +44,7 @@ def run_suite(arguments: Sequence[str]) -> int:
         os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     import pytest
 
+    arguments = with_paths_attached(arguments)
     located = [
         str(ROOT / argument) if _names_tests(argument) and before not in OPTIONS_THAT_TAKE_A_TEST else argument
         for before, argument in zip(["", *arguments], arguments, strict=False)
@@ -50,6 +52,15 @@ def run_suite(arguments: Sequence[str]) -> int:
     tests = [str(ROOT / "tests")] if located == list(arguments) else []
     no_cache = ["-p", "no:cacheprovider"] if INSTALLED else []
     return pytest.main(["-c", str(ROOT / "pytest.ini"), f"--rootdir={ROOT}", *no_cache, *tests, *located])
+
+
+def with_paths_attached(arguments: Sequence[str]) -> list[str]:
+    """Before it knows our options, pytest takes a path after one for a test path, and loads the conftest.py there."""
+    joined: list[str] = []
+    for argument in arguments:
+        attached = joined and joined[-1] in OPTIONS_THAT_TAKE_A_PATH and not argument.startswith("-")
+        joined.append(f"{joined.pop()}={argument}" if attached else argument)
+    return joined
 
 
 def _names_tests(argument: str) -> bool:

@@ -83,7 +83,7 @@ def _try(plant_id: str, device: Device, seed: int) -> Trying:
     load_subjects((), device, Level.STANDARD)
     with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
         if plant.baseline:
-            merge_into(Path(folder), *pool([_run(plant, device, seed, Path(folder), "--recording=measurements")]))
+            merge_into(Path(folder), pool([_run(plant, device, seed, Path(folder), "--recording=measurements")])[0])
         with plant.planted(device):
             run = _run(plant, device, seed, Path(folder))
     return Trying(plant_id, *outcome_of(plant, run), time.monotonic() - started)
@@ -95,7 +95,7 @@ def _run(plant: Plant, device: Device, seed: int, baselines: Path, *more: str) -
     what = [f"-k={plant.keyword}", f"--level={plant.level}", f"--seed={seed}", f"--baselines={baselines}"]
     results, printed = baselines / "run" / FILE_NAME, io.StringIO()
     with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
-        run_suite([*files, *where, *what, f"--out={results.parent}", "-x", "-p", "no:cacheprovider", *more])
+        run_suite([*files, *where, *what, f"--out={results.parent}", "-x", "-n0", "-p", "no:cacheprovider", *more])
     if not results.exists():
         raise Stop(f"the tests did not run: {printed.getvalue().strip()[-500:]}")
     return read_run(results)

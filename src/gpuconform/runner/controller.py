@@ -1,0 +1,143 @@
+"""Running the tests in xdist workers, each pinned to one device, so that a crash costs one test.
+
+The controller imports neither torch nor a user's kernels. It learns devices and tests from the workers' notes.
+"""
+
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from gpuconform.device.discovery import Pin
+from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.runner.audit import Audit
+from gpuconform.runner.roster import Roster
+from gpuconform.runner.scheduling import Node, SeatScheduling
+from gpuconform.runner.suite import with_paths_attached
+from gpuconform.runner.worker import INPUT_KEY, hang_limit_s, read_note
+
+SEAT_VARIABLE = "GPUCONFORM_SEAT"
+MOST_RESTARTS = 10_000
+"""Each costs a test, so they cannot go on for ever. A worker that dies before any test ends the run."""
+
+
+def wants_workers(config: pytest.Config) -> bool:
+    """A debugger, or output that is not captured, needs the tests in this process."""
+    option = config.option
+    interactive = option.usepdb or option.trace or option.capture == "no"
+    workers = config.getoption("numprocesses", default=0)
+    return bool(workers) or (workers is None and config.pluginmanager.has_plugin("xdist") and not interactive)
+
+
+class Controller:
+    """A pytest plugin."""
+
+    def __init__(self, config: pytest.Config, pins: Sequence[Pin], audit: Audit) -> None:
+        option = config.option
+        if option.dist not in ("no", "load") or set(option.tx) - {"popen"}:
+            raise Stop("--dist and --tx do not apply: the suite places tests itself. Use -n and --gpus.")
+        option.dist, option.tx = "load", ["popen"] * max(len(option.tx), len(pins))
+        option.maxworkerrestart = option.maxworkerrestart or str(MOST_RESTARTS)
+        # Workers parse the command line anew, by when the folder of `--out` exists.
+        given = config.invocation_params
+        config.invocation_params = replace(given, args=tuple(with_paths_attached(list(map(str, given.args)))))
+        self._config, self._pins, self._audit = config, pins, audit
+        self._folder = tempfile.TemporaryDirectory(prefix="gpuconform-")
+        config.add_cleanup(self._folder.cleanup)
+        self._rosters: dict[Node, Roster] = {}
+        self._started: dict[str, float] = {}
+        self._finished: set[str] = set()
+
+    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        for number, spec in enumerate(specs):
+            spec.env[SEAT_VARIABLE] = str(number % len(self._pins))
+            if uuid := self._pins[number % len(self._pins)].uuid:
+                spec.env["CUDA_VISIBLE_DEVICES"] = uuid
+
+    def pytest_configure_node(self, node: Node) -> None:
+        pin, note = self._pins[_seat_of(node)], str(self._note_path(node))
+        node.workerinput[INPUT_KEY] = {"pin": (pin.index, pin.uuid), "sole": self._is_sole(node), "note": note}
+
+    def pytest_xdist_make_scheduler(self) -> SeatScheduling:
+        def alone_for(node: Node) -> frozenset[str]:
+            return frozenset() if self._is_sole(node) else self._rosters[node].alone
+
+        return SeatScheduling(len(self._pins), _seat_of, alone_for, self._finished)
+
+    def pytest_xdist_node_collection_finished(self, node: Node) -> None:
+        note = read_note(self._note_path(node))
+        assert note is not None
+        self._rosters[node] = note.roster
+        self._audit.enrol(note.roster)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._started[nodeid] = time.monotonic()
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._finished.add(nodeid)
+
+    def pytest_testnodedown(self, node: Node, error: object) -> None:
+        note = read_note(self._note_path(node))
+        if note and note.stop:
+            message, exit_code = note.stop
+            raise Stop(message, ExitCode(exit_code) if exit_code in list(ExitCode) else ExitCode.INTERRUPTED)
+        if error == "keyboard-interrupt":
+            raise KeyboardInterrupt
+        if error and node not in self._rosters:
+            device = self._pins[_seat_of(node)].uuid or "the CPU"
+            raise Stop(f"the worker for {device} {self._ending(node)} before any test: {error}", ExitCode.FAILED)
+
+    def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
+        limit_s, now = hang_limit_s(self._config), time.monotonic()
+        report.duration = now - self._started.get(crashitem, now)
+        if limit_s and report.duration >= limit_s * 0.95:
+            reason = f"hang: no answer in {limit_s:g} s; `-o faulthandler_timeout=SECONDS` changes the limit"
+        else:
+            reason = f"crash: the worker {self._ending(vars(report)['node'])}"
+        report.when, report.longrepr = "call", f"{reason}\n{self._audit.replay_command(crashitem)}"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        from xdist.dsession import Interrupted  # type: ignore[import-untyped]
+
+        try:
+            return (yield)
+        except Interrupted as reason:
+            # xdist ends a run with -x as if it had been interrupted.
+            raise session.Failed(str(reason)) from None
+        except Stop as stop:
+            self._audit.stopped = stop.exit_code
+            pytest.exit(str(stop), stop.exit_code)
+
+    def _is_sole(self, node: Node) -> bool:
+        return len(self._config.option.tx) <= _seat_of(node) + len(self._pins)
+
+    def _note_path(self, node: Node) -> Path:
+        return Path(self._folder.name, f"{node.workerinput['workerid']}.json")
+
+    def _ending(self, node: Node) -> str:
+        """How the process ended. It closes its pipes a moment before its status can be had."""
+        note, deadline = read_note(self._note_path(node)), time.monotonic() + 2
+        while note and time.monotonic() < deadline:
+            try:
+                status = os.waitid(os.P_PID, note.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            except ChildProcessError:
+                break
+            if status and status.si_code == os.CLD_EXITED:
+                return f"exited with status {status.si_status}"
+            if status:
+                hint = ", as when the host is out of memory" if status.si_status == signal.SIGKILL else ""
+                return f"was ended by {signal.Signals(status.si_status).name}{hint}"
+            time.sleep(0.02)
+        return "died"
+
+
+def _seat_of(node: Node) -> int:
+    """From its environment, which a worker that replaces it inherits. Its id is not."""
+    return int(node.gateway.spec.env[SEAT_VARIABLE])

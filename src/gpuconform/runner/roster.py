@@ -1,0 +1,32 @@
+"""What a process that has collected tests tells the controller before it runs any."""
+
+from dataclasses import dataclass, field
+
+import pytest
+
+from gpuconform.device.discovery import Device
+from gpuconform.device.stack import stack_versions
+from gpuconform.outcomes import Verdict
+from gpuconform.results.record import CheckRecord
+from gpuconform.runner.collection import claim_of, measures
+from gpuconform.runner.settings import SETTINGS
+
+
+@dataclass(frozen=True)
+class Roster:
+    """`tests` holds each one's record for as long as it has not run. Those in `alone` must not share a device."""
+
+    devices: tuple[Device, ...] = ()
+    stack: dict[str, str] = field(default_factory=dict)
+    tests: tuple[CheckRecord, ...] = ()
+    alone: frozenset[str] = frozenset()
+
+
+def roster_of(session: pytest.Session) -> Roster:
+    devices, tests = session.config.stash[SETTINGS].devices, []
+    for item in session.items:
+        if claim := claim_of(item):
+            about = (claim.device.id, claim.workload, claim.parameters)
+            tests.append(CheckRecord(item.nodeid, Verdict.NOT_RUN, *about, reason="collected, but never run"))
+    alone = frozenset(item.nodeid for item in session.items if measures(item) or item.get_closest_marker("alone"))
+    return Roster(devices, stack_versions(devices[0].is_gpu), tuple(tests), alone)
