@@ -2,16 +2,25 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 
 import pytest
+from click.testing import CliRunner
 
+from gpuconform.cli.main import main
+from gpuconform.conv import layers
 from gpuconform.device.discovery import Hardware
+from gpuconform.levels import Level
 from gpuconform.outcomes import ExitCode, Stop, Verdict
+from gpuconform.qgemm import projections
 from gpuconform.results import files
 from gpuconform.results.baseline import merge_into, read_baseline, stored_entries
-from gpuconform.results.pooling import pool
+from gpuconform.results.pooling import Listed, pool
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord, exit_code_of, read_run
+from gpuconform.runner import refresh as runner
+from gpuconform.spiking.cases import timed_networks
+from gpuconform.vram.case import models
 
 
 @pytest.fixture
@@ -139,3 +148,87 @@ def test_a_failed_write_leaves_the_old_file(path, run, monkeypatch):
         merge_into(path.parent, *pool([run({"a": 11.0})]))
     assert (path.read_text(), list(path.parent.glob(".*"))) == (before, [])
     assert list(json.loads(before)) == sorted(json.loads(before))
+
+
+LIVE = [
+    Listed("cuda0", "conv", "fft-fp32-small", "fft-fp32"),
+    Listed("cuda0", "conv", "fft-fp32-large", "fft-fp32"),
+    Listed("cuda0", "vram", "phi"),
+]
+SMALL, LARGE = "conv/latency/fft-fp32-small", "conv/latency/fft-fp32-large"
+ORPHANS = {"conv/latency/retired-fp32-small", "conv/latency/fft-fp32-retired", "vram/memory/retired"}
+USERS = {"conv/latency/mine-fp32-small", "conv/latency/fft-fp32-tuned-fp32-small"}
+
+
+@pytest.fixture
+def refresh(tmp_path, run, monkeypatch):
+    """A refresh of one test, in a file that also has the entries of another, of retired ones, and of a user's."""
+    retired = "conv/latency/retired-fp32-small"
+    merge_into(tmp_path, *pool([run(dict.fromkeys((SMALL, LARGE, retired), 1.0))], built_in_only=True))
+    path = merge_into(tmp_path, *pool([run(dict.fromkeys(USERS | ORPHANS - {retired}, 1.0), started="second")]))
+    monkeypatch.setattr(runner, "measure", lambda *_: [run({SMALL: 2.0}, started="third")])
+    monkeypatch.setattr(runner, "list_measuring_tests", lambda _: LIVE)
+
+    def invoke(*options):
+        arguments = ["baseline", "refresh", f"--baselines={tmp_path}", "-k", "small", "--level=smoke", *options]
+        return CliRunner().invoke(main, arguments, catch_exceptions=False), read_baseline(path)
+
+    return invoke
+
+
+@pytest.mark.parametrize(
+    ("options", "left"),
+    [
+        ([], ORPHANS | USERS),
+        (["--prune", "--dry-run"], ORPHANS | USERS),
+        (["--prune"], USERS),
+        (["--prune-unloaded"], set()),
+    ],
+)
+def test_orphans_are_listed_and_only_they_are_pruned(refresh, options, left):
+    result, stored = refresh(*options)
+    assert (result.exit_code, set(stored.entries)) == (0, {SMALL, LARGE} | left)
+    orphaned, unloaded = result.output.partition("Orphaned")[2].split("not loaded")
+    assert [set(re.findall(r"^\w+/\S+", text, re.MULTILINE)) for text in (orphaned, unloaded)] == [ORPHANS, USERS]
+
+
+@pytest.mark.parametrize(
+    ("options", "listed", "built_in_only"),
+    [([], LIVE, True), (["--kernels=mine"], LIVE, False), ([], [*LIVE, replace(LIVE[0], built_in=False)], False)],
+)
+def test_a_refresh_records_whether_a_users_subjects_were_loaded(refresh, monkeypatch, options, listed, built_in_only):
+    monkeypatch.setattr(runner, "list_measuring_tests", lambda _: listed)
+    assert refresh(*options)[1].provenance["third"].built_in_only is built_in_only
+
+
+@pytest.mark.parametrize(("options", "exit_code"), [([], 0), (["--prune"], 3)])
+def test_without_a_listing_nothing_is_pruned_and_the_figures_are_kept(refresh, monkeypatch, options, exit_code):
+    def broken(arguments):
+        raise Stop("no listing", ExitCode.INTERNAL_ERROR)
+
+    monkeypatch.setattr(runner, "list_measuring_tests", broken)
+    result, stored = refresh(*options)
+    assert (result.exit_code, "no listing" in result.output) == (exit_code, True)
+    assert (stored.entries[SMALL].value, set(stored.entries)) == (2, {SMALL, LARGE} | ORPHANS | USERS)
+
+
+def test_an_entry_that_was_recorded_anew_meanwhile_is_not_pruned(path, run):
+    seen = read_baseline(path).entries
+    merge_into(path.parent, *pool([run({"a": 11.0}, started="second")]))
+    merge_into(path.parent, *pool([run({"c": 5.0}, started="third")]), prune=seen)
+    assert set(read_baseline(path).entries) == {"a", "c"}
+
+
+def test_the_real_suite_lists_every_measuring_test_whatever_the_environment_selects(root, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-k nothing")
+    listed = runner.list_measuring_tests(["--device=cpu", f"--kernels={root / 'examples' / 'unfolded.py'}"])
+    assert {test.workload for test in listed} >= {"conv", "qgemm", "spiking", "vram"}
+    assert Listed("cpu", "conv", "fft-fp32-vgg19.conv4_1-batch=8", "fft-fp32") in listed
+    assert {test.subject.partition("-")[0] for test in listed if not test.built_in} == {"unfolded"}
+
+
+@pytest.mark.parametrize("cases", [layers.timed_cases, projections.timed_cases, timed_networks, models])
+def test_the_deepest_level_measures_all_that_any_does_so_that_no_live_entry_looks_orphaned(cases, cpu, h100):
+    for device in (cpu, h100):
+        anywhere = {case.id for level in Level for case in cases(device, level)}
+        assert anywhere == {case.id for case in cases(device, max(Level))}

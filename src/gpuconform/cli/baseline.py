@@ -24,6 +24,8 @@ def baseline() -> None:
 @options.baselines
 @click.option("--kernels", metavar="FILE_OR_MODULE", multiple=True, help="Measure the subjects it registers too.")
 @click.option("--processes", type=click.IntRange(2, 100), default=3, show_default=True, help="How many measure.")
+@click.option("--prune", is_flag=True, help="Remove the entries that no test of any level measures any more.")
+@click.option("--prune-unloaded", is_flag=True, help="As --prune, and also those of users' kernels not loaded now.")
 def refresh(
     keyword: str | None,
     dry_run: bool,
@@ -33,26 +35,78 @@ def refresh(
     baselines: Path | None,
     kernels: tuple[str, ...],
     processes: int,
+    prune: bool,
+    prune_unloaded: bool,
 ) -> None:
     """Measure in fresh processes, and merge the figures into this hardware's file."""
-    from gpuconform.report.tables import print_changes
-    from gpuconform.results.baseline import merge_into, stored_entries
+    from gpuconform.report.tables import print_changes, print_entries
+    from gpuconform.results.baseline import merge_into, stored_baseline, stored_entries
     from gpuconform.results.files import make_folder
-    from gpuconform.results.pooling import pool
-    from gpuconform.runner.refresh import measure
+    from gpuconform.results.pooling import pool, unmeasured
+    from gpuconform.runner.refresh import list_measuring_tests, measure
 
     # An unusable folder should show before the measuring. So does an unreadable file, when the first process starts.
     folders = baseline_folders(baselines, must_exist=False)
     if not dry_run:
         make_folder(folders[-1])
-    given = {"--device": device, "--gpus": gpus, "--level": level, "--baselines": baselines, "-k": keyword}
-    options = [*given.items(), *(("--kernels", source) for source in kernels)]
-    for new in pool(measure([f"{option}={value}" for option, value in options if value], processes)):
+    suite = _spelled(("--device", device), ("--gpus", gpus), *(("--kernels", source) for source in kernels))
+    runs = measure(suite + _spelled(("--level", level), ("--baselines", baselines), ("-k", keyword)), processes)
+    # Minutes of measuring are kept even if the tests cannot be listed.
+    try:
+        listed, unlisted = list_measuring_tests(suite), None
+    except Stop as stop:
+        listed, unlisted = [], stop
+
+    prune = prune or prune_unloaded
+    for new in pool(runs, built_in_only=bool(listed) and not kernels and all(test.built_in for test in listed)):
         print_changes(stored_entries(folders, new.hardware), new)
+        devices = {found.id for found in runs[0].devices if found.hardware == new.hardware}
+        tests = [test for test in listed if test.device in devices]
+        orphaned, unloaded = unmeasured(stored_baseline(folders[-1], new.hardware), tests) if tests else ({}, {})
+        print_entries(f"Orphaned, since no test measures them{'' if prune else '; --prune removes them'}:", orphaned)
+        advice = "" if prune_unloaded else "; they stay unless you pass --prune-unloaded"
+        print_entries(f"Of subjects that are not loaded, such as those of --kernels{advice}:", unloaded)
+        removed = (orphaned if prune else {}) | (unloaded if prune_unloaded else {})
         if dry_run:
             click.echo(f"Dry run: {len(new.entries)} entries measured, nothing written.")
         else:
-            click.echo(f"{len(new.entries)} entries merged into {merge_into(folders[-1], new)}")
+            path = merge_into(folders[-1], new, removed)
+            click.echo(f"{len(new.entries)} entries merged into {path}" + (f"; {len(removed)} pruned" if prune else ""))
+    if unlisted and prune:
+        raise unlisted
+    if unlisted:
+        click.echo(f"gpuconform: {unlisted}", err=True)
+
+
+@baseline.command()
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option(
+    "-k", "keyword", metavar="EXPR", help="The tests to take, as in pytest. By default all that differ from a baseline."
+)
+@click.option("--reason", metavar="TEXT", required=True, help="Why the new figures are right; stored with them.")
+@click.option("--dry-run", is_flag=True, help="Show the old and new values, and write nothing.")
+@options.baselines
+def accept(run: Path, keyword: str | None, reason: str, dry_run: bool, baselines: Path | None) -> None:
+    """Take a reviewed change in from RUN, a results.json or the folder that holds one. Needs no GPU."""
+    from gpuconform.report.tables import print_changes
+    from gpuconform.results.acceptance import accepted, differs_from_baseline, without_numerics
+    from gpuconform.results.baseline import merge_into, stored_entries
+    from gpuconform.results.record import read_run
+    from gpuconform.runner.refresh import matching
+
+    record, folders = read_run(run), baseline_folders(baselines, must_exist=False)
+    selected = list(filter(differs_from_baseline, record.tests)) if keyword is None else matching(record, keyword)
+    if not selected:
+        wanted = "differs from its baseline" if keyword is None else f"matches -k {keyword!r}"
+        raise Stop(f"nothing was written: no test of {run} {wanted}", ExitCode.NOTHING_CHECKED)
+    for new in accepted(record, selected, reason, lambda hardware: stored_entries(folders, hardware)):
+        print_changes(stored_entries(folders, new.hardware), new)
+        if dry_run:
+            click.echo(f"Dry run: {len(new.entries)} entries would be accepted, nothing written.")
+        else:
+            click.echo(f"{len(new.entries)} entries accepted into {merge_into(folders[-1], new)}")
+    if unchecked := without_numerics(record, selected):
+        click.echo(f"Note: the run did not check the numerics behind {len(unchecked)} of these measurements.")
 
 
 @baseline.command()
@@ -72,3 +126,7 @@ def show(files: tuple[Path, ...], baselines: Path | None) -> None:
         stored = read_baseline(path)
         click.echo(path)
         print_baseline(stored)
+
+
+def _spelled(*given: tuple[str, object]) -> list[str]:
+    return [f"{option}={value}" for option, value in given if value]

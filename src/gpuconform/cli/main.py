@@ -10,6 +10,7 @@ import click
 
 import gpuconform
 from gpuconform.cli.baseline import baseline
+from gpuconform.cli.compare import compare
 from gpuconform.cli.profile import profile
 from gpuconform.cli.selftest import selftest
 from gpuconform.outcomes import ExitCode, Stop
@@ -74,6 +75,5 @@ def run(pytest_arguments: tuple[str, ...]) -> None:
     sys.exit(run_suite(pytest_arguments))
 
 
-main.add_command(baseline)
-main.add_command(profile)
-main.add_command(selftest)
+for command in (baseline, compare, profile, selftest):
+    main.add_command(command)

@@ -12,21 +12,36 @@ from gpuconform.results.gate import figure
 UNWRAPPED = 10_000
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Cells are plain text, and a row is one line however narrow the terminal, so that it can be searched."""
+def printable(text: str) -> str:
+    """One line, in which escape codes and other control characters are spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.splitlines()))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
+    """Cells are plain text, and a row is one line however narrow the terminal, so that it can be searched.
+
+    The first `left` columns are aligned to the left.
+    """
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if column else "left")
+        table.add_column(heading, justify="left" if column < left else "right")
     for row in rows:
-        table.add_row(*row)
-    Console(markup=False, emoji=False, highlight=False, width=UNWRAPPED).print(table)
+        table.add_row(*map(printable, row))
+    console = Console(markup=False, emoji=False, highlight=False, width=UNWRAPPED)
+    with console.capture() as drawn:
+        console.print(table)
+    # Padding up to the longest cell of the last column would make every row wrap.
+    print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n")
 
 
 def print_baseline(baseline: Baseline) -> None:
-    print(baseline.hardware)
+    print(printable(str(baseline.hardware)))
     for started, source in sorted(baseline.provenance.items()):
         stack = ", ".join(f"{name} {version}" for name, version in source.stack.items())
-        print(f"{started}: {source.processes} processes on {', '.join(source.cards) or 'the CPU'}; {stack}")
+        made = f"{source.processes} processes" if source.reason is None else "accepted from a run"
+        print(printable(f"{started}: {made} on {', '.join(source.cards) or 'the CPU'}; {stack}"))
+        if source.reason is not None:
+            print(f"  reason: {printable(source.reason)}")
     print_table(
         ("entry", "value", "spread", "tolerance", "recorded"),
         (
@@ -43,10 +58,17 @@ def print_changes(old: Mapping[str, Entry], new: Baseline) -> None:
         shown = figure(before.value, before.unit) if before else "none"
         return key, shown, figure(entry.value, entry.unit), change, figure(entry.spread, entry.unit), _tolerance(entry)
 
-    print(new.hardware)
+    print(printable(str(new.hardware)))
     print_table(
         ("entry", "old", "new", "change", "spread", "tolerance"), (row(*e) for e in sorted(new.entries.items()))
     )
+
+
+def print_entries(title: str, entries: Mapping[str, Entry]) -> None:
+    if entries:
+        print(title)
+        rows = ((key, figure(entry.value, entry.unit), entry.provenance) for key, entry in entries.items())
+        print_table(("entry", "value", "recorded"), rows)
 
 
 def _tolerance(entry: Entry) -> str:

@@ -1,8 +1,8 @@
 """Baseline files: one for each kind of hardware, with one entry for each measuring test."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -34,12 +34,17 @@ class Entry:
 
 @dataclass(frozen=True)
 class Provenance:
-    """The refresh that measured some entries."""
+    """The refresh that measured some entries, or the run that they were accepted from for a `reason`.
+
+    `built_in_only` says that no subject of a user's can be among them.
+    """
 
     suite_version: str
     processes: int
     cards: tuple[str, ...]
     stack: dict[str, str]
+    reason: str | None = None
+    built_in_only: bool = False
 
 
 @pydantic.with_config(pydantic.ConfigDict(strict=True, extra="forbid"))
@@ -67,17 +72,21 @@ def read_baseline(path: Path) -> Baseline:
 
 def stored_entries(folders: Sequence[Path], hardware: Hardware) -> dict[str, Entry]:
     """The entries for this hardware; those of a later folder take precedence."""
-    return {key: entry for folder in folders for key, entry in _stored(folder, hardware).entries.items()}
+    return {key: entry for folder in folders for key, entry in stored_baseline(folder, hardware).entries.items()}
 
 
-def merge_into(folder: Path, new: Baseline) -> Path:
-    """Replace and add entries, and keep all others. A file that does not read is never overwritten."""
+def merge_into(folder: Path, new: Baseline, prune: Mapping[str, Entry] | None = None) -> Path:
+    """Replace and add entries, and keep all others. A file that does not read is never overwritten.
+
+    An entry of `prune` is removed, unless another process has recorded it anew meanwhile.
+    """
     make_folder(folder)
     path = folder / file_name(new.hardware)
     try:
         with filelock.FileLock(path.with_suffix(".lock")):
-            old = _stored(folder, new.hardware)
-            entries = old.entries | new.entries
+            old = stored_baseline(folder, new.hardware)
+            new = _with_free_keys(new, old.provenance)
+            entries = {key: e for key, e in old.entries.items() if e != (prune or {}).get(key)} | new.entries
             used = {entry.provenance for entry in entries.values()}
             provenance = {key: value for key, value in (old.provenance | new.provenance).items() if key in used}
             write_file(path, Baseline(new.hardware, entries, provenance))
@@ -86,7 +95,8 @@ def merge_into(folder: Path, new: Baseline) -> Path:
     return path
 
 
-def _stored(folder: Path, hardware: Hardware) -> Baseline:
+def stored_baseline(folder: Path, hardware: Hardware) -> Baseline:
+    """An empty one where the folder has no file for this hardware."""
     path = folder / file_name(hardware)
     if not path.exists() and not path.is_symlink():
         return Baseline(hardware, {}, {})
@@ -94,3 +104,13 @@ def _stored(folder: Path, hardware: Hardware) -> Baseline:
     if baseline.hardware != hardware:
         raise Stop(f"{path}: field hardware says {baseline.hardware}, but the file's name is that of {hardware}")
     return baseline
+
+
+def _with_free_keys(new: Baseline, taken: Mapping[str, Provenance]) -> Baseline:
+    """Entries may be accepted from one run for several reasons, and each must keep its own."""
+    keys = {}
+    for key, source in new.provenance.items():
+        candidates = (key, *(f"{key} #{number}" for number in range(2, len(taken) + 2)))
+        keys[key] = next(candidate for candidate in candidates if taken.get(candidate, source) == source)
+    entries = {name: replace(entry, provenance=keys[entry.provenance]) for name, entry in new.entries.items()}
+    return Baseline(new.hardware, entries, {keys[key]: source for key, source in new.provenance.items()})

@@ -1,34 +1,49 @@
-"""From the runs of a refresh to baseline entries."""
+"""From the runs of a refresh to baseline entries, and to the entries that no test measures any more."""
 
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from gpuconform.device.discovery import Hardware
 from gpuconform.outcomes import ExitCode, Stop, Verdict
 from gpuconform.results.baseline import Baseline, Entry, Provenance
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord
+from gpuconform.subjects import DTYPE_NAMES
 
 SPREADS_IN_TOLERANCE = 3
 MAD_TO_DEVIATION = 1.4826
 NAMED_IN_A_REFUSAL = 5
+CUT_SHORT = (ExitCode.INTERRUPTED, ExitCode.INTERNAL_ERROR, ExitCode.BAD_INPUT)
+PRECISIONS = {*DTYPE_NAMES.values(), "tf32"}
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A measuring test that the suite has. `case` ends the key of its entry, and begins with any `subject`."""
+
+    device: str
+    workload: str
+    case: str
+    subject: str | None = None
+    built_in: bool = True
 
 
 def require_sound(run: RunRecord) -> None:
     """Refuse a run whose figures must not become what later runs are held to."""
-    unusable = [t for t in run.tests if t.measurement and not all(map(math.isfinite, _figures(t.measurement)))]
-    _refuse(unusable, "measured something that is not a number", ExitCode.FAILED)
-    _refuse([test for test in run.tests if test.verdict is Verdict.FAILED], "failed", ExitCode.FAILED)
+    unusable = [t for t in run.tests if t.measurement and not is_number(t.measurement)]
+    refuse(unusable, "measured something that is not a number", ExitCode.FAILED)
+    refuse([test for test in run.tests if test.verdict is Verdict.FAILED], "failed", ExitCode.FAILED)
     code = run.exit_code or ExitCode.NOT_JUDGED
-    _refuse([test for test in run.tests if test.verdict.unjudged], "got no verdict", code)
+    refuse([test for test in run.tests if test.verdict.unjudged], "got no verdict", code)
     if run.exit_code not in (ExitCode.CONFORMS, ExitCode.NOTHING_CHECKED):
         raise Stop(f"nothing was written: the run ended with exit code {run.exit_code}", run.exit_code)
     if not _measured(run):
         raise Stop("nothing was written: no test that measures time or memory was selected", ExitCode.NOTHING_CHECKED)
 
 
-def pool(runs: Sequence[RunRecord]) -> list[Baseline]:
+def pool(runs: Sequence[RunRecord], built_in_only: bool = False) -> list[Baseline]:
     """One baseline for each kind of hardware, over all processes and all cards of that kind."""
     first = runs[0]
     pooled: dict[Hardware, dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
@@ -43,20 +58,48 @@ def pool(runs: Sequence[RunRecord]) -> list[Baseline]:
     baselines = []
     for kind, by_key in pooled.items():
         cards = tuple(device.uuid for device in first.devices if device.hardware == kind and device.uuid)
-        provenance = Provenance(first.suite_version, len(runs), cards, first.stack)
-        entries = {key: _entry(measurements, first.started) for key, measurements in by_key.items()}
+        provenance = Provenance(first.suite_version, len(runs), cards, first.stack, built_in_only=built_in_only)
+        entries = {key: entry_of(measurements, first.started) for key, measurements in by_key.items()}
         baselines.append(Baseline(kind, entries, {first.started: provenance}))
     return baselines
 
 
-def _entry(measurements: Sequence[Measurement], provenance: str) -> Entry:
+def entry_of(measurements: Sequence[Measurement], provenance: str, least_spread: float = 0.0) -> Entry:
     """Medians, so that one disturbed process can neither move the value nor blind the gate."""
     value = statistics.median(m.value for m in measurements)
-    spread = MAD_TO_DEVIATION * statistics.median(abs(m.value - value) for m in measurements)
+    spread = max(least_spread, MAD_TO_DEVIATION * statistics.median(abs(m.value - value) for m in measurements))
     # Differences between cards and between processes are independent, so they add in quadrature.
     tolerance = math.hypot(statistics.median(m.floor for m in measurements), SPREADS_IN_TOLERANCE * spread)
     first = measurements[0]
     return Entry(round(value, 3), round(spread, 3), round(tolerance, 3), first.unit, first.case_hash, provenance)
+
+
+def unmeasured(stored: Baseline, tests: Sequence[Listed]) -> tuple[dict[str, Entry], dict[str, Entry]]:
+    """The entries that none of this hardware's tests has: orphans, and those that may be of a user's other kernels."""
+    live = {(test.workload, test.case) for test in tests}
+    subjects = {(test.workload, test.subject) for test in tests}
+    orphaned: dict[str, Entry] = {}
+    unloaded: dict[str, Entry] = {}
+    for key, entry in sorted(stored.entries.items()):
+        workload, case = key.partition("/")[0], key.split("/", 2)[-1]
+        if (workload, case) not in live:
+            certain = stored.provenance[entry.provenance].built_in_only or (workload, _subject_of(case)) in subjects
+            (orphaned if certain else unloaded)[key] = entry
+    return orphaned, unloaded
+
+
+def is_number(measurement: Measurement) -> bool:
+    """No time is zero or less. A part of memory can be."""
+    given = (measurement.value, measurement.floor, measurement.baseline, measurement.tolerance, *measurement.samples)
+    finite = all(math.isfinite(figure) for figure in given if figure is not None)
+    return finite and (measurement.unit != "us" or min((measurement.value, *measurement.samples)) > 0)
+
+
+def refuse(tests: Sequence[CheckRecord], problem: str, code: ExitCode, among: str = "the selected tests") -> None:
+    if tests:
+        # repr keeps the control characters of a user's message away from the terminal.
+        lines = (repr(f"{test.id}: {test.reason or test.verdict}")[1:-1] for test in tests[:NAMED_IN_A_REFUSAL])
+        raise Stop("\n  ".join((f"nothing was written: {len(tests)} of {among} {problem}", *lines)), code)
 
 
 def _measured(run: RunRecord) -> dict[tuple[str, str], Measurement]:
@@ -64,11 +107,8 @@ def _measured(run: RunRecord) -> dict[tuple[str, str], Measurement]:
     return {(test.device, test.measurement.key): test.measurement for test in passed if test.measurement}
 
 
-def _figures(measurement: Measurement) -> tuple[float, ...]:
-    return (measurement.value, measurement.floor, *measurement.samples)
-
-
-def _refuse(tests: Sequence[CheckRecord], problem: str, exit_code: ExitCode) -> None:
-    if tests:
-        named = "".join(f"\n  {test.id}: {test.reason or test.verdict}" for test in tests[:NAMED_IN_A_REFUSAL])
-        raise Stop(f"nothing was written: {len(tests)} of the selected tests {problem}{named}", exit_code)
+def _subject_of(case: str) -> str | None:
+    """A subject's id ends in its precision. Its name may hold one too, so "fft-fp32-v2-fp32" is not "fft-fp32"."""
+    words = case.split("-")
+    ends = [place for place, word in enumerate(words, 1) if word in PRECISIONS]
+    return "-".join(words[: ends[-1]]) if ends else None

@@ -1,14 +1,25 @@
-"""Measuring for a refresh: the suite in several fresh processes, one after the other."""
+"""What the baseline commands ask of the suite: to measure, which measuring tests it has, and what `-k` selects."""
 
+import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import pydantic
+import pytest
+from _pytest.mark.expression import Expression
+
+from gpuconform.levels import Level
 from gpuconform.outcomes import ExitCode, Stop
-from gpuconform.results.pooling import require_sound
-from gpuconform.results.record import FILE_NAME, RunRecord, read_run
+from gpuconform.results.pooling import Listed, require_sound
+from gpuconform.results.record import FILE_NAME, CheckRecord, RunRecord, read_run
+from gpuconform.runner.collection import claim_of, measures, spellable
+
+RUN = (sys.executable, "-m", "gpuconform", "run")
+LISTING = pydantic.TypeAdapter(list[Listed])
+MARKERS = ("workload", "over", "claim")
 
 
 def measure(arguments: Sequence[str], processes: int) -> list[RunRecord]:
@@ -18,10 +29,65 @@ def measure(arguments: Sequence[str], processes: int) -> list[RunRecord]:
         print(f"Process {number} of {processes}: {'numerics and ' if number == 1 else ''}measurements", flush=True)
         with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
             own = ["-q", f"--out={folder}", f"--recording={'all' if number == 1 else 'measurements'}"]
-            status = subprocess.run([sys.executable, "-m", "gpuconform", "run", *own, *arguments]).returncode
+            status = subprocess.run([*RUN, *own, *arguments]).returncode
             if not Path(folder, FILE_NAME).exists():
                 code = ExitCode(status) if 0 < status <= max(ExitCode) else ExitCode.INTERNAL_ERROR
                 raise Stop(f"nothing was written: process {number} ended with status {status} and no results", code)
             runs.append(read_run(Path(folder, FILE_NAME)))
         require_sound(runs[-1])
     return runs
+
+
+def list_measuring_tests(arguments: Sequence[str]) -> list[Listed]:
+    """Those of every level, whatever a refresh selected. `arguments` name the devices and the user's kernels."""
+    # Options from the environment could leave whole files out, whose entries would then look orphaned.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTEST_ADDOPTS"}
+    with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
+        path = Path(folder, "listing")
+        own = ["--collect-only", "-qq", f"--level={max(Level)}", f"--baselines={folder}"]
+        command = [*RUN, *own, "-p", __name__, f"--list-measuring={path}", *arguments]
+        ended = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+        if ended.returncode or not path.exists():
+            said = (ended.stderr.strip() or ended.stdout.strip()).rpartition("\n")[2]
+            problem = f"listing the tests ended with status {ended.returncode}: {said}"
+            raise Stop(f"orphaned entries were not looked for: {problem}", ExitCode.INTERNAL_ERROR)
+        return LISTING.validate_json(path.read_bytes())
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    """This module is a plugin of the process that `list_measuring_tests` starts, and of no other."""
+    parser.addoption("--list-measuring", metavar="FILE", type=Path, help="write the measuring tests here")
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    listed = []
+    for item in session.items:
+        if (claim := claim_of(item)) and measures(item):
+            subject = item.callspec.params.get("subject") if isinstance(item, pytest.Function) else None
+            case, built_in = "-".join(claim.parameters.values()), bool(getattr(subject, "built_in", True))
+            listed.append(Listed(claim.device.id, claim.workload, case, claim.parameters.get("subject"), built_in))
+    session.config.option.list_measuring.write_bytes(LISTING.dump_json(listed))
+
+
+def matching(run: RunRecord, keyword: str) -> list[CheckRecord]:
+    """The tests that `-k` would have selected, by pytest's own parser."""
+    if not keyword.strip():
+        raise Stop("-k is empty; name the tests, or leave it out to take all that differ from their baseline")
+    gpus = {device.id for device in run.devices if device.is_gpu}
+
+    def matches(expression: Expression, test: CheckRecord) -> bool:
+        path, _, name = test.id.partition("::")
+        words = [*path.split("/"), spellable(name), *MARKERS, *(["gpu"] if test.device in gpus else [])]
+
+        def holds(part: str, /, **arguments: object) -> bool:
+            if arguments:
+                raise Stop(f"-k {keyword!r}: a name takes no arguments")
+            return any(part.lower() in word.lower() for word in words)
+
+        return expression.evaluate(holds)
+
+    try:
+        expression = Expression.compile(spellable(keyword.lstrip()))
+    except SyntaxError as error:
+        raise Stop(f"-k {keyword!r}: at column {error.offset}: {error.msg}") from error
+    return [test for test in run.tests if matches(expression, test)]

@@ -1,0 +1,127 @@
+"""From a run's reviewed measurements to baseline entries."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from gpuconform.device.discovery import Hardware
+from gpuconform.outcomes import ExitCode, Stop, Verdict
+from gpuconform.results.baseline import Baseline, Entry, Provenance
+from gpuconform.results.pooling import CUT_SHORT, entry_of, is_number, refuse
+from gpuconform.results.record import CheckRecord, Measurement, RunRecord
+
+WORSE, BETTER = ("slower", "larger"), ("faster", "smaller")
+BASELINE_CHECK = "baseline"
+UNKNOWN = "unknown"
+
+Measured = tuple[CheckRecord, Measurement]
+
+
+def differs_from_baseline(test: CheckRecord) -> bool:
+    """What is taken in where no tests are named."""
+    changed = test.measurement is not None and test.measurement.comparison in (*WORSE, *BETTER)
+    return changed or test.verdict is Verdict.NO_BASELINE
+
+
+def accepted(
+    run: RunRecord, selected: Sequence[CheckRecord], reason: str, stored: Callable[[Hardware], Mapping[str, Entry]]
+) -> list[Baseline]:
+    """One baseline for each kind of hardware. Raises Stop if any of the tests must not become one."""
+    _require_reason(reason)
+    _require_sound(run, selected)
+    devices = {device.id: device for device in run.devices}
+    pooled: dict[Hardware, dict[str, list[Measured]]] = defaultdict(lambda: defaultdict(list))
+    for test in selected:
+        if test.measurement:
+            pooled[devices[test.device].hardware][test.measurement.key].append((test, test.measurement))
+
+    baselines = []
+    for hardware, by_key in pooled.items():
+        old = stored(hardware)
+        entries = {key: _entry(measured, old.get(key), run.started) for key, measured in by_key.items()}
+        cards = {devices[test.device].uuid for measured in by_key.values() for test, _ in measured}
+        source = Provenance(run.suite_version, 1, tuple(sorted(filter(None, cards))), run.stack, reason.strip())
+        baselines.append(Baseline(hardware, entries, {run.started: source}))
+    return baselines
+
+
+def without_numerics(run: RunRecord, selected: Sequence[CheckRecord]) -> list[CheckRecord]:
+    """The measurements of subjects whose answers this run did not look at."""
+    checked = {_implementation(test) for test in run.tests if test.findings and not test.measurement}
+    return [test for test in selected if test.measurement and _implementation(test) not in checked]
+
+
+def _require_reason(reason: str) -> None:
+    if not any(character.isprintable() and not character.isspace() for character in reason):
+        raise Stop("--reason is empty; say why the new figures are right, for whoever reads the baseline later")
+    try:
+        reason.encode()
+    except UnicodeEncodeError as error:
+        raise Stop(f"--reason is not valid UTF-8, at character {error.start + 1}") from error
+
+
+def _require_sound(run: RunRecord, selected: Sequence[CheckRecord]) -> None:
+    if run.exit_code in CUT_SHORT:
+        raise Stop(f"nothing was written: the run was cut short, with exit code {run.exit_code}", run.exit_code)
+    measuring = [test for test in selected if test.measurement]
+    known = {device.id for device in run.devices}
+    refuse([test for test in measuring if test.device not in known], "name no device of the run", ExitCode.BAD_INPUT)
+    unusable = [test for test in measuring if test.measurement and not is_number(test.measurement)]
+    refuse(unusable, "measured something that is not a number", ExitCode.FAILED)
+
+    # A kernel that is fast because it is wrong must not set the pace, whether or not -k names its other tests.
+    implementations, named = set(map(_implementation, measuring)), {test.id for test in selected}
+    concerned = [
+        test
+        for test in run.tests
+        if test.id in named
+        or (not test.measurement and (_implementation(test) in implementations or test.workload == UNKNOWN))
+    ]
+    related = "the selected tests and those of their subjects' numerics"
+    wrong = [test for test in concerned if test.verdict is Verdict.FAILED and not _failed_only_its_baseline(test)]
+    refuse(wrong, "failed", ExitCode.FAILED, related)
+    # The gate asks whether a card is throttled only after a slow time, so one such answer taints the card's others.
+    cards = {test.device for test in selected}
+    unfit = [test for test in run.tests if test.verdict is Verdict.UNFIT and test.device in cards]
+    refuse(unfit, "found the GPU busy or throttled", ExitCode.UNFIT, "the run's tests")
+    refuse(list(filter(_left_open, concerned)), "got no verdict", ExitCode.NOT_JUDGED, related)
+    refuse(list(filter(_too_noisy, measuring)), "have samples that are too noisy", ExitCode.NOT_JUDGED)
+    if not measuring:
+        raise Stop("nothing was written: no selected test measured time or memory", ExitCode.NOTHING_CHECKED)
+
+
+def _failed_only_its_baseline(test: CheckRecord) -> bool:
+    others = [f for f in test.findings if f.failure and not f.known_fault and f.check != BASELINE_CHECK]
+    return test.measurement is not None and test.measurement.comparison in WORSE and not others
+
+
+def _left_open(test: CheckRecord) -> bool:
+    return test.verdict.unjudged and not (test.verdict is Verdict.NO_BASELINE and test.measurement)
+
+
+def _too_noisy(test: CheckRecord) -> bool:
+    """With no baseline to hold them against, the gate has not looked at the samples."""
+    m = test.measurement
+    if m is None or m.comparison or not m.samples:
+        return m is not None and m.comparison == "inconclusive"
+    return statistics.median(abs(sample - m.value) for sample in m.samples) > m.floor
+
+
+def _entry(measured: Sequence[Measured], old: Entry | None, provenance: str) -> Entry:
+    tests, measurements = [test for test, _ in measured], [m for _, m in measured]
+    first, middle = measurements[0], statistics.median(m.value for m in measurements)
+    if any(abs(m.value - middle) > m.floor for m in measurements):
+        apart = [replace(test, reason=f"{m.value:,.2f} {m.unit}") for test, m in measured]
+        refuse(apart, "disagree between cards; name the sound card in -k, as in 'cuda0 and ...'", ExitCode.NOT_JUDGED)
+    if old and (old.case_hash, old.unit) == (first.case_hash, first.unit):
+        # One process shows nothing of the spread between processes, so what the last refresh found stays.
+        return entry_of(measurements, provenance, old.spread * (middle / old.value if old.unit == "us" else 1))
+    if old and first.baseline is not None:
+        outdated = [replace(test, reason="run it again, and accept that run") for test in tests]
+        refuse(outdated, "are of a case that has changed since the run", ExitCode.NOT_JUDGED)
+    return entry_of(measurements, provenance)
+
+
+def _implementation(test: CheckRecord) -> tuple[str, str, str | None]:
+    return test.device, test.workload, test.parameters.get("subject")

@@ -1,0 +1,207 @@
+"""What got worse or better from one run to another. See docs/compare.md."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal
+
+from gpuconform.outcomes import ExitCode, Verdict
+from gpuconform.results.comparison_pairs import Pair, pair_tests
+from gpuconform.results.gate import figure
+from gpuconform.results.pooling import CUT_SHORT, is_number
+from gpuconform.results.record import CheckRecord, Measurement, RunRecord
+
+ERROR_FACTOR = 2
+"""An error has changed once it has doubled or halved, which is one bit of accuracy."""
+
+LEAST_SHARE = 0.05
+"""Errors within this share of the bound from each other are equal: near zero, a ratio says nothing."""
+
+RANKS = {Verdict.CONFORMS: 0, Verdict.KNOWN_FAULT: 1, Verdict.FAILED: 2}
+
+Topic = Literal["verdict", "error", "memory", "time", "bits"]
+
+
+class Direction(Enum):
+    WORSE = auto()
+    BETTER = auto()
+    NOT_JUDGED = auto()
+    STILL_FAILING = auto()
+    CHANGED = auto()
+    """Shown, with no bearing on the exit code."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """`size` orders the changes of one topic, the largest first."""
+
+    topic: Topic
+    direction: Direction
+    test: str
+    old: str
+    new: str
+    detail: str = ""
+    size: float = 0.0
+
+
+@dataclass(frozen=True)
+class RunComparison:
+    """Both runs have an answer for `compared` tests, and only NEW for `added`. Both have a digest of `outputs`."""
+
+    old: RunRecord
+    new: RunRecord
+    changes: tuple[Change, ...]
+    compared: int
+    added: int
+    outputs: int
+
+    def having(self, direction: Direction) -> list[Change]:
+        return [change for change in self.changes if change.direction is direction]
+
+    @property
+    def exit_code(self) -> ExitCode:
+        if self.having(Direction.WORSE):
+            return ExitCode.FAILED
+        if self.new.exit_code in CUT_SHORT:
+            return self.new.exit_code
+        if self.new.exit_code == ExitCode.UNFIT or any(test.verdict is Verdict.UNFIT for test in self.new.tests):
+            return ExitCode.UNFIT
+        if not self.compared:
+            return ExitCode.NOTHING_CHECKED
+        return ExitCode.NOT_JUDGED if self.having(Direction.NOT_JUDGED) else ExitCode.CONFORMS
+
+
+def compare_runs(old: RunRecord, new: RunRecord) -> RunComparison:
+    changes = list(_unexplained_end(new))
+    compared = added = outputs = 0
+    for pair in pair_tests(old, new):
+        before, after = pair.old, pair.new
+        changes += _verdict(pair)
+        if after is not None:
+            added += after.verdict in RANKS and not (before and (before.verdict in RANKS or _comparable(before, after)))
+            changes += _measurement(pair.name, before, after)
+            changes += _errors(pair.name, before, after, same_inputs=(old.seed, old.level) == (new.seed, new.level))
+        if before is None or after is None:
+            continue
+        compared += {before.verdict, after.verdict} <= RANKS.keys() or _comparable(before, after)
+        if old.seed == new.seed:
+            was, now = _digests(before), _digests(after)
+            outputs += len(both := [check for check in now if check in was])
+            changes += [Change("bits", Direction.CHANGED, pair.name, was[c], now[c]) for c in both if was[c] != now[c]]
+    return RunComparison(old, new, tuple(sorted(changes, key=lambda change: -change.size)), compared, added, outputs)
+
+
+def _unexplained_end(run: RunRecord) -> Iterator[Change]:
+    """A run can end badly outside all of its tests, as when a worker never starts."""
+    verdicts = {test.verdict for test in run.tests}
+    ended = ("the run", "-", f"exit code {run.exit_code}", "none of its tests says why; see its log")
+    if run.exit_code == ExitCode.FAILED and Verdict.FAILED not in verdicts:
+        yield Change("verdict", Direction.WORSE, *ended)
+    elif run.exit_code in (ExitCode.NOTHING_CHECKED, ExitCode.NOT_JUDGED) and not any(v.unjudged for v in verdicts):
+        yield Change("verdict", Direction.NOT_JUDGED, *ended)
+
+
+def _verdict(pair: Pair) -> Iterator[Change]:
+    if direction := _verdict_direction(pair.old, pair.new):
+        old, new = (str(test.verdict) if test else "absent" for test in (pair.old, pair.new))
+        yield Change("verdict", direction, pair.name, old, new, (pair.new.reason if pair.new else None) or "")
+
+
+def _verdict_direction(old: CheckRecord | None, new: CheckRecord | None) -> Direction | None:
+    if new is None or new.verdict is Verdict.NOT_APPLICABLE:
+        return Direction.NOT_JUDGED if old and old.verdict is not Verdict.NOT_APPLICABLE else None
+    if new.verdict.unjudged:
+        # Where neither run has a baseline, OLD's figure takes its place.
+        stands_in = old and old.verdict is new.verdict is Verdict.NO_BASELINE and _usable(old) and _usable(new)
+        return None if stands_in else Direction.NOT_JUDGED
+    if old is None or old.verdict not in RANKS:
+        return Direction.WORSE if new.verdict is Verdict.FAILED else None
+    if old.verdict is not new.verdict:
+        return Direction.WORSE if RANKS[new.verdict] > RANKS[old.verdict] else Direction.BETTER
+    # One failure must not hide another that came later.
+    if _faults(new) - _faults(old):
+        return Direction.WORSE
+    return Direction.STILL_FAILING if new.verdict is Verdict.FAILED else None
+
+
+def _faults(test: CheckRecord) -> set[str]:
+    if test.verdict is not Verdict.FAILED:
+        return {finding.known_fault for finding in test.findings if finding.known_fault}
+    return {finding.check for finding in test.findings if finding.failure and not finding.known_fault} or {"raised"}
+
+
+def _errors(name: str, old: CheckRecord | None, new: CheckRecord, same_inputs: bool) -> Iterator[Change]:
+    before = _shares(old) if old else {}
+    for check, now in _shares(new).items():
+        was = before.get(check)
+        shown = (name, "-" if was is None else f"{was:.3g}", f"{now:.3g}")
+        if math.isnan(now):
+            yield Change("error", Direction.WORSE, *shown, f"{check}: not a number", math.inf)
+        elif was is not None and max(was, now) > max(ERROR_FACTOR * min(was, now), min(was, now) + LEAST_SHARE):
+            direction = Direction.WORSE if now > was else Direction.BETTER
+            yield Change("error", direction if same_inputs else Direction.CHANGED, *shown, check, abs(now - was))
+
+
+def _shares(test: CheckRecord) -> dict[str, float]:
+    """The worst of each check. The size of a known fault's error may be anything."""
+    shares: dict[str, list[float]] = {}
+    for finding in test.findings:
+        if finding.share is not None and not finding.known_fault:
+            shares.setdefault(finding.check, []).append(finding.share)
+    return {check: math.nan if any(map(math.isnan, used)) else max(used) for check, used in shares.items()}
+
+
+def _digests(test: CheckRecord) -> dict[str, str]:
+    return {finding.check: finding.digest for finding in test.findings if finding.digest}
+
+
+def _measurement(name: str, old: CheckRecord | None, new: CheckRecord) -> Iterator[Change]:
+    was, now = old.measurement if old else None, new.measurement
+    if (either := now or was) is None:
+        return
+
+    def change(direction: Direction, detail: str, size: float = 0.0) -> Change:
+        before, after = (figure(m.value, m.unit) if m else "-" for m in (was, now))
+        return Change("time" if either.unit == "us" else "memory", direction, name, before, after, detail, size)
+
+    if now is None:
+        if new.verdict is Verdict.CONFORMS:
+            yield change(Direction.NOT_JUDGED, "NEW has no measurement")
+    elif not is_number(now):
+        yield change(Direction.WORSE, "not a usable number", math.inf)
+    elif old is None or was is None:
+        return
+    elif (was.case_hash, was.unit) != (now.case_hash, now.unit):
+        yield change(Direction.NOT_JUDGED, "the case has changed, so the figures are of different work")
+    elif not is_number(was):
+        yield change(Direction.NOT_JUDGED, "OLD's figure is not a usable number")
+    elif _comparable(old, new) and abs(now.value - was.value) > (tolerance := _tolerance(was, now)):
+        grown, limit = now.value - was.value, was.value + tolerance
+        if now.unit == "us":
+            size, detail = abs(grown) / was.value, f"{grown / was.value:+.1%}, tolerance {tolerance / was.value:.1%}"
+        else:
+            size, detail = abs(grown), f"{'+' * (grown > 0)}{figure(grown, 'bytes')}, tolerance "
+            detail += figure(tolerance, "bytes")
+        if grown > 0 and min(now.samples, default=now.value) <= limit:
+            yield change(Direction.NOT_JUDGED, f"{detail}; too noisy: samples lie on both sides of the limit")
+        else:
+            yield change(Direction.WORSE if grown > 0 else Direction.BETTER, detail, size)
+
+
+def _tolerance(old: Measurement, new: Measurement) -> float:
+    """What the gate would allow if OLD's figure were the baseline. A time's tolerance grows with the time."""
+    for gated in (old, new):
+        if gated.tolerance is not None and gated.baseline is not None:
+            scale = old.value / gated.baseline if old.unit == "us" and gated.baseline > 0 else 1
+            return max(old.floor, gated.tolerance * scale)
+    return old.floor
+
+
+def _usable(test: CheckRecord) -> bool:
+    disturbed = test.verdict.unjudged and test.verdict is not Verdict.NO_BASELINE
+    return test.measurement is not None and is_number(test.measurement) and not disturbed
+
+
+def _comparable(old: CheckRecord, new: CheckRecord) -> bool:
+    return _usable(old) and _usable(new)
