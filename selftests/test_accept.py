@@ -13,7 +13,7 @@ from gpuconform.device.discovery import Device, Hardware
 from gpuconform.measure.readings import Timing
 from gpuconform.numerics.finding import Finding
 from gpuconform.outcomes import ExitCode, Verdict
-from gpuconform.results.baseline import Baseline, Entry, Provenance, file_name, merge_into, read_baseline
+from gpuconform.results.baseline import Baseline, Entry, Provenance, expected_of, file_name, merge_into, read_baseline
 from gpuconform.results.files import write_file
 from gpuconform.results.gate import Gate
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord, exit_code_of
@@ -78,7 +78,7 @@ def test_a_slower_time_is_taken_in_with_its_reason_and_the_known_spread(accept, 
 
 def test_what_the_real_gate_failed_passes_it_once_accepted(accept, path):
     def judged(us, recording=False):
-        gate = Gate("conv", "fft-batch=8", CARD, read_baseline(path).entries, "", recording)
+        gate = Gate("conv", "fft-batch=8", CARD, expected_of([path.parent], CARD), "", recording)
         finding = gate.latency("case", lambda: Timing((us,) * 7))
         verdict = "failed" if finding.failure else "conforms"
         return record("test_latency", verdict, findings=(finding,), measurement=gate.measurement)

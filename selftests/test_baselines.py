@@ -109,7 +109,7 @@ def test_a_file_saved_on_windows_reads_the_same(path, encoding):
     [
         (
             lambda text: text[: text.index('"unit"')],
-            "truncated at line 8, column 4, after field entries > a > tolerance",
+            "truncated at line 12, column 4, after field entries > a > tolerance",
         ),
         (lambda text: "", "truncated at line 1"),
         (lambda text: "[" * 100_000, "corrupt"),

@@ -8,8 +8,9 @@ from gpuconform.levels import Level
 from gpuconform.measure.readings import Timing
 from gpuconform.qgemm import projections
 from gpuconform.qgemm import subjects as qgemm
-from gpuconform.results.baseline import stored_entries
+from gpuconform.results.baseline import expected_of, stored_entries
 from gpuconform.results.gate import MIB, Gate
+from gpuconform.results.latency import smallest_change_us
 from gpuconform.spiking.cases import timed_networks
 from gpuconform.vram import case as vram
 
@@ -40,6 +41,10 @@ def test_the_h100_has_a_current_entry_for_every_measuring_test_and_no_other(root
 
 
 def test_every_entry_would_catch_20_percent_or_64_mib(root, h100):
-    entries = stored_entries([root / "baselines"], h100.hardware)
-    assert entries
-    assert [key for key, e in entries.items() if e.tolerance >= (e.value / 6 if e.unit == "us" else 64 * MIB)] == []
+    expected = expected_of([root / "baselines"], h100)
+    assert expected
+    for key, one in expected.items():
+        if one.entry.unit == "us":
+            assert smallest_change_us(one, tests=len(expected)) < one.entry.value / 6, key
+        else:
+            assert one.entry.tolerance < 64 * MIB, key

@@ -1,5 +1,6 @@
 """`gpuconform baseline`."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -8,6 +9,8 @@ from gpuconform.cli import options
 from gpuconform.levels import Level
 from gpuconform.outcomes import ExitCode, Stop
 from gpuconform.runner.suite import baseline_folders, command
+
+PROCESSES, PINNED_PROCESSES = 3, 8
 
 
 @click.group()
@@ -23,7 +26,11 @@ def baseline() -> None:
 @click.option("--level", type=click.Choice([str(level) for level in Level]), default=str(Level.STANDARD))
 @options.baselines
 @click.option("--kernels", metavar="FILE_OR_MODULE", multiple=True, help="Measure the subjects it registers too.")
-@click.option("--processes", type=click.IntRange(2, 100), default=3, show_default=True, help="How many measure.")
+@click.option(
+    "--processes", type=click.IntRange(2, 100), help=f"How many measure: {PROCESSES}, or {PINNED_PROCESSES} with --pin."
+)
+@click.option("--pin", is_flag=True, help="Record times for each card alone, with a tighter tolerance.")
+@click.option("--pool", "add_cards", is_flag=True, help="Pool these cards with those that were measured before.")
 @click.option("--prune", is_flag=True, help="Remove the entries that no test of any level measures any more.")
 @click.option("--prune-unloaded", is_flag=True, help="As --prune, and also those of users' kernels not loaded now.")
 def refresh(
@@ -34,23 +41,32 @@ def refresh(
     level: str,
     baselines: Path | None,
     kernels: tuple[str, ...],
-    processes: int,
+    processes: int | None,
+    pin: bool,
+    add_cards: bool,
     prune: bool,
     prune_unloaded: bool,
 ) -> None:
     """Measure in fresh processes, and merge the figures into this hardware's file."""
+    from gpuconform.device.discovery import find_pins
     from gpuconform.report.tables import print_changes, print_entries
     from gpuconform.results.baseline import merge_into, stored_baseline, stored_entries
+    from gpuconform.results.entries import with_earlier_cards
     from gpuconform.results.files import make_folder
     from gpuconform.results.pooling import pool, unmeasured
     from gpuconform.runner.refresh import list_measuring_tests, measure
 
+    if pin and add_cards:
+        raise Stop("--pin contradicts --pool; drop one of them")
+    if (pin or add_cards) and not find_pins(device, gpus)[0].uuid:
+        raise Stop(f"--{'pin' if pin else 'pool'} needs a GPU: cards are told apart by their UUIDs")
     # An unusable folder should show before the measuring. So does an unreadable file, when the first process starts.
     folders = baseline_folders(baselines, must_exist=False)
     if not dry_run:
         make_folder(folders[-1])
     suite = _spelled(("--device", device), ("--gpus", gpus), *(("--kernels", source) for source in kernels))
-    runs = measure(suite + _spelled(("--level", level), ("--baselines", baselines), ("-k", keyword)), processes)
+    selection = _spelled(("--level", level), ("--baselines", baselines), ("-k", keyword))
+    runs = measure(suite + selection, processes or (PINNED_PROCESSES if pin else PROCESSES))
     # Minutes of measuring are kept even if the tests cannot be listed.
     try:
         listed, unlisted = list_measuring_tests(suite), None
@@ -58,11 +74,13 @@ def refresh(
         listed, unlisted = [], stop
 
     prune = prune or prune_unloaded
-    for new in pool(runs, built_in_only=bool(listed) and not kernels and all(test.built_in for test in listed)):
-        print_changes(stored_entries(folders, new.hardware), new)
+    revise = partial(with_earlier_cards, folders) if add_cards else None
+    for new in pool(runs, bool(listed) and not kernels and all(test.built_in for test in listed), pin):
+        print_changes(stored_entries(folders, new.hardware, new.card), revise(new) if revise else new)
         devices = {found.id for found in runs[0].devices if found.hardware == new.hardware}
         tests = [test for test in listed if test.device in devices]
-        orphaned, unloaded = unmeasured(stored_baseline(folders[-1], new.hardware), tests) if tests else ({}, {})
+        stored = stored_baseline(folders[-1], new.hardware, new.card)
+        orphaned, unloaded = unmeasured(stored, tests) if tests else ({}, {})
         print_entries(f"Orphaned, since no test measures them{'' if prune else '; --prune removes them'}:", orphaned)
         advice = "" if prune_unloaded else "; they stay unless you pass --prune-unloaded"
         print_entries(f"Of subjects that are not loaded, such as those of --kernels{advice}:", unloaded)
@@ -70,8 +88,11 @@ def refresh(
         if dry_run:
             click.echo(f"Dry run: {len(new.entries)} entries measured, nothing written.")
         else:
-            path = merge_into(folders[-1], new, removed)
+            path = merge_into(folders[-1], new, removed, revise)
             click.echo(f"{len(new.entries)} entries merged into {path}" + (f"; {len(removed)} pruned" if prune else ""))
+    for found in runs[0].devices:
+        if not pin and found.uuid and (pinned := stored_entries(folders, found.hardware, found.uuid)):
+            click.echo(f"Note: {len(pinned)} times stay pinned to {found.uuid}; refresh those with --pin.")
     if unlisted and prune:
         raise unlisted
     if unlisted:
@@ -99,8 +120,8 @@ def accept(run: Path, keyword: str | None, reason: str, dry_run: bool, baselines
     if not selected:
         wanted = "differs from its baseline" if keyword is None else f"matches -k {keyword!r}"
         raise Stop(f"nothing was written: no test of {run} {wanted}", ExitCode.NOTHING_CHECKED)
-    for new in accepted(record, selected, reason, lambda hardware: stored_entries(folders, hardware)):
-        print_changes(stored_entries(folders, new.hardware), new)
+    for new in accepted(record, selected, reason, lambda target: stored_entries(folders, *target)):
+        print_changes(stored_entries(folders, new.hardware, new.card), new)
         if dry_run:
             click.echo(f"Dry run: {len(new.entries)} entries would be accepted, nothing written.")
         else:

@@ -13,7 +13,7 @@ from gpuconform.cli.baseline import baseline
 from gpuconform.cli.compare import compare
 from gpuconform.cli.profile import profile
 from gpuconform.cli.selftest import selftest
-from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.outcomes import ExitCode, Stop, Unfit
 from gpuconform.runner.suite import run_suite
 
 
@@ -28,6 +28,9 @@ def _our_exit_codes() -> Iterator[None]:
     except Stop as stop:
         click.echo(f"gpuconform: {stop}", err=True)
         sys.exit(stop.exit_code)
+    except Unfit as reason:
+        click.echo(f"gpuconform: {reason}", err=True)
+        sys.exit(ExitCode.UNFIT)
     except KeyboardInterrupt:
         click.echo("gpuconform: interrupted", err=True)
         sys.exit(ExitCode.INTERRUPTED)

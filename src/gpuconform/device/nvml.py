@@ -37,6 +37,7 @@ def slowdown(uuid: str) -> str | None:
     return ", ".join(sorted({name for bit, name in SLOWDOWNS.items() if mask & bit})) or None
 
 
+@functools.cache
 def _board(uuid: str) -> Any:
     handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
     return pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if uuid.startswith("MIG-") else handle

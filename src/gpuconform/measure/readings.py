@@ -15,10 +15,12 @@ Reading = dict[str, int]
 
 @dataclass(frozen=True)
 class Timing:
-    """Times of one call. `slowdown` names what held the GPU's clocks down meanwhile, if anything did."""
+    """Times of one call, without the `dropped` ones that were taken while the GPU was throttled."""
 
     samples_us: tuple[float, ...]
-    slowdown: str | None = None
+    dropped: int = 0
+    kernels: tuple[str, ...] = ()
+    first_call_us: float | None = None
 
     @property
     def median_us(self) -> float:

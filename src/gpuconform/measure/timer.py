@@ -4,12 +4,15 @@ import functools
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
+from gpuconform.device.graphs import kernel_names
 from gpuconform.measure.readings import Timing
+from gpuconform.outcomes import Unfit
 
 Call = Callable[[], object]
 
@@ -20,6 +23,7 @@ GPU_SAMPLE_US = 500
 CPU_SAMPLE_US = 10_000
 MOST_ROUNDS = 128
 CACHES_TO_CYCLE = 6
+MOST_DROPPED = 14
 
 
 def time_calls(calls: Sequence[Call], device: Device) -> Timing:
@@ -41,21 +45,50 @@ def cold_copies(operand_bytes: int, device: Device) -> int:
     return max(2, math.ceil(CACHES_TO_CYCLE * cache_bytes / operand_bytes))
 
 
+def unthrottled(sample_us: Callable[[], float], slowdown: Callable[[], str | None], count: int) -> Timing:
+    """Samples with no slowdown just before or after them, each followed by a rest that is as long as it was."""
+    kept: list[float] = []
+    dropped, before = 0, slowdown()
+    while len(kept) < count:
+        elapsed_us = sample_us()
+        # Sustained load lowers the clock, so every sample is taken at the same duty cycle of two thirds.
+        rested, after = time.perf_counter() + elapsed_us / 1e6, slowdown()
+        time.sleep(max(0, rested - time.perf_counter()))
+        if not (before or after):
+            kept.append(elapsed_us)
+        elif (dropped := dropped + 1) > MOST_DROPPED:
+            raise Unfit(f"the GPU was throttled while it was timed: {after or before}")
+        before = after
+    return Timing(tuple(kept), dropped)
+
+
 def _time_on_gpu(calls: Sequence[Call], device: Device) -> Timing:
     stream = _capture_stream(device)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         # Compilation, plans and workspaces happen here, outside the capture.
-        _run(calls, 1)
+        first_call_us = _warm_up(calls, torch.cuda.synchronize)
         graph = _capture(calls, 1)
-        round_us = _replay_us(graph)
+        kernels, round_us = kernel_names(graph), _replay_us(graph)
+        time.sleep(round_us / 1e6)
         rounds = min(MOST_ROUNDS, math.ceil(GPU_SAMPLE_US / max(round_us, 1.0)))
         count = SAMPLES if round_us < LONG_CALL_US else SAMPLES_OF_LONG_CALLS
         if rounds > 1:
             graph = _capture(calls, rounds)
-            _replay_us(graph)
-        samples = tuple(_replay_us(graph) / (rounds * len(calls)) for _ in range(count))
-    return Timing(samples, nvml.slowdown(device.uuid) if device.uuid else None)
+            time.sleep(_replay_us(graph) / 1e6)
+        replays = unthrottled(lambda: _replay_us(graph), lambda: nvml.slowdown(device.uuid or ""), count)
+    samples_us = tuple(replay_us / (rounds * len(calls)) for replay_us in replays.samples_us)
+    return replace(replays, samples_us=samples_us, kernels=kernels, first_call_us=first_call_us)
+
+
+def _warm_up(calls: Sequence[Call], wait: Call) -> float:
+    """Makes each call once, and returns the host's time for the first."""
+    start = time.perf_counter()
+    calls[0]()
+    wait()
+    first_call_us = (time.perf_counter() - start) * 1e6
+    _run(calls[1:], 1)
+    return first_call_us
 
 
 @functools.cache
@@ -65,9 +98,10 @@ def _capture_stream(device: Device) -> torch.cuda.Stream:
 
 
 def _capture(calls: Sequence[Call], rounds: int) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         _run(calls, rounds)
+    graph.instantiate()
     return graph
 
 
@@ -79,10 +113,7 @@ def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
     graph.replay()
     end.record()
     end.synchronize()
-    elapsed_us = start.elapsed_time(end) * 1e3
-    # Sustained load lowers the clock, so every sample is taken at the same duty cycle of two thirds.
-    time.sleep(elapsed_us / 1e6)
-    return float(elapsed_us)
+    return float(start.elapsed_time(end)) * 1e3
 
 
 def _time_on_host(calls: Sequence[Call]) -> Timing:
@@ -96,8 +127,8 @@ def _time_on_host(calls: Sequence[Call]) -> Timing:
             rounds_us.append((time.perf_counter() - start) * 1e6)
         return min(rounds_us) / len(calls)
 
-    _run(calls, 1)
-    return Timing(tuple(sample_us() for _ in range(SAMPLES)))
+    first_call_us = _warm_up(calls, wait=lambda: None)
+    return Timing(tuple(sample_us() for _ in range(SAMPLES)), first_call_us=first_call_us)
 
 
 def _run(calls: Sequence[Call], rounds: int) -> None:

@@ -117,6 +117,7 @@ def _groups(comparison: RunComparison) -> Iterator[tuple[str, str | None, list[C
         yield f"{title} that got worse", last_heading, of(topic, Direction.WORSE)
         yield f"{title} that got better", last_heading, of(topic, Direction.BETTER)
         yield f"{title} that differ on other inputs", last_heading, of(topic, Direction.CHANGED)
+    yield "Times that held with other kernels", "change", of("kernels", Direction.CHANGED)
     yield "Not judged", "reason", comparison.having(Direction.NOT_JUDGED)
     yield "Failed in both runs", "reason", comparison.having(Direction.STILL_FAILING)
     yield "Outputs whose bits changed", None, of("bits", Direction.CHANGED)

@@ -35,7 +35,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: in
 
 
 def print_baseline(baseline: Baseline) -> None:
-    print(printable(str(baseline.hardware)))
+    print(_title(baseline))
     for started, source in sorted(baseline.provenance.items()):
         stack = ", ".join(f"{name} {version}" for name, version in source.stack.items())
         made = f"{source.processes} processes" if source.reason is None else "accepted from a run"
@@ -58,7 +58,7 @@ def print_changes(old: Mapping[str, Entry], new: Baseline) -> None:
         shown = figure(before.value, before.unit) if before else "none"
         return key, shown, figure(entry.value, entry.unit), change, figure(entry.spread, entry.unit), _tolerance(entry)
 
-    print(printable(str(new.hardware)))
+    print(_title(new))
     print_table(
         ("entry", "old", "new", "change", "spread", "tolerance"), (row(*e) for e in sorted(new.entries.items()))
     )
@@ -69,6 +69,10 @@ def print_entries(title: str, entries: Mapping[str, Entry]) -> None:
         print(title)
         rows = ((key, figure(entry.value, entry.unit), entry.provenance) for key, entry in entries.items())
         print_table(("entry", "value", "recorded"), rows)
+
+
+def _title(baseline: Baseline) -> str:
+    return printable(str(baseline.hardware) + (f", pinned to {baseline.card}" if baseline.card else ""))
 
 
 def _tolerance(entry: Entry) -> str:

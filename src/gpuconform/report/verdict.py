@@ -86,8 +86,20 @@ def _baseline_rows(run: RunRecord) -> Iterator[tuple[str, str]]:
     if changes:
         text += f"; times from {min(changes)[0]:+.1%} to {max(changes)[0]:+.1%} ({max(changes)[1]})"
     yield "Baselines", text
-    if counts["faster"] or counts["smaller"]:
-        yield "", f"to keep the gain: {run.refresh_command}"
+    limits = sorted(
+        (m.tolerance / m.baseline, m.key) for m in compared if m.unit == "us" and m.baseline and m.tolerance
+    )
+    if limits:
+        typical, (largest, key) = limits[len(limits) // 2][0], limits[-1]
+        yield "", f"smallest slowdown that would show: {typical:.1%} for a typical time, {largest:.1%} for {key}"
+    if pinned := sum(m.pinned for m in compared):
+        yield "", f"{pinned} pinned to their card"
+    if others := [m.key for m in compared if m.baseline_kernels]:
+        yield "", f"{len(others)} ran other kernels than their baseline, such as {others[0]}"
+    if dropped := sum(m.dropped for m in compared):
+        yield "", f"{dropped} samples were dropped, since the GPU was throttled"
+    for pin in sorted({m.pinned for m in compared if m.comparison in ("faster", "smaller")}):
+        yield "", f"to keep the gain: {run.refresh_command}{' --pin' * pin}"
 
 
 def _reasons(label: str, tests: Sequence[CheckRecord]) -> Iterator[tuple[str, str]]:

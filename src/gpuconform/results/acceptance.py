@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from gpuconform.device.discovery import Hardware
 from gpuconform.outcomes import ExitCode, Stop, Verdict
 from gpuconform.results.baseline import Baseline, Entry, Provenance
-from gpuconform.results.pooling import CUT_SHORT, entry_of, is_number, refuse
+from gpuconform.results.entries import entry_of
+from gpuconform.results.pooling import CUT_SHORT, Target, is_number, refuse
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord
 
 WORSE, BETTER = ("slower", "larger"), ("faster", "smaller")
@@ -25,24 +25,26 @@ def differs_from_baseline(test: CheckRecord) -> bool:
 
 
 def accepted(
-    run: RunRecord, selected: Sequence[CheckRecord], reason: str, stored: Callable[[Hardware], Mapping[str, Entry]]
+    run: RunRecord, selected: Sequence[CheckRecord], reason: str, stored: Callable[[Target], Mapping[str, Entry]]
 ) -> list[Baseline]:
-    """One baseline for each kind of hardware. Raises Stop if any of the tests must not become one."""
+    """A time that was pinned stays pinned. Raises Stop if any of the tests must not become a baseline."""
     _require_reason(reason)
     _require_sound(run, selected)
     devices = {device.id: device for device in run.devices}
-    pooled: dict[Hardware, dict[str, list[Measured]]] = defaultdict(lambda: defaultdict(list))
+    pooled: dict[Target, dict[str, list[Measured]]] = defaultdict(lambda: defaultdict(list))
     for test in selected:
         if test.measurement:
-            pooled[devices[test.device].hardware][test.measurement.key].append((test, test.measurement))
+            device = devices[test.device]
+            target = device.hardware, device.uuid if test.measurement.pinned else None
+            pooled[target][test.measurement.key].append((test, test.measurement))
 
     baselines = []
-    for hardware, by_key in pooled.items():
-        old = stored(hardware)
-        entries = {key: _entry(measured, old.get(key), run.started) for key, measured in by_key.items()}
+    for (hardware, card), by_key in pooled.items():
+        old, uuids = stored((hardware, card)), {name: device.uuid or name for name, device in devices.items()}
+        entries = {key: _entry(measured, uuids, old.get(key), run.started) for key, measured in by_key.items()}
         cards = {devices[test.device].uuid for measured in by_key.values() for test, _ in measured}
         source = Provenance(run.suite_version, 1, tuple(sorted(filter(None, cards))), run.stack, reason.strip())
-        baselines.append(Baseline(hardware, entries, {run.started: source}))
+        baselines.append(Baseline(hardware, entries, {run.started: source}, card))
     return baselines
 
 
@@ -81,7 +83,7 @@ def _require_sound(run: RunRecord, selected: Sequence[CheckRecord]) -> None:
     related = "the selected tests and those of their subjects' numerics"
     wrong = [test for test in concerned if test.verdict is Verdict.FAILED and not _failed_only_its_baseline(test)]
     refuse(wrong, "failed", ExitCode.FAILED, related)
-    # The gate asks whether a card is throttled only after a slow time, so one such answer taints the card's others.
+    # NVML does not know of every disturbance, so one that it does know of taints the card's other figures.
     cards = {test.device for test in selected}
     unfit = [test for test in run.tests if test.verdict is Verdict.UNFIT and test.device in cards]
     refuse(unfit, "found the GPU busy or throttled", ExitCode.UNFIT, "the run's tests")
@@ -108,19 +110,23 @@ def _too_noisy(test: CheckRecord) -> bool:
     return statistics.median(abs(sample - m.value) for sample in m.samples) > m.floor
 
 
-def _entry(measured: Sequence[Measured], old: Entry | None, provenance: str) -> Entry:
+def _entry(measured: Sequence[Measured], uuids: Mapping[str, str], old: Entry | None, provenance: str) -> Entry:
     tests, measurements = [test for test, _ in measured], [m for _, m in measured]
     first, middle = measurements[0], statistics.median(m.value for m in measurements)
     if any(abs(m.value - middle) > m.floor for m in measurements):
         apart = [replace(test, reason=f"{m.value:,.2f} {m.unit}") for test, m in measured]
         refuse(apart, "disagree between cards; name the sound card in -k, as in 'cuda0 and ...'", ExitCode.NOT_JUDGED)
+    by_card = {uuids[test.device]: [m] for test, m in measured}
     if old and (old.case_hash, old.unit) == (first.case_hash, first.unit):
         # One process shows nothing of the spread between processes, so what the last refresh found stays.
-        return entry_of(measurements, provenance, old.spread * (middle / old.value if old.unit == "us" else 1))
+        return entry_of(by_card, provenance, first.pinned, old.spread * (middle / old.value if old.unit == "us" else 1))
     if old and first.baseline is not None:
         outdated = [replace(test, reason="run it again, and accept that run") for test in tests]
         refuse(outdated, "are of a case that has changed since the run", ExitCode.NOT_JUDGED)
-    return entry_of(measurements, provenance)
+    if first.pinned:
+        unknown = [replace(test, reason="record it with `baseline refresh --pin`") for test in tests]
+        refuse(unknown, "have no pinned entry whose spread could be kept", ExitCode.NOT_JUDGED)
+    return entry_of(by_card, provenance)
 
 
 def _implementation(test: CheckRecord) -> tuple[str, str, str | None]:

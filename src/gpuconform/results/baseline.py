@@ -1,15 +1,15 @@
-"""Baseline files: one for each kind of hardware, with one entry for each measuring test."""
+"""Baseline files: one for each kind of hardware, and for each pinned card, with one entry for each measuring test."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
 import filelock
 import pydantic
 
-from gpuconform.device.discovery import Hardware
+from gpuconform.device.discovery import Device, Hardware
 from gpuconform.outcomes import Stop
 from gpuconform.results.files import make_folder, read_file, write_file
 from gpuconform.results.record import Unit
@@ -22,7 +22,10 @@ Size = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 
 @dataclass(frozen=True)
 class Entry:
-    """All figures are in `unit`. `spread` is that between processes; `provenance` is a key of the file's table."""
+    """All figures are in `unit`. `spread` is that between processes; `provenance` is a key of the file's table.
+
+    `cards` holds each card's own value by its UUID, where several are pooled.
+    """
 
     value: Finite
     spread: Size
@@ -30,6 +33,9 @@ class Entry:
     unit: Unit
     case_hash: str
     provenance: str
+    cards: dict[str, Finite] = field(default_factory=dict)
+    kernels: tuple[str, ...] = ()
+    first_call_us: Size | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Provenance:
     """
 
     suite_version: str
-    processes: int
+    processes: Annotated[int, pydantic.Field(ge=1)]
     cards: tuple[str, ...]
     stack: dict[str, str]
     reason: str | None = None
@@ -50,14 +56,26 @@ class Provenance:
 @pydantic.with_config(pydantic.ConfigDict(strict=True, extra="forbid"))
 @dataclass(frozen=True)
 class Baseline:
+    """`card` is the UUID that it is pinned to."""
+
     hardware: Hardware
     entries: dict[str, Entry]
     provenance: dict[str, Provenance]
+    card: str | None = None
     format_version: int = FORMAT_VERSION
 
 
-def file_name(hardware: Hardware) -> str:
-    return "-".join(re.findall(r"[a-z0-9]+", str(hardware).lower())) + ".json"
+@dataclass(frozen=True)
+class Expected:
+    """What a test is held against: an entry, from how many processes it came, and whether it is one card's alone."""
+
+    entry: Entry
+    processes: int
+    pinned: bool = False
+
+
+def file_name(hardware: Hardware, card: str | None = None) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", f"{hardware} {card or ''}".lower())) + ".json"
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -70,39 +88,57 @@ def read_baseline(path: Path) -> Baseline:
     return baseline
 
 
-def stored_entries(folders: Sequence[Path], hardware: Hardware) -> dict[str, Entry]:
-    """The entries for this hardware; those of a later folder take precedence."""
-    return {key: entry for folder in folders for key, entry in stored_baseline(folder, hardware).entries.items()}
+def stored_entries(folders: Sequence[Path], hardware: Hardware, card: str | None = None) -> dict[str, Entry]:
+    """The entries for this hardware, or those pinned to one card of it. Those of a later folder take precedence."""
+    return {key: entry for folder in folders for key, entry in stored_baseline(folder, hardware, card).entries.items()}
 
 
-def merge_into(folder: Path, new: Baseline, prune: Mapping[str, Entry] | None = None) -> Path:
+def expected_of(folders: Sequence[Path], device: Device) -> dict[str, Expected]:
+    """An entry that is pinned to the card takes precedence over its model's."""
+    expected = {}
+    for card in dict.fromkeys((None, device.uuid)):
+        for stored in (stored_baseline(folder, device.hardware, card) for folder in folders):
+            for key, entry in stored.entries.items():
+                expected[key] = Expected(entry, stored.provenance[entry.provenance].processes, pinned=bool(card))
+    return expected
+
+
+def merge_into(
+    folder: Path,
+    new: Baseline,
+    prune: Mapping[str, Entry] | None = None,
+    revise: Callable[[Baseline], Baseline] | None = None,
+) -> Path:
     """Replace and add entries, and keep all others. A file that does not read is never overwritten.
 
-    An entry of `prune` is removed, unless another process has recorded it anew meanwhile.
+    An entry of `prune` is removed, unless another process has recorded it anew meanwhile. `revise` is for new entries
+    that depend on the stored ones: it is called under the file's lock, and its result takes their place.
     """
     make_folder(folder)
-    path = folder / file_name(new.hardware)
+    path = folder / file_name(new.hardware, new.card)
     try:
         with filelock.FileLock(path.with_suffix(".lock")):
-            old = stored_baseline(folder, new.hardware)
-            new = _with_free_keys(new, old.provenance)
+            old = stored_baseline(folder, new.hardware, new.card)
+            new = _with_free_keys(revise(new) if revise else new, old.provenance)
             entries = {key: e for key, e in old.entries.items() if e != (prune or {}).get(key)} | new.entries
             used = {entry.provenance for entry in entries.values()}
             provenance = {key: value for key, value in (old.provenance | new.provenance).items() if key in used}
-            write_file(path, Baseline(new.hardware, entries, provenance))
+            write_file(path, replace(new, entries=entries, provenance=provenance))
     except OSError as error:
         raise Stop(f"{path}: cannot be written: {error.strerror}") from error
     return path
 
 
-def stored_baseline(folder: Path, hardware: Hardware) -> Baseline:
-    """An empty one where the folder has no file for this hardware."""
-    path = folder / file_name(hardware)
+def stored_baseline(folder: Path, hardware: Hardware, card: str | None = None) -> Baseline:
+    """An empty one where the folder has no such file."""
+    path = folder / file_name(hardware, card)
     if not path.exists() and not path.is_symlink():
-        return Baseline(hardware, {}, {})
+        return Baseline(hardware, {}, {}, card)
     baseline = read_baseline(path)
     if baseline.hardware != hardware:
         raise Stop(f"{path}: field hardware says {baseline.hardware}, but the file's name is that of {hardware}")
+    if baseline.card != card:
+        raise Stop(f"{path}: field card says {baseline.card!r}, but the file's name is that of {card or 'no one card'}")
     return baseline
 
 
@@ -113,4 +149,4 @@ def _with_free_keys(new: Baseline, taken: Mapping[str, Provenance]) -> Baseline:
         candidates = (key, *(f"{key} #{number}" for number in range(2, len(taken) + 2)))
         keys[key] = next(candidate for candidate in candidates if taken.get(candidate, source) == source)
     entries = {name: replace(entry, provenance=keys[entry.provenance]) for name, entry in new.entries.items()}
-    return Baseline(new.hardware, entries, {keys[key]: source for key, source in new.provenance.items()})
+    return replace(new, entries=entries, provenance={keys[key]: source for key, source in new.provenance.items()})

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Literal
 
 from gpuconform.outcomes import ExitCode, Verdict
 from gpuconform.results.comparison_pairs import Pair, pair_tests
 from gpuconform.results.gate import figure
+from gpuconform.results.latency import changed_kernels
 from gpuconform.results.pooling import CUT_SHORT, is_number
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord
 
@@ -20,7 +21,7 @@ LEAST_SHARE = 0.05
 
 RANKS = {Verdict.CONFORMS: 0, Verdict.KNOWN_FAULT: 1, Verdict.FAILED: 2}
 
-Topic = Literal["verdict", "error", "memory", "time", "bits"]
+Topic = Literal["verdict", "error", "memory", "time", "kernels", "bits"]
 
 
 class Direction(Enum):
@@ -75,12 +76,14 @@ class RunComparison:
 def compare_runs(old: RunRecord, new: RunRecord) -> RunComparison:
     changes = list(_unexplained_end(new))
     compared = added = outputs = 0
+    old_cards, new_cards = ({device.id: device.uuid for device in run.devices} for run in (old, new))
     for pair in pair_tests(old, new):
         before, after = pair.old, pair.new
         changes += _verdict(pair)
         if after is not None:
             added += after.verdict in RANKS and not (before and (before.verdict in RANKS or _comparable(before, after)))
-            changes += _measurement(pair.name, before, after)
+            same_card = before is not None and old_cards.get(before.device) == new_cards.get(after.device)
+            changes += _measurement(pair.name, before, after, same_card)
             changes += _errors(pair.name, before, after, same_inputs=(old.seed, old.level) == (new.seed, new.level))
         if before is None or after is None:
             continue
@@ -156,7 +159,7 @@ def _digests(test: CheckRecord) -> dict[str, str]:
     return {finding.check: finding.digest for finding in test.findings if finding.digest}
 
 
-def _measurement(name: str, old: CheckRecord | None, new: CheckRecord) -> Iterator[Change]:
+def _measurement(name: str, old: CheckRecord | None, new: CheckRecord, same_card: bool) -> Iterator[Change]:
     was, now = old.measurement if old else None, new.measurement
     if (either := now or was) is None:
         return
@@ -165,6 +168,7 @@ def _measurement(name: str, old: CheckRecord | None, new: CheckRecord) -> Iterat
         before, after = (figure(m.value, m.unit) if m else "-" for m in (was, now))
         return Change("time" if either.unit == "us" else "memory", direction, name, before, after, detail, size)
 
+    kernels = changed_kernels(was.kernels, now.kernels) if was and now else None
     if now is None:
         if new.verdict is Verdict.CONFORMS:
             yield change(Direction.NOT_JUDGED, "NEW has no measurement")
@@ -176,10 +180,11 @@ def _measurement(name: str, old: CheckRecord | None, new: CheckRecord) -> Iterat
         yield change(Direction.NOT_JUDGED, "the case has changed, so the figures are of different work")
     elif not is_number(was):
         yield change(Direction.NOT_JUDGED, "OLD's figure is not a usable number")
-    elif _comparable(old, new) and abs(now.value - was.value) > (tolerance := _tolerance(was, now)):
+    elif _comparable(old, new) and abs(now.value - was.value) > (tolerance := _tolerance(was, now, same_card)):
         grown, limit = now.value - was.value, was.value + tolerance
         if now.unit == "us":
             size, detail = abs(grown) / was.value, f"{grown / was.value:+.1%}, tolerance {tolerance / was.value:.1%}"
+            detail += f"; {kernels}" if kernels else ""
         else:
             size, detail = abs(grown), f"{'+' * (grown > 0)}{figure(grown, 'bytes')}, tolerance "
             detail += figure(tolerance, "bytes")
@@ -187,14 +192,17 @@ def _measurement(name: str, old: CheckRecord | None, new: CheckRecord) -> Iterat
             yield change(Direction.NOT_JUDGED, f"{detail}; too noisy: samples lie on both sides of the limit")
         else:
             yield change(Direction.WORSE if grown > 0 else Direction.BETTER, detail, size)
+    elif kernels:
+        yield replace(change(Direction.CHANGED, kernels), topic="kernels")
 
 
-def _tolerance(old: Measurement, new: Measurement) -> float:
+def _tolerance(old: Measurement, new: Measurement, same_card: bool) -> float:
     """What the gate would allow if OLD's figure were the baseline. A time's tolerance grows with the time."""
     for gated in (old, new):
         if gated.tolerance is not None and gated.baseline is not None:
             scale = old.value / gated.baseline if old.unit == "us" and gated.baseline > 0 else 1
-            return max(old.floor, gated.tolerance * scale)
+            # A tolerance that is pinned to a card holds only if both figures are that card's.
+            return max(0 if old.pinned and new.pinned and same_card else old.floor, gated.tolerance * scale)
     return old.floor
 
 

@@ -1,7 +1,6 @@
 """From the runs of a refresh to baseline entries, and to the entries that no test measures any more."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +8,16 @@ from dataclasses import dataclass
 from gpuconform.device.discovery import Hardware
 from gpuconform.outcomes import ExitCode, Stop, Verdict
 from gpuconform.results.baseline import Baseline, Entry, Provenance
+from gpuconform.results.entries import ByCard, entry_of
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord
 from gpuconform.subjects import DTYPE_NAMES
 
-SPREADS_IN_TOLERANCE = 3
-MAD_TO_DEVIATION = 1.4826
 NAMED_IN_A_REFUSAL = 5
 CUT_SHORT = (ExitCode.INTERRUPTED, ExitCode.INTERNAL_ERROR, ExitCode.BAD_INPUT)
 PRECISIONS = {*DTYPE_NAMES.values(), "tf32"}
+
+Target = tuple[Hardware, str | None]
+"""Names a baseline's file: the hardware, and the card that it is pinned to."""
 
 
 @dataclass(frozen=True)
@@ -43,35 +44,29 @@ def require_sound(run: RunRecord) -> None:
         raise Stop("nothing was written: no test that measures time or memory was selected", ExitCode.NOTHING_CHECKED)
 
 
-def pool(runs: Sequence[RunRecord], built_in_only: bool = False) -> list[Baseline]:
-    """One baseline for each kind of hardware, over all processes and all cards of that kind."""
+def pool(runs: Sequence[RunRecord], built_in_only: bool = False, pin: bool = False) -> list[Baseline]:
+    """One baseline for each kind of hardware, over all its cards. With `pin`, one of each card's times."""
     first = runs[0]
-    pooled: dict[Hardware, dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
+    pooled: dict[Target, dict[str, ByCard]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for run in runs:
         require_sound(run)
         if different := _measured(run).keys() ^ _measured(first).keys():
             raise Stop(f"nothing was written: not every process measured {min(different)[1]}", ExitCode.NOT_JUDGED)
-        hardware = {device.id: device.hardware for device in run.devices}
-        for (device, key), measurement in _measured(run).items():
-            pooled[hardware[device]][key].append(measurement)
+        devices = {device.id: device for device in run.devices}
+        for (name, key), measurement in _measured(run).items():
+            if measurement.unit == "us" or not pin:
+                device = devices[name]
+                pooled[device.hardware, device.uuid if pin else None][key][device.uuid or name].append(measurement)
+    if not pooled:
+        raise Stop("nothing was written: only times are pinned, and none was selected", ExitCode.NOTHING_CHECKED)
 
     baselines = []
-    for kind, by_key in pooled.items():
-        cards = tuple(device.uuid for device in first.devices if device.hardware == kind and device.uuid)
+    for (kind, card), by_key in pooled.items():
+        cards = (card,) if card else tuple(d.uuid for d in first.devices if d.hardware == kind and d.uuid)
         provenance = Provenance(first.suite_version, len(runs), cards, first.stack, built_in_only=built_in_only)
-        entries = {key: entry_of(measurements, first.started) for key, measurements in by_key.items()}
-        baselines.append(Baseline(kind, entries, {first.started: provenance}))
+        entries = {key: entry_of(by_card, first.started, pinned=bool(card)) for key, by_card in by_key.items()}
+        baselines.append(Baseline(kind, entries, {first.started: provenance}, card))
     return baselines
-
-
-def entry_of(measurements: Sequence[Measurement], provenance: str, least_spread: float = 0.0) -> Entry:
-    """Medians, so that one disturbed process can neither move the value nor blind the gate."""
-    value = statistics.median(m.value for m in measurements)
-    spread = max(least_spread, MAD_TO_DEVIATION * statistics.median(abs(m.value - value) for m in measurements))
-    # Differences between cards and between processes are independent, so they add in quadrature.
-    tolerance = math.hypot(statistics.median(m.floor for m in measurements), SPREADS_IN_TOLERANCE * spread)
-    first = measurements[0]
-    return Entry(round(value, 3), round(spread, 3), round(tolerance, 3), first.unit, first.case_hash, provenance)
 
 
 def unmeasured(stored: Baseline, tests: Sequence[Listed]) -> tuple[dict[str, Entry], dict[str, Entry]]:

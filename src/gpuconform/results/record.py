@@ -23,7 +23,12 @@ Comparison = Literal["same", "faster", "slower", "smaller", "larger", "inconclus
 
 @dataclass(frozen=True)
 class Measurement:
-    """All figures are in `unit`. `floor` is the least tolerance that a baseline made from it may have."""
+    """All figures are in `unit`. `floor` is the least tolerance that a model's baseline made from it may have.
+
+    `tolerance` is the smallest change that could have failed. A slow time is taken again: `value` and `samples` are
+    then of the last attempt, `earlier` holds the samples of the others, and `fresh` the values of other processes.
+    `baseline_kernels` is set only where they differ from `kernels`.
+    """
 
     key: str
     case_hash: str
@@ -34,6 +39,13 @@ class Measurement:
     baseline: float | None = None
     tolerance: float | None = None
     comparison: Comparison | None = None
+    pinned: bool = False
+    kernels: tuple[str, ...] = ()
+    baseline_kernels: tuple[str, ...] = ()
+    first_call_us: float | None = None
+    earlier: tuple[tuple[float, ...], ...] = ()
+    fresh: tuple[float, ...] = ()
+    dropped: int = 0
 
 
 @pydantic.with_config(SCHEMA)

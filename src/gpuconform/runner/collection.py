@@ -48,6 +48,10 @@ def measures(item: pytest.Item) -> bool:
     return "gate" in getattr(item, "fixturenames", ())
 
 
+def times(item: pytest.Item) -> bool:
+    return measures(item) and "latency" in item.name.partition("[")[0]
+
+
 def spellable(text: str) -> str:
     """`-k` has no way to write the "=" in an id, so both sides are matched with a stand-in."""
     return text.replace("=", ":")

@@ -62,7 +62,12 @@ class Controller:
 
     def pytest_configure_node(self, node: Node) -> None:
         pin, note = self._pins[_seat_of(node)], str(self._note_path(node))
-        node.workerinput[INPUT_KEY] = {"pin": (pin.index, pin.uuid), "sole": self._is_sole(node), "note": note}
+        node.workerinput[INPUT_KEY] = {
+            "pin": (pin.index, pin.uuid),
+            "sole": self._is_sole(node),
+            "devices": len(self._pins),
+            "note": note,
+        }
 
     def pytest_xdist_make_scheduler(self) -> SeatScheduling:
         def alone_for(node: Node) -> frozenset[str]:

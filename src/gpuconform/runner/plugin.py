@@ -3,6 +3,7 @@
 import signal
 import threading
 from collections.abc import Generator
+from dataclasses import replace
 
 import pytest
 
@@ -64,7 +65,8 @@ def _configure_worker(config: pytest.Config) -> None:
     if worker.pin.uuid and worker.sole:
         _start_spares(config)
     try:
-        config.stash[SETTINGS] = on_devices(read_settings(config, controls=False), [pinned_device(worker.pin)])
+        settings = replace(read_settings(config, controls=False), workers_apart=worker.devices)
+        config.stash[SETTINGS] = on_devices(settings, [pinned_device(worker.pin)])
     except Stop as stop:
         worker.stop(str(stop), stop.exit_code)
 

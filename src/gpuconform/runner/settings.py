@@ -10,7 +10,7 @@ import pytest
 from gpuconform.device.discovery import DEVICE_CHOICES, Device
 from gpuconform.device.stack import stack_versions
 from gpuconform.levels import Level
-from gpuconform.results.baseline import Entry, stored_entries
+from gpuconform.results.baseline import Expected, expected_of
 from gpuconform.results.files import clear_path
 from gpuconform.results.known import KnownFault, read_known_faults
 from gpuconform.results.record import FILE_NAME
@@ -22,7 +22,8 @@ from gpuconform.runner.suite import ROOT, baseline_folders, command
 class Settings:
     """`recording` is set by a refresh: "all" checks numerics and measures, "measurements" only measures.
 
-    Only a process that runs tests has the last three.
+    Only a process that runs tests has `devices` and what follows. A worker collects the tests of one device, and
+    `workers_apart` tells it how many devices the run has.
     """
 
     level: Level
@@ -32,8 +33,9 @@ class Settings:
     recording: str | None
     kernels: tuple[str, ...]
     devices: tuple[Device, ...] = ()
-    entries: dict[str, dict[str, Entry]] = field(default_factory=dict)
+    expected: dict[str, dict[str, Expected]] = field(default_factory=dict)
     known_faults: dict[str, dict[str, KnownFault]] = field(default_factory=dict)
+    workers_apart: int = 1
 
     def replay_command(self, test_id: str, device: Device, *more: str) -> str:
         return command("run", test_id, *self._options(device), f"--level={self.level}", f"--seed={self.seed}", *more)
@@ -82,11 +84,11 @@ def on_devices(settings: Settings, devices: Sequence[Device]) -> Settings:
 
         require_toolchain()
     folders = baseline_folders(settings.baselines, must_exist=False)
-    entries = {device.id: stored_entries(folders, device.hardware) for device in devices}
+    expected = {device.id: expected_of(folders, device) for device in devices}
     load_subjects(settings.kernels, devices[0], settings.level)
     faults, stack = read_known_faults([ROOT / "baselines", *folders]), stack_versions(devices[0].is_gpu)
     known = {d.id: {name: fault for name, fault in faults.items() if fault.holds_on(d, stack)} for d in devices}
-    return replace(settings, devices=tuple(devices), entries=entries, known_faults=known)
+    return replace(settings, devices=tuple(devices), expected=expected, known_faults=known)
 
 
 def _seed(text: str) -> int:

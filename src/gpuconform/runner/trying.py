@@ -19,6 +19,7 @@ from gpuconform.outcomes import ExitCode, Stop, Verdict
 from gpuconform.results.baseline import merge_into
 from gpuconform.results.pooling import pool
 from gpuconform.results.record import FILE_NAME, RunRecord, read_run
+from gpuconform.runner import planting
 from gpuconform.runner.kernels import load_subjects
 from gpuconform.runner.suite import run_suite
 from gpuconform.selftest.catalogue import PLANTS
@@ -84,8 +85,8 @@ def _try(plant_id: str, device: Device, seed: int) -> Trying:
     with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
         if plant.baseline:
             merge_into(Path(folder), pool([_run(plant, device, seed, Path(folder), "--recording=measurements")])[0])
-        with plant.planted(device):
-            run = _run(plant, device, seed, Path(folder))
+        os.environ[planting.VARIABLE] = plant_id
+        run = _run(plant, device, seed, Path(folder), "-p", planting.__name__)
     return Trying(plant_id, *outcome_of(plant, run), time.monotonic() - started)
 
 

@@ -46,12 +46,13 @@ def _leave() -> None:
 
 
 class Worker:
-    """A pytest plugin. `sole` says that no other worker has its device."""
+    """A pytest plugin. `sole` says that no other worker has its device; the run has `devices` in all."""
 
     def __init__(self, config: pytest.Config) -> None:
         given: dict[str, Any] = vars(config)["workerinput"][INPUT_KEY]
         self.pin = Pin(*given["pin"])
         self.sole: bool = given["sole"]
+        self.devices: int = given["devices"]
         self._path, self._note = Path(given["note"]), Note(os.getpid())
         self._tell()
         # pytest watches each test for a hang, but not the imports before them.

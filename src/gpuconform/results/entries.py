@@ -1,0 +1,88 @@
+"""The figures of one baseline entry, from the measurements of several processes and cards."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.results.baseline import Baseline, Entry, Provenance, stored_baseline
+from gpuconform.results.gate import figure
+from gpuconform.results.latency import CARD_FLOOR, MODEL_FLOOR
+from gpuconform.results.record import Measurement
+
+SPREADS_IN_TOLERANCE = 3
+MAD_TO_DEVIATION = 1.4826
+CHOOSE_KERNELS = ("torch", "cudnn", "cublas", "cufft", "nvrtc")
+"""Cards are pooled only on the same versions of these."""
+
+ByCard = dict[str, list[Measurement]]
+
+
+def entry_of(by_card: ByCard, provenance: str, pinned: bool = False, least_spread: float = 0.0) -> Entry:
+    """Medians, so that one disturbed process can neither move the value nor blind the gate."""
+    values = {card: round(statistics.median(m.value for m in measured), 3) for card, measured in by_card.items()}
+    value = statistics.median(values.values())
+    spread = max(least_spread, statistics.median(_spread([m.value for m in ms]) for ms in by_card.values()))
+    everything = [m for measured in by_card.values() for m in measured]
+    typical = min(everything, key=lambda m: abs(m.value - value))
+    floor = typical.floor if typical.unit != "us" else (CARD_FLOOR if pinned else MODEL_FLOOR) * value
+    first_calls_us = [m.first_call_us for m in everything if m.first_call_us is not None]
+    return Entry(
+        round(value, 3),
+        round(spread, 3),
+        _tolerance(floor, spread),
+        typical.unit,
+        typical.case_hash,
+        provenance,
+        values if len(values) > 1 else {},
+        typical.kernels,
+        round(statistics.median(first_calls_us)) if first_calls_us else None,
+    )
+
+
+def with_earlier_cards(folders: Sequence[Path], new: Baseline) -> Baseline:
+    """Pools a refresh with the cards that the stored entries came from. A card that is in both counts anew."""
+    ((started, source),) = new.provenance.items()
+    stored = [stored_baseline(folder, new.hardware) for folder in folders]
+    earlier = {key: (entry, old.provenance[entry.provenance]) for old in stored for key, entry in old.entries.items()}
+    entries, all_cards = dict(new.entries), dict.fromkeys(source.cards)
+    for key, entry in new.entries.items():
+        if key not in earlier or earlier[key][0].case_hash != entry.case_hash:
+            entries[key] = replace(entry, cards=_cards(entry, source))
+            continue
+        old, old_source = earlier[key]
+        if differing := [name for name in CHOOSE_KERNELS if old_source.stack.get(name) != source.stack.get(name)]:
+            problem = f"{key} was measured on another version of {', '.join(differing)}"
+            raise Stop(f"nothing was written: {problem}; refresh one card without --pool first")
+        if abs(entry.value - old.value) > old.tolerance:
+            problem = (
+                f"{key} is {figure(entry.value, entry.unit)} here, and {figure(old.value, old.unit)} on the others"
+            )
+            raise Stop(f"nothing was written: a card that is off must not be pooled, and {problem}", ExitCode.FAILED)
+        cards = _cards(old, old_source) | _cards(entry, source)
+        value, spread = statistics.median(cards.values()), max(old.spread, entry.spread)
+        tolerance = (
+            _tolerance(MODEL_FLOOR * value, spread) if entry.unit == "us" else max(old.tolerance, entry.tolerance)
+        )
+        entries[key] = replace(entry, value=round(value, 3), spread=spread, tolerance=tolerance, cards=cards)
+        all_cards |= dict.fromkeys(cards)
+    return replace(new, entries=entries, provenance={started: replace(source, cards=tuple(sorted(all_cards)))})
+
+
+def _cards(entry: Entry, source: Provenance) -> dict[str, float]:
+    return entry.cards or dict.fromkeys(source.cards, entry.value)
+
+
+def _spread(values: Sequence[float]) -> float:
+    """As a standard deviation. The median deviation alone would overlook a second mode that a third of them take."""
+    middle = statistics.median(values)
+    nearest = sorted(values, key=lambda value: abs(value - middle))[:-1]
+    but_one = statistics.stdev(nearest) if len(nearest) > 1 else 0.0
+    return max(but_one, MAD_TO_DEVIATION * statistics.median(abs(value - middle) for value in values))
+
+
+def _tolerance(floor: float, spread: float) -> float:
+    """Differences between cards and between processes are independent, so they add in quadrature."""
+    return round(math.hypot(floor, SPREADS_IN_TOLERANCE * spread), 3)

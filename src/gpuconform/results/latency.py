@@ -1,0 +1,52 @@
+"""When a time differs from its baseline. See docs/latency.md."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from gpuconform.measure.readings import Timing
+from gpuconform.results.baseline import Expected
+from gpuconform.results.record import Comparison
+
+MODEL_FLOOR = 0.12
+"""Healthy cards of one model differ by up to 5% on a fixed kernel, and by up to 11% through cuDNN."""
+
+CARD_FLOOR = 0.02
+"""For a baseline that is pinned to one card, on which nine times in ten spread by less than 0.5%."""
+
+CHANCE_OF_NOISE = 0.01
+"""That any of a run's unchanged times passes for slower in one process, if the noise is normal."""
+
+KERNELS_NAMED = 3
+
+
+def smallest_change_us(expected: Expected, tests: int) -> float:
+    """A slowdown must be large enough to matter, and too large to be the noise of any one among so many tests."""
+    deviations = statistics.NormalDist().inv_cdf(1 - CHANCE_OF_NOISE / max(tests, 1))
+    noise_us = deviations * expected.entry.spread * math.sqrt(1 + 1 / expected.processes)
+    return max(expected.entry.tolerance, noise_us)
+
+
+def outcome(attempts: Sequence[Timing], expected: Expected, tests: int) -> Comparison:
+    """Of a test's measurements so far. All but the last were above the tolerance."""
+    value_us, tolerance_us = expected.entry.value, expected.entry.tolerance
+    if attempts[-1].median_us <= value_us + tolerance_us:
+        return "faster" if attempts[-1].median_us < value_us - tolerance_us else "same"
+    limit_us = value_us + smallest_change_us(expected, tests)
+    samples_us = [sample for attempt in attempts for sample in attempt.samples_us]
+    steady = 4 * sum(sample <= limit_us for sample in samples_us) <= len(samples_us)
+    return "slower" if steady and all(attempt.median_us > limit_us for attempt in attempts) else "inconclusive"
+
+
+def changed_kernels(before: Sequence[str], now: Sequence[str]) -> str | None:
+    """Says how the kernels differ, if both lists are known and they do."""
+    if not before or not now or set(before) == set(now):
+        return None
+    new, gone = ([name for name in these if name not in those] for these, those in ((now, before), (before, now)))
+    parts = [f"{label} {_few(names)}" for label, names in (("now", new), ("no longer", gone)) if names]
+    return f"other kernels ran: {'; '.join(parts)}"
+
+
+def _few(names: Sequence[str]) -> str:
+    more = f" and {len(names) - KERNELS_NAMED} more" if len(names) > KERNELS_NAMED else ""
+    return ", ".join(names[:KERNELS_NAMED]) + more

@@ -1,0 +1,84 @@
+"""Timing a slow test again, in pytest processes that share no state with this one."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from gpuconform.measure.readings import Timing
+from gpuconform.outcomes import Inconclusive, Unfit, Verdict
+from gpuconform.results.record import FILE_NAME, CheckRecord, read_run
+from gpuconform.runner.collection import claim_of, times
+from gpuconform.runner.settings import SETTINGS
+
+PROCESSES = 2
+SINGLE_TESTS = 3
+"""Starting a process takes far longer than a timing. After this many, each also times the tests that follow."""
+
+BATCH = 50
+
+
+class Remeasurer:
+    """One for each session."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._timed = list(filter(times, session.items))
+        self._records: dict[tuple[int, str], CheckRecord] = {}
+        self._asked: set[str] = set()
+        self.tests = len(self._timed) * session.config.stash[SETTINGS].workers_apart
+        """How many the whole run times."""
+
+    def processes_for(self, item: pytest.Item, progress: Callable[[str], None]) -> list[Callable[[], Timing]]:
+        return [partial(self._timing, item, number, progress) for number in range(PROCESSES)]
+
+    def _timing(self, item: pytest.Item, number: int, progress: Callable[[str], None]) -> Timing:
+        self._asked.add(item.nodeid)
+        if (number, item.nodeid) not in self._records:
+            progress(f"{item.name} is slow; timing it in fresh process {number + 1} of {PROCESSES}")
+            in_bulk = len(self._asked) > SINGLE_TESTS and item in self._timed
+            following = self._timed[self._timed.index(item) + 1 :] if in_bulk else []
+            batch = [item, *(other for other in following if _place(other) == _place(item))][:BATCH]
+            self._records |= {(number, test): record for test, record in _run_fresh(batch).items()}
+        record = self._records[number, item.nodeid]
+        if record.verdict is Verdict.UNFIT:
+            raise Unfit(record.reason)
+        if record.verdict is not Verdict.CONFORMS or (measured := record.measurement) is None:
+            raise Inconclusive(f"slow, and a fresh process could not time it: {record.reason or record.verdict}")
+        return Timing(measured.samples, measured.dropped, measured.kernels, measured.first_call_us)
+
+
+def _place(item: pytest.Item) -> object:
+    return item.path, (claim := claim_of(item)) and claim.device
+
+
+def _run_fresh(items: Sequence[pytest.Item]) -> dict[str, CheckRecord]:
+    """The process sees one device, which is therefore its first."""
+    config, claim = items[0].config, claim_of(items[0])
+    assert claim is not None
+    settings, device = config.stash[SETTINGS], claim.device
+    ids = [item.nodeid.replace(f"[{device.id}", f"[{device.kind}{'0' * device.is_gpu}", 1) for item in items]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    if device.uuid:
+        environment["CUDA_VISIBLE_DEVICES"] = device.uuid
+    with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
+        command = [sys.executable, "-m", "pytest", "-c", str(config.inipath), f"--rootdir={config.rootpath}", "-qsx"]
+        command += [f"-p{plugin}" for plugin in ("no:cacheprovider", *config.option.plugins)]
+        command += [
+            f"--device={device.kind}",
+            f"--level={settings.level}",
+            *(f"--kernels={k}" for k in settings.kernels),
+        ]
+        command += ["--recording=measurements", f"--baselines={folder}", f"--out={folder}"]
+        command += [str(config.rootpath / test) for test in ids]
+        ended = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+        ran = read_run(Path(folder)).tests if Path(folder, FILE_NAME).exists() else ()
+    said = (ended.stderr.strip() or ended.stdout.strip()).rpartition("\n")[2]
+    absent = CheckRecord("", Verdict.NOT_RUN, reason=f"it ended with status {ended.returncode}: {said}")
+    records = {record.id: record for record in ran if record.verdict is not Verdict.NOT_RUN}
+    # A test that the process never reached gets one of its own, if it turns out to need it.
+    return {items[0].nodeid: absent} | {i.nodeid: records[t] for i, t in zip(items, ids, strict=True) if t in records}
