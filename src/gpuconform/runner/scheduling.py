@@ -10,7 +10,10 @@ from gpuconform.outcomes import ExitCode, Stop
 
 Node = Any
 CHUNK = 8
-"""Tests sent at once. Neighbours share a reference, and a worker starts a test only once it knows the next."""
+"""The fewest tests sent at once. Neighbours share a reference, and a worker starts one only once it knows the next."""
+
+SLICES = 16
+"""A long queue goes out in larger parts, so that a worker seldom waits for the controller."""
 
 
 @dataclass
@@ -92,7 +95,7 @@ class SeatScheduling:
 def _feed(seat: _Seat, node: Node) -> None:
     others = [other for other in seat.given if other is not node]
     if seat.shared:
-        _give(seat, node, seat.shared, CHUNK)
+        _give(seat, node, seat.shared, max(CHUNK, len(seat.shared) // SLICES))
     if seat.shared:
         return
     if not seat.alone or any(not other.shutting_down for other in others):
