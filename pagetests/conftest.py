@@ -1,0 +1,66 @@
+"""Fixtures that write a page with the real command, and open it in Chromium."""
+
+import os
+import shutil
+
+import pytest
+from click.testing import CliRunner
+from playwright.sync_api import sync_playwright
+from records import saved
+
+from gpuconform.cli.main import main
+
+CHROMIUMS = ("chromium-headless-shell", "google-chrome", "chromium", "chromium-browser")
+
+
+def program(*names):
+    """pip cannot install these. .ci/run does, and then requires them."""
+    if not (found := next(filter(None, map(shutil.which, names)), None)):
+        end = pytest.fail if os.environ.get("PAGETESTS_REQUIRE_PROGRAMS") else pytest.skip
+        end(f"{' or '.join(names)} is not on the PATH; .ci/run shows how to install it")
+    return found
+
+
+@pytest.fixture(scope="session")
+def allure_program():
+    return program("allure")
+
+
+@pytest.fixture(scope="session")
+def browser():
+    path = program(*CHROMIUMS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def tab(browser):
+    """Whatever a page asks for besides files is refused before it leaves the browser."""
+    context = browser.new_context(viewport={"width": 1280, "height": 720})
+    context.set_default_timeout(20_000)
+    context.route(lambda url: not url.startswith(("file:", "data:", "blob:")), lambda route: route.abort())
+    yield context.new_page()
+    context.close()
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(main, ["report", *map(str, arguments)], catch_exceptions=False)
+
+
+@pytest.fixture
+def show(tab, report, tmp_path):
+    """Opens the page of these runs. No page may ask for anything but itself, or draw a complaint from the browser."""
+    address, asked, complaints = (tmp_path / "report.html").as_uri(), [], []
+    tab.on("request", lambda request: asked.append(request.url))
+    tab.on("console", lambda message: complaints.append(message.text))
+
+    def open_page(*runs):
+        result = report(*saved(tmp_path, runs))
+        assert result.exit_code == 0, result.output
+        tab.goto(address)
+        return tab
+
+    yield open_page
+    assert (asked, complaints) == ([address], [])

@@ -1,0 +1,28 @@
+"""`gpuconform report`."""
+
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...", type=click.Path(path_type=Path, readable=False))
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path, readable=False),
+    default="report.html",
+    show_default=True,
+    metavar="FILE.html",
+    help="Write the page here.",
+)
+def report(runs: tuple[Path, ...], out: Path) -> None:
+    """Write one self-contained HTML page: the verdict of the newest run, and trends over all of them.
+
+    Each RUN is a results.json, or a folder that holds one, in any order. Exits with 0 once the page is written,
+    whatever the verdict on it.
+    """
+    from gpuconform.report.page import write_page
+    from gpuconform.report.verdict import headline
+
+    click.echo(headline(write_page(runs, out)))
+    click.echo(f"Wrote {click.format_filename(out)}")

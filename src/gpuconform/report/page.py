@@ -1,0 +1,138 @@
+"""The HTML page. It holds no script, and its policy lets the browser load nothing. See docs/report.md."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from gpuconform.device.cache import write_atomically
+from gpuconform.outcomes import ExitCode, Stop, Verdict
+from gpuconform.report import chart, page_figures, page_verdicts
+from gpuconform.report.page_runs import Night, read_history, results_files
+from gpuconform.report.trend import LEAST_TIME_STEP, Trends
+from gpuconform.report.trend_steps import SHORTEST_LEVEL
+from gpuconform.report.verdict import HEADLINES, headline
+from gpuconform.results.files import make_folder
+from gpuconform.results.gate import figure
+from gpuconform.results.record import RunRecord, Unit
+
+LONGEST_TEXT = 2000
+UNJUDGED = sorted((verdict for verdict in Verdict if verdict.unjudged), key=lambda v: v is not Verdict.UNFIT)
+MEANINGS = {
+    ExitCode.CONFORMS: "Every selected check that applies was judged and conforms.",
+    ExitCode.FAILED: "A check failed.",
+    ExitCode.INTERRUPTED: "The run was interrupted, so its results are partial.",
+    ExitCode.INTERNAL_ERROR: "The run ended in an error of the suite or of pytest. See its log.",
+    ExitCode.BAD_INPUT: "The run was stopped by bad usage or a bad input file. See its log.",
+    ExitCode.NOTHING_CHECKED: "No test was judged, so this run says nothing about the hardware.",
+    ExitCode.NOT_JUDGED: "Nothing failed, but something could not be judged.",
+    ExitCode.UNFIT: "A GPU was busy, throttled or out of reach, so not everything could be judged.",
+}
+
+
+def write_page(runs: Sequence[Path], out: Path) -> RunRecord:
+    """Returns the newest run, whose verdict the page opens with."""
+    sizes = results_files(runs)
+    try:
+        _require_usable(out, sizes)
+        run, history = read_history(sizes)
+        page = render(run, history).encode(errors="replace")
+        make_folder(out.parent)
+        write_atomically(out, page)
+    except OSError as error:
+        raise Stop(f"{out}: cannot be written: {error.strerror}") from error
+    return run
+
+
+def render(run: RunRecord, history: Sequence[Night]) -> str:
+    style = (resources.files(__package__) / "templates" / "page.css").read_text(encoding="utf-8")
+    template = _environment().get_template("page.html")
+    return template.render(
+        style=style,
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        run=run,
+        title=headline(run),
+        night=history[-1],
+        trends=Trends(history),
+        tally=page_verdicts.tally(run.tests),
+        devices=page_verdicts.by_device(run),
+        failures=page_verdicts.failures(run),
+        unjudged=page_verdicts.by_reason(run, UNJUDGED),
+        inapplicable=page_verdicts.by_reason(run, [Verdict.NOT_APPLICABLE]),
+        faults=page_verdicts.known_faults(run),
+        gauges=page_figures.gauges(run),
+        sensitivities=page_figures.sensitivities(run),
+        shares=page_figures.shares(run),
+        rows=page_figures.rows(run),
+    )
+
+
+def _require_usable(out: Path, inputs: Iterable[Path]) -> None:
+    if out.exists() and any(out.samefile(path) for path in inputs):
+        raise Stop(f"--out={out}: that is one of the runs, which would be lost; name another file")
+    if out.suffix.lower() not in (".html", ".htm") or (out.exists() and not out.is_file()):
+        raise Stop(f"--out={out}: expected a file whose name ends in .html")
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shortened,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(chart=chart, change=_change, HEADLINES=HEADLINES, MEANINGS=MEANINGS)
+    environment.globals.update(LEAST_TIME_STEP=LEAST_TIME_STEP, SHORTEST_LEVEL=SHORTEST_LEVEL)
+    environment.filters.update(figure=_figure, share=_share, counted=_counted, when=_when, tone=_tone, short=_short)
+    return environment
+
+
+def _shortened(value: object) -> object:
+    """Plain text only: markup and outlines are subclasses of str."""
+    return f"{value[:LONGEST_TEXT]}…" if type(value) is str and len(value) > LONGEST_TEXT else value
+
+
+def _figure(value: float, unit: Unit) -> str:
+    return figure(value, unit) if math.isfinite(value) else _share(value)
+
+
+def _share(share: float) -> str:
+    if math.isfinite(share):
+        return f"{share:.2f}" if abs(share) < 1000 else f"{share:.1e}"
+    return "NaN" if math.isnan(share) else "∞" if share > 0 else "−∞"
+
+
+def _change(before: float, after: float, unit: Unit) -> str:
+    if not math.isfinite(after - before):
+        return ""
+    if unit == "us" and before > 0:
+        return f"{after / before - 1:+.1%}"
+    return ("+" if after >= before else "") + figure(after - before, unit)
+
+
+def _counted(count: int, noun: str = "") -> str:
+    return f"{count:,} {noun}{'s' if noun and count != 1 else ''}".rstrip()
+
+
+def _when(started: datetime) -> str:
+    return f"{started:%Y-%m-%d %H:%M}"
+
+
+def _tone(outcome: ExitCode | Verdict) -> str:
+    """The CSS class. Only a pass is green."""
+    if outcome in (ExitCode.CONFORMS, Verdict.CONFORMS):
+        return "good"
+    if outcome in (Verdict.KNOWN_FAULT, Verdict.NOT_APPLICABLE):
+        return "plain"
+    return "bad" if outcome in (ExitCode.FAILED, Verdict.FAILED) else "open"
+
+
+def _short(name: str) -> str:
+    return name.partition(".py::")[2] or name
