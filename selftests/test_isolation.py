@@ -80,6 +80,7 @@ def test_each_mishap_costs_one_test_and_is_named(small_suite, tmp_path):
     assert "run 'tests/test_toy.py::test_segfault[cpu]' --device=cpu" in result.stdout
     suite = ElementTree.parse(tmp_path / "junit.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == ("7", "5")
+    assert suite.find("testcase/failure").get("message") == "crash: the worker was ended by SIGSEGV"
 
 
 def test_each_device_keeps_its_tests_through_a_crash_and_measures_alone(small_suite, tmp_path):

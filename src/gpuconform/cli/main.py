@@ -12,6 +12,7 @@ import gpuconform
 from gpuconform.cli.baseline import baseline
 from gpuconform.cli.compare import compare
 from gpuconform.cli.profile import profile
+from gpuconform.cli.report import report
 from gpuconform.cli.selftest import selftest
 from gpuconform.outcomes import ExitCode, Stop, Unfit
 from gpuconform.runner.suite import run_suite
@@ -78,5 +79,5 @@ def run(pytest_arguments: tuple[str, ...]) -> None:
     sys.exit(run_suite(pytest_arguments))
 
 
-for command in (baseline, compare, profile, selftest):
+for command in (baseline, compare, profile, report, selftest):
     main.add_command(command)

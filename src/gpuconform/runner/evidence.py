@@ -144,4 +144,4 @@ def verdict_of(report: pytest.TestReport) -> tuple[Verdict, str | None]:
     if report.skipped:
         return Verdict.NOT_RUN, "skipped without a typed reason"
     crash = getattr(report.longrepr, "reprcrash", None)
-    return Verdict.FAILED, (crash.message if crash else report.longreprtext).removeprefix("Failed: ")[:LONGEST_REASON]
+    return Verdict.FAILED, (crash.message if crash else str(report.longrepr)).removeprefix("Failed: ")[:LONGEST_REASON]
