@@ -59,7 +59,7 @@ def test_a_baseline_from_refresh_to_red(cli, python, tmp_path):
     assert key in cli("baseline", "show", "--baselines=mine").stdout
 
     document = json.loads(path.read_text())
-    document["entries"][key] |= {"value": 0.01, "tolerance": 0.001}
+    document["entries"][key] |= {"value": 0.01, "spread": 0.0, "tolerance": 0.001}
     path.write_text(json.dumps(document))
     assert cli("run", "--level=smoke", "--baselines=mine", "-k", "im2col", "--out=out").returncode == 1
     failed = [test for test in read_run(tmp_path / "out" / "results.json").tests if test.verdict == "failed"]
