@@ -35,6 +35,9 @@ class ExitCode(IntEnum):
     UNFIT = 7
 
 
+CUT_SHORT = (ExitCode.INTERRUPTED, ExitCode.INTERNAL_ERROR, ExitCode.BAD_INPUT)
+
+
 class Stop(Exception):
     """Ends a command with a message in place of a traceback."""
 

@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 
 from gpuconform.numerics.finding import Finding
 from gpuconform.report.junit import NOT_XML
+from gpuconform.report.page_figures import rank
 from gpuconform.results.gate import figure
-from gpuconform.results.record import CheckRecord, Measurement
+from gpuconform.results.record import WORSE, CheckRecord, Measurement
 
 WIDTH, ROW, LEFT, RIGHT = 720, 26, 220, 640
 """Labels end at LEFT, and the axis goes from there to RIGHT."""
@@ -58,7 +59,7 @@ def _against_baseline(measurement: Measurement) -> bytes:
     rows = [
         (label, finite, radius, fill)
         for label, figures, radius, fill in (
-            (figure(value, unit), [value], 6, BAD if measurement.comparison in ("slower", "larger") else INK),
+            (figure(value, unit), [value], 6, BAD if measurement.comparison in WORSE else INK),
             ("samples", measurement.samples, 2, FAINT),
             ("earlier attempts", [sample for attempt in measurement.earlier for sample in attempt], 2, FAINT),
             ("fresh processes", measurement.fresh, 4, INK),
@@ -88,9 +89,6 @@ def _against_baseline(measurement: Measurement) -> bytes:
 
 
 def _shares(shares: Sequence[tuple[float, Finding]]) -> bytes:
-    def rank(share: float) -> float:
-        return math.inf if math.isnan(share) else share
-
     def x(share: float) -> float:
         return LEFT + (RIGHT - LEFT) * min(max(rank(share) / SHARE_AXIS, 0), 1)
 

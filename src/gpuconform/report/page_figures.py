@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpuconform.outcomes import Verdict
 from gpuconform.report.page_notes import kernel_change, notes
 from gpuconform.report.page_verdicts import grouped, shared_name
-from gpuconform.results.record import CheckRecord, Measurement, RunRecord
+from gpuconform.results.record import BETTER, CheckRecord, Measurement, RunRecord
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Gauge:
 
     @property
     def gain(self) -> bool:
-        return self.measurement.comparison in ("faster", "smaller")
+        return self.measurement.comparison in BETTER
 
     @property
     def other_kernels(self) -> bool:
@@ -77,7 +77,7 @@ def shares(run: RunRecord) -> list[Share]:
     """For each bound of each subject, the largest first."""
     subjects = grouped(run.tests, lambda test: (test.workload, _subject(test)))
     worst = (share for tests in subjects.values() for share in _worst(tests))
-    return sorted(worst, key=lambda used: -_rank(used.share))
+    return sorted(worst, key=lambda used: -rank(used.share))
 
 
 def rows(run: RunRecord) -> list[Row]:
@@ -92,14 +92,14 @@ def rows(run: RunRecord) -> list[Row]:
 def _worst(tests: Iterable[CheckRecord]) -> list[Share]:
     """A known fault's share says nothing about the room that is left."""
     used = ((f.check, f.share, t) for t in tests for f in t.findings if f.share is not None and not f.known_fault)
-    return [Share(*max(same, key=lambda u: _rank(u[1])), len(same)) for same in grouped(used, lambda u: u[0]).values()]
+    return [Share(*max(same, key=lambda u: rank(u[1])), len(same)) for same in grouped(used, lambda u: u[0]).values()]
 
 
 def _subject(test: CheckRecord) -> str:
     return test.parameters.get("subject", "")
 
 
-def _rank(number: float) -> float:
+def rank(number: float) -> float:
     """NaN fails every comparison, so it counts as the worst."""
     return math.inf if math.isnan(number) else number
 
@@ -110,4 +110,4 @@ def _tolerances(measurement: Measurement) -> float | None:
     if measurement.baseline is None or measurement.tolerance is None:
         return None
     change = measurement.value - measurement.baseline
-    return _rank(change / measurement.tolerance if measurement.tolerance else change and change * math.inf)
+    return rank(change / measurement.tolerance if measurement.tolerance else change and change * math.inf)

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 from gpuconform.results.gate import figure
+from gpuconform.results.latency import new_and_gone
 from gpuconform.results.record import Measurement
 
 
 def kernel_change(before: Sequence[str], after: Sequence[str]) -> list[tuple[str, str]]:
-    """Labels with kernel names. An empty list of names means that none were recorded, not that none ran."""
-    if not (before and after):
-        return []
-    gone = [("No longer runs", name) for name in dict.fromkeys(before) if name not in after]
-    return gone + [("Runs now", name) for name in dict.fromkeys(after) if name not in before]
+    """Labels with kernel names."""
+    new, gone = new_and_gone(before, after)
+    return [("No longer runs", name) for name in gone] + [("Runs now", name) for name in new]
 
 
 def notes(measurement: Measurement) -> list[tuple[str, str]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from gpuconform.numerics.finding import Finding
 from gpuconform.outcomes import ExitCode, Verdict
 from gpuconform.results.gate import figure
-from gpuconform.results.record import CheckRecord, RunRecord
+from gpuconform.results.record import BETTER, CheckRecord, RunRecord
 
 HEADLINES = {
     ExitCode.CONFORMS: "CONFORMS",
@@ -98,7 +98,7 @@ def _baseline_rows(run: RunRecord) -> Iterator[tuple[str, str]]:
         yield "", f"{len(others)} ran other kernels than their baseline, such as {others[0]}"
     if dropped := sum(m.dropped for m in compared):
         yield "", f"{dropped} samples were dropped, since the GPU was throttled"
-    for pin in sorted({m.pinned for m in compared if m.comparison in ("faster", "smaller")}):
+    for pin in sorted({m.pinned for m in compared if m.comparison in BETTER}):
         yield "", f"to keep the gain: {run.refresh_command}{' --pin' * pin}"
 
 

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from gpuconform.outcomes import ExitCode, Stop, Verdict
+from gpuconform.outcomes import CUT_SHORT, ExitCode, Stop, Verdict
 from gpuconform.results.baseline import Baseline, Entry, Provenance
 from gpuconform.results.entries import entry_of
-from gpuconform.results.pooling import CUT_SHORT, Target, is_number, refuse
-from gpuconform.results.record import CheckRecord, Measurement, RunRecord
+from gpuconform.results.pooling import Target, is_number, refuse
+from gpuconform.results.record import BETTER, WORSE, CheckRecord, Measurement, RunRecord
 
-WORSE, BETTER = ("slower", "larger"), ("faster", "smaller")
 BASELINE_CHECK = "baseline"
 UNKNOWN = "unknown"
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Literal
 
-from gpuconform.outcomes import ExitCode, Verdict
+from gpuconform.outcomes import CUT_SHORT, ExitCode, Verdict
 from gpuconform.results.comparison_pairs import Pair, pair_tests
 from gpuconform.results.gate import figure
 from gpuconform.results.latency import changed_kernels
-from gpuconform.results.pooling import CUT_SHORT, is_number
+from gpuconform.results.pooling import is_number
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord
 
 ERROR_FACTOR = 2

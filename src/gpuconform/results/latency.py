@@ -38,13 +38,18 @@ def outcome(attempts: Sequence[Timing], expected: Expected, tests: int) -> Compa
     return "slower" if steady and all(attempt.median_us > limit_us for attempt in attempts) else "inconclusive"
 
 
+def new_and_gone(before: Sequence[str], now: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Of two lists of kernels. An empty one means that none were recorded, not that none ran."""
+    if not (before and now):
+        return [], []
+    return [n for n in dict.fromkeys(now) if n not in before], [n for n in dict.fromkeys(before) if n not in now]
+
+
 def changed_kernels(before: Sequence[str], now: Sequence[str]) -> str | None:
     """Says how the kernels differ, if both lists are known and they do."""
-    if not before or not now or set(before) == set(now):
-        return None
-    new, gone = ([name for name in these if name not in those] for these, those in ((now, before), (before, now)))
+    new, gone = new_and_gone(before, now)
     parts = [f"{label} {_few(names)}" for label, names in (("now", new), ("no longer", gone)) if names]
-    return f"other kernels ran: {'; '.join(parts)}"
+    return f"other kernels ran: {'; '.join(parts)}" if parts else None
 
 
 def _few(names: Sequence[str]) -> str:

@@ -13,7 +13,6 @@ from gpuconform.results.record import CheckRecord, Measurement, RunRecord
 from gpuconform.subjects import DTYPE_NAMES
 
 NAMED_IN_A_REFUSAL = 5
-CUT_SHORT = (ExitCode.INTERRUPTED, ExitCode.INTERNAL_ERROR, ExitCode.BAD_INPUT)
 PRECISIONS = {*DTYPE_NAMES.values(), "tf32"}
 
 Target = tuple[Hardware, str | None]

@@ -19,6 +19,7 @@ SCHEMA = pydantic.ConfigDict(extra="forbid", ser_json_inf_nan="strings")
 
 Unit = Literal["us", "bytes"]
 Comparison = Literal["same", "faster", "slower", "smaller", "larger", "inconclusive"]
+WORSE, BETTER = ("slower", "larger"), ("faster", "smaller")
 
 
 @dataclass(frozen=True)

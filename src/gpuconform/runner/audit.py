@@ -9,7 +9,7 @@ import pytest
 
 import gpuconform
 from gpuconform.device.discovery import Device
-from gpuconform.outcomes import ExitCode, Stop, Verdict
+from gpuconform.outcomes import CUT_SHORT, ExitCode, Stop, Verdict
 from gpuconform.report.verdict import headline, memory_lines, verdict_lines
 from gpuconform.results.files import write_file
 from gpuconform.results.record import CheckRecord, RunRecord, exit_code_of
@@ -17,7 +17,6 @@ from gpuconform.runner.evidence import record_in
 from gpuconform.runner.roster import Roster
 from gpuconform.runner.settings import Settings
 
-PYTESTS_OWN = (ExitCode.INTERRUPTED, ExitCode.INTERNAL_ERROR, ExitCode.BAD_INPUT)
 SAVE_EVERY_S = 5.0
 
 
@@ -75,7 +74,7 @@ class Audit:
         self._save(run, *self._exports)
 
     def _exit_code(self, pytest_status: int) -> ExitCode:
-        if pytest_status in (*PYTESTS_OWN, ExitCode.FAILED):
+        if pytest_status in (*CUT_SHORT, ExitCode.FAILED):
             return ExitCode(pytest_status)
         by_tests = exit_code_of(test.verdict for test in self._records.values())
         return by_tests if by_tests is ExitCode.FAILED else self.stopped or by_tests
