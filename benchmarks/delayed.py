@@ -37,5 +37,5 @@ def register(name: str, cycles: int) -> None:
         return y
 
 
-for subject_name, delay_us in json.loads(os.environ["DELAYS_US"]).items():
+for subject_name, delay_us in json.loads(os.environ.get("DELAYS_US", "{}")).items():
     register(subject_name, round(delay_us * cycles_per_us()))

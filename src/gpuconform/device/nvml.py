@@ -25,16 +25,23 @@ def power_limit_w(uuid: str) -> int | None:
 
 
 def used_bytes(uuid: str) -> int | None:
-    """Memory in use by all processes. Version 1 of the call would add what the driver reserves for itself."""
-    return _read(
-        lambda: pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid), pynvml.nvmlMemory_v2).used
-    )
+    """Memory in use by all processes."""
+    return _read(lambda: _memory(uuid).used)
+
+
+def free_bytes(uuid: str) -> int | None:
+    return _read(lambda: _memory(uuid).free)
 
 
 def slowdown(uuid: str) -> str | None:
     """What is holding the clocks down at this moment, if NVML knows of anything."""
     mask = _read(lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(_board(uuid))) or 0
     return ", ".join(sorted({name for bit, name in SLOWDOWNS.items() if mask & bit})) or None
+
+
+def _memory(uuid: str) -> Any:
+    """Version 1 of the call would count what the driver reserves for itself as used."""
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid), pynvml.nvmlMemory_v2)
 
 
 @functools.cache

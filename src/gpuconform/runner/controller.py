@@ -14,6 +14,7 @@ from typing import Any
 
 import pytest
 
+from gpuconform.device import nvml
 from gpuconform.device.discovery import Pin
 from gpuconform.outcomes import ExitCode, Stop
 from gpuconform.runner.audit import Audit
@@ -22,9 +23,11 @@ from gpuconform.runner.scheduling import Node, SeatScheduling
 from gpuconform.runner.suite import with_paths_attached
 from gpuconform.runner.worker import INPUT_KEY, hang_limit_s, read_note
 
-SEAT_VARIABLE = "GPUCONFORM_SEAT"
+NUMBER_VARIABLE = "GPUCONFORM_WORKER"
 MOST_RESTARTS = 10_000
 """Each costs a test, so they cannot go on for ever. A worker that dies before any test ends the run."""
+
+MOST_SHARING, CORES_EACH, BYTES_EACH = 4, 4, 16 * 2**30
 
 
 def wants_workers(config: pytest.Config) -> bool:
@@ -35,6 +38,15 @@ def wants_workers(config: pytest.Config) -> bool:
     return bool(workers) or (workers is None and config.pluginmanager.has_plugin("xdist") and not interactive)
 
 
+def default_workers(config: pytest.Config, pins: Sequence[Pin]) -> int:
+    """Checking values is mostly the host's work, so the whole suite on one GPU takes several where there is room."""
+    option, uuid = config.option, pins[0].uuid
+    in_part = option.keyword or option.recording == "measurements" or all(".py" in path for path in config.args)
+    if not uuid or option.gpus or in_part:
+        return len(pins)
+    return max(1, min(MOST_SHARING, _cores() // CORES_EACH, (nvml.free_bytes(uuid) or 0) // BYTES_EACH))
+
+
 class Controller:
     """A pytest plugin."""
 
@@ -42,7 +54,8 @@ class Controller:
         option = config.option
         if option.dist not in ("no", "load") or set(option.tx) - {"popen"}:
             raise Stop("--dist and --tx do not apply: the suite places tests itself. Use -n and --gpus.")
-        option.dist, option.tx = "load", ["popen"] * max(len(option.tx), len(pins))
+        workers = max(len(option.tx) or default_workers(config, pins), len(pins))
+        option.dist, option.tx = "load", ["popen"] * workers
         option.maxworkerrestart = option.maxworkerrestart or str(MOST_RESTARTS)
         # Workers parse the command line anew, by when the folder of `--out` exists.
         given = config.invocation_params
@@ -56,15 +69,18 @@ class Controller:
 
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         for number, spec in enumerate(specs):
-            spec.env[SEAT_VARIABLE] = str(number % len(self._pins))
+            spec.env[NUMBER_VARIABLE] = str(number)
             if uuid := self._pins[number % len(self._pins)].uuid:
                 spec.env["CUDA_VISIBLE_DEVICES"] = uuid
+                # Each would otherwise take every core for its references, and its threads spin while they wait.
+                if len(specs) > 1:
+                    spec.env["OMP_NUM_THREADS"] = str(_threads_each(len(specs)))
 
     def pytest_configure_node(self, node: Node) -> None:
-        pin, note = self._pins[_seat_of(node)], str(self._note_path(node))
+        pin, note = self._pins[self._seat_of(node)], str(self._note_path(node))
         node.workerinput[INPUT_KEY] = {
             "pin": (pin.index, pin.uuid),
-            "sole": self._is_sole(node),
+            "leads": self._leads(node),
             "devices": len(self._pins),
             "note": note,
         }
@@ -73,7 +89,7 @@ class Controller:
         def alone_for(node: Node) -> frozenset[str]:
             return frozenset() if self._is_sole(node) else self._rosters[node].alone
 
-        return SeatScheduling(len(self._pins), _seat_of, alone_for, self._finished)
+        return SeatScheduling(len(self._pins), self._seat_of, alone_for, self._leads, self._finished)
 
     def pytest_xdist_node_collection_finished(self, node: Node) -> None:
         note = read_note(self._note_path(node))
@@ -95,7 +111,7 @@ class Controller:
         if error == "keyboard-interrupt":
             raise KeyboardInterrupt
         if error and node not in self._rosters:
-            device = self._pins[_seat_of(node)].uuid or "the CPU"
+            device = self._pins[self._seat_of(node)].uuid or "the CPU"
             raise Stop(f"the worker for {device} {self._ending(node)} before any test: {error}", ExitCode.FAILED)
 
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
@@ -120,8 +136,14 @@ class Controller:
             self._audit.stopped = stop.exit_code
             pytest.exit(str(stop), stop.exit_code)
 
+    def _seat_of(self, node: Node) -> int:
+        return _number_of(node) % len(self._pins)
+
+    def _leads(self, node: Node) -> bool:
+        return _number_of(node) < len(self._pins)
+
     def _is_sole(self, node: Node) -> bool:
-        return len(self._config.option.tx) <= _seat_of(node) + len(self._pins)
+        return len(self._config.option.tx) <= self._seat_of(node) + len(self._pins)
 
     def _note_path(self, node: Node) -> Path:
         return Path(self._folder.name, f"{node.workerinput['workerid']}.json")
@@ -143,6 +165,15 @@ class Controller:
         return "died"
 
 
-def _seat_of(node: Node) -> int:
+def _number_of(node: Node) -> int:
     """From its environment, which a worker that replaces it inherits. Its id is not."""
-    return int(node.gateway.spec.env[SEAT_VARIABLE])
+    return int(node.gateway.spec.env[NUMBER_VARIABLE])
+
+
+def _threads_each(workers: int) -> int:
+    share, given = max(1, _cores() // workers), os.environ.get("OMP_NUM_THREADS", "")
+    return min(share, int(given)) if given.isdecimal() else share
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))

@@ -62,7 +62,7 @@ def _configure_controller(config: pytest.Config) -> None:
 def _configure_worker(config: pytest.Config) -> None:
     worker = Worker(config)
     config.pluginmanager.register(worker, "gpuconform-worker")
-    if worker.pin.uuid and worker.sole:
+    if worker.pin.uuid and worker.leads:
         _start_spares(config)
     try:
         settings = replace(read_settings(config, controls=False), workers_apart=worker.devices)

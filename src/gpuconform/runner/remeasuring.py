@@ -17,10 +17,8 @@ from gpuconform.runner.collection import claim_of, times
 from gpuconform.runner.settings import SETTINGS
 
 PROCESSES = 2
-SINGLE_TESTS = 3
-"""Starting a process takes far longer than a timing. After this many, each also times the tests that follow."""
-
 BATCH = 50
+"""Starting a process takes far longer than a timing, so each also times the tests that follow."""
 
 
 class Remeasurer:
@@ -29,7 +27,6 @@ class Remeasurer:
     def __init__(self, session: pytest.Session) -> None:
         self._timed = list(filter(times, session.items))
         self._records: dict[tuple[int, str], CheckRecord] = {}
-        self._asked: set[str] = set()
         self.tests = len(self._timed) * session.config.stash[SETTINGS].workers_apart
         """How many the whole run times."""
 
@@ -37,11 +34,9 @@ class Remeasurer:
         return [partial(self._timing, item, number, progress) for number in range(PROCESSES)]
 
     def _timing(self, item: pytest.Item, number: int, progress: Callable[[str], None]) -> Timing:
-        self._asked.add(item.nodeid)
         if (number, item.nodeid) not in self._records:
             progress(f"{item.name} is slow; timing it in fresh process {number + 1} of {PROCESSES}")
-            in_bulk = len(self._asked) > SINGLE_TESTS and item in self._timed
-            following = self._timed[self._timed.index(item) + 1 :] if in_bulk else []
+            following = self._timed[self._timed.index(item) + 1 :] if item in self._timed else []
             batch = [item, *(other for other in following if _place(other) == _place(item))][:BATCH]
             self._records |= {(number, test): record for test, record in _run_fresh(batch).items()}
         record = self._records[number, item.nodeid]
@@ -80,5 +75,8 @@ def _run_fresh(items: Sequence[pytest.Item]) -> dict[str, CheckRecord]:
     said = (ended.stderr.strip() or ended.stdout.strip()).rpartition("\n")[2]
     absent = CheckRecord("", Verdict.NOT_RUN, reason=f"it ended with status {ended.returncode}: {said}")
     records = {record.id: record for record in ran if record.verdict is not Verdict.NOT_RUN}
+    if ids[0] not in records and len(items) > 1:
+        # A later test may have crashed before this one's record was written.
+        return _run_fresh(items[:1])
     # A test that the process never reached gets one of its own, if it turns out to need it.
     return {items[0].nodeid: absent} | {i.nodeid: records[t] for i, t in zip(items, ids, strict=True) if t in records}

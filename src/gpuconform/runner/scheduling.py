@@ -29,7 +29,8 @@ class _Seat:
 class SeatScheduling:
     """`seat_of` numbers a worker's device. `alone_for` lists the tests that wait until that has one worker left.
 
-    `finished` holds the tests whose reports are all in: a worker that ends after one has not crashed in it.
+    That is the one that `leads`, unless it has just crashed. `finished` holds the tests whose reports are all in: a
+    worker that ends after one has not crashed in it.
     """
 
     def __init__(
@@ -37,8 +38,10 @@ class SeatScheduling:
         seats: int,
         seat_of: Callable[[Node], int],
         alone_for: Callable[[Node], Collection[str]],
+        leads: Callable[[Node], bool],
         finished: Collection[str],
     ) -> None:
+        self._leads = leads
         self.nodes: list[Node] = []
         self._count, self._seat_of, self._alone_for, self._finished = seats, seat_of, alone_for, finished
         self._seats: dict[int, _Seat] = {}
@@ -89,16 +92,16 @@ class SeatScheduling:
         for seat in self._seats.values():
             for node, given in seat.given.items():
                 if len(given) < 2 and not node.shutting_down:
-                    _feed(seat, node)
+                    _feed(seat, node, self._leads(node))
 
 
-def _feed(seat: _Seat, node: Node) -> None:
+def _feed(seat: _Seat, node: Node, leads: bool) -> None:
     others = [other for other in seat.given if other is not node]
     if seat.shared:
         _give(seat, node, seat.shared, max(CHUNK, len(seat.shared) // SLICES))
     if seat.shared:
         return
-    if not seat.alone or any(not other.shutting_down for other in others):
+    if not seat.alone or (not leads and any(not other.shutting_down for other in others)):
         node.shutdown()
     elif not others:
         _give(seat, node, seat.alone, len(seat.alone))

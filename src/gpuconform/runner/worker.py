@@ -46,12 +46,12 @@ def _leave() -> None:
 
 
 class Worker:
-    """A pytest plugin. `sole` says that no other worker has its device; the run has `devices` in all."""
+    """A pytest plugin. The worker that `leads` makes its device's measurements. The run has `devices` in all."""
 
     def __init__(self, config: pytest.Config) -> None:
         given: dict[str, Any] = vars(config)["workerinput"][INPUT_KEY]
         self.pin = Pin(*given["pin"])
-        self.sole: bool = given["sole"]
+        self.leads: bool = given["leads"]
         self.devices: int = given["devices"]
         self._path, self._note = Path(given["note"]), Note(os.getpid())
         self._tell()
