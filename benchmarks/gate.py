@@ -39,14 +39,21 @@ def measurements(run: RunRecord, subject: str = "") -> list[Measurement]:
     return [test.measurement for test in run.tests if test.measurement and f"/{subject}" in test.measurement.key]
 
 
+def samples_line(kind: str, run: RunRecord) -> str:
+    """Each time's samples, in the order in which the gate took its measurements."""
+    taken = {m.key: [[round(us, 3) for us in each] for each in (*m.earlier, m.samples)] for m in measurements(run)}
+    line = {"kind": kind, "started": run.started, "exit_code": run.exit_code, "tests": len(run.tests), "us": taken}
+    return json.dumps(line, separators=(",", ":")) + "\n"
+
+
 @click.command()
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--processes", default=8, show_default=True, help="Of the pinned baseline.")
 @click.option("--unchanged", default=20, show_default=True, help="Runs with no delay.")
 @click.option("--planted", default=10, show_default=True, help="Runs with all the delays.")
-@click.option("--percent", type=float, multiple=True, default=(5, 3, 2.5), show_default=True, help="Of one delay.")
+@click.option("--percent", type=float, multiple=True, default=(5, 3, 2.5, 2), show_default=True, help="Of one delay.")
 def main(out: Path, processes: int, unchanged: int, planted: int, percent: tuple[float, ...]) -> None:
-    """Pin a baseline to the first GPU and run against it. OUT gets the baseline and every run's raw samples."""
+    """Pin a baseline to the first GPU and run against it. OUT gets the baseline, the runs and samples.jsonl."""
     shares = {f"delayed{each:g}": each / 100 for each in percent}
     none = dict.fromkeys(shares, 0.0)
     pinning = gpuconform(
@@ -60,6 +67,8 @@ def main(out: Path, processes: int, unchanged: int, planted: int, percent: tuple
 
     quiet = [timed(out, f"unchanged{number}", none) for number in range(unchanged)]
     slowed = [timed(out, f"planted{number}", delays_us) for number in range(planted)]
+    lines = [samples_line(kind, run) for kind, runs in (("unchanged", quiet), ("planted", slowed)) for run in runs]
+    (out / "samples.jsonl").write_text("".join(lines))
 
     alarms = sum(bool(run.exit_code) for run in quiet)
     again = sum(bool(m.earlier) for run in quiet for m in measurements(run))
