@@ -78,7 +78,7 @@ def main(out: Path, processes: int, unchanged: int, planted: int, percent: tuple
         change = statistics.median(m.value / entries[m.key].value - 1 for m in seen)
         click.echo(f"{name}: {change:+.1%}, caught in {sum(m.comparison == 'slower' for m in seen)} of {planted} runs")
     red = [test for run in slowed for test in run.tests if test.verdict is Verdict.FAILED or test.verdict.unjudged]
-    click.echo(f"Alarms on other tests of those runs: {sum(not test.case.startswith('delayed') for test in red)}")
+    click.echo(f"Alarms on other tests of those runs: {sum('delayed' not in test.id for test in red)}")
 
 
 if __name__ == "__main__":
