@@ -12,7 +12,7 @@ MODEL_FLOOR = 0.12
 """Healthy cards of one model differ by up to 5% on a fixed kernel, and by up to 11% through cuDNN."""
 
 CARD_FLOOR = 0.02
-"""For a baseline that is pinned to one card, on which nine times in ten spread by less than 0.5%."""
+"""For a baseline that is pinned to one card, on which nine times in ten spread by less than 0.6%."""
 
 CHANCE_OF_NOISE = 0.01
 """That any of a run's unchanged times passes for slower in one process, if the noise is normal."""
