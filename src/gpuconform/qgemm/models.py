@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+ROTARY_BASE = 10_000.0
+
 
 @dataclass(frozen=True)
 class Model:
