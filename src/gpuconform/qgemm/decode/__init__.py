@@ -1,0 +1,1 @@
+"""A language model's decoder on quantized weights: kernels, reference and benchmark. See docs/decoding.md."""

@@ -1,0 +1,88 @@
+"""Holding a decoder's logits against the reference, within a multiple of the error of plain torch in fp16."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from gpuconform.numerics.finding import Finding
+from gpuconform.qgemm.decode.parameters import Parameters
+from gpuconform.qgemm.decode.reference import plain_logits
+
+MULTIPLE = 2
+"""The decoder rounds nowhere that plain torch does not, so its error should be no larger. The rest is for chance."""
+
+WORST_YARDSTICK = 2**-5
+"""Plain torch runs on the device under test too. An RMS error of this share of the logits means that it is broken."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`logits` [batch, generated, vocabulary] led to the last columns of `tokens`."""
+
+    tokens: torch.Tensor
+    logits: torch.Tensor
+
+
+def conforming_logits(generation: Generation, parameters: Parameters) -> list[Finding]:
+    """The other two models are fed the decoder's tokens, so a near tie that goes the other way parts nothing."""
+    got, fed = generation.logits, generation.tokens[:, :-1]
+    reference = plain_logits(parameters, fed, got.shape[1], torch.float64)
+    if got.dtype != torch.float16 or got.shape != reference.shape:
+        expected = f"torch.float16 {list(reference.shape)}"
+        return [Finding("form", failure=f"the logits are {got.dtype} {list(got.shape)}, expected {expected}")]
+    yardstick = _error(plain_logits(parameters, fed, got.shape[1], torch.float16), reference)
+    if not (relative := float(_rms(yardstick) / _rms(reference))) < WORST_YARDSTICK:
+        failure = f"plain torch in fp16 is off by {relative:.3g} of the logits, and so gives no bound"
+        return [Finding("plain torch", failure=failure)]
+    error = _error(got, reference)
+    largest = MULTIPLE * float(yardstick.max())
+    shares = {
+        "largest error of a logit": float(error.max()) / largest,
+        "RMS error of the logits": float(_rms(error) / (MULTIPLE * _rms(yardstick))),
+    }
+    where = _locate(error, largest, got, reference)
+    claim = f"× the bound, which is {MULTIPLE} × the error of plain torch in fp16."
+    return [
+        *(
+            Finding(name, share, f"{share:.3g} {claim} {where}" if share > 1 else None)
+            for name, share in shares.items()
+        ),
+        _greedy(generation),
+    ]
+
+
+def same_bits(replayed: Generation, eager: Generation) -> Finding:
+    differs = (replayed.logits != eager.logits).any(2).any(0)
+    failure = None
+    if differs.any():
+        failure = f"replayed and eager logits differ or are NaN, first for generated token {int(differs.nonzero()[0])}"
+    return Finding("graph replay", failure=failure)
+
+
+def _greedy(generation: Generation) -> Finding:
+    likeliest = generation.logits.argmax(2)
+    wrong = int((generation.tokens[:, -likeliest.shape[1] :] != likeliest).sum())
+    failure = f"{wrong} of {likeliest.numel()} tokens are not the first with the largest logit"
+    return Finding("greedy pick", failure=failure if wrong else None)
+
+
+def _error(logits: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    return (logits - reference).abs_().nan_to_num_(math.inf, math.inf)
+
+
+def _rms(x: torch.Tensor) -> torch.Tensor:
+    return x.square().mean().sqrt()
+
+
+def _locate(error: torch.Tensor, bound: float, got: torch.Tensor, reference: torch.Tensor) -> str:
+    worst = tuple(int(i) for i in torch.unravel_index(error.argmax().cpu(), error.shape))
+    text = (
+        f"Worst at [sequence={worst[0]}, generated={worst[1]}, token={worst[2]}]: "
+        f"got {float(got[worst]):.6g}, reference {float(reference[worst]):.6g}."
+    )
+    if (bad := (error > bound).any(2)).any():
+        first = int(bad.any(0).nonzero()[0])
+        text += f" {int(bad.any(1).sum())} of {len(bad)} sequences have bad logits, from generated token {first} on"
+        text += "." if first else ", which the prompt's pass makes."
+    return text

@@ -1,0 +1,82 @@
+// The two ends of a step: from tokens to embeddings, and from logits to the next tokens.
+//
+// Layout: tokens is [sequences, capacity], and positions [sequences] says where each sequence is. Both stay on the
+// device, so a step needs nothing from the host. Embeddings are dense rows whose width is a multiple of 8.
+// Work: `embed` has a block for each of `count` tokens of each sequence. `pick` has a block for each sequence, whose
+// threads stride over the vocabulary and then agree on the first of the largest logits.
+
+#include "../half.cuh"
+#include "../overlap.cuh"
+#include "lanes.cuh"
+
+constexpr int LOGITS_AT_ONCE = 16;
+
+extern "C" __global__ void embed(const long long* tokens, const long long* positions, const Vector* of_token,
+                                 const Vector* of_position, Vector* y, long long count, long long capacity,
+                                 long long width) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+
+  const unsigned sequence = blockIdx.x / unsigned(count);
+  const long long position = positions[sequence] + blockIdx.x % unsigned(count), vectors = width / VECTOR;
+  if (position >= capacity) return;
+  const long long token = tokens[sequence * capacity + position];
+  for (int at = threadIdx.x; at < vectors; at += blockDim.x) {
+    Vector embedding = of_token[token * vectors + at];
+    if (of_position) {
+      const Vector place = of_position[position * vectors + at];
+      float sums[VECTOR];
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) sums[i] = element_of(embedding, i) + element_of(place, i);
+      embedding = rounded_vector(sums);
+    }
+    y[blockIdx.x * vectors + at] = embedding;
+  }
+}
+
+struct Choice {
+  float logit;
+  int token;
+};
+
+__device__ inline Choice better(Choice a, Choice b) {
+  return b.logit > a.logit || (b.logit == a.logit && b.token < a.token) ? b : a;
+}
+
+__device__ inline Choice best_of_warp(Choice best) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) {
+    best = better(best, {__shfl_xor_sync(ALL_LANES, best.logit, bit), __shfl_xor_sync(ALL_LANES, best.token, bit)});
+  }
+  return best;
+}
+
+extern "C" __global__ void __launch_bounds__(1024)
+    pick(const Half* logits, long long* tokens, long long* positions, long long vocabulary, long long stride,
+         long long capacity) {
+  __shared__ Choice of_warps[32];
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+
+  const Half* row = logits + blockIdx.x * stride;
+  const int last = vocabulary - 1, threads = blockDim.x, lane = threadIdx.x % 32;
+  const long long next = positions[blockIdx.x] + 1;
+  // A NaN is never better than this, so the token is in the vocabulary whatever the logits are.
+  const Choice none = {-3e38f, 0};
+  Choice best = none;
+  for (int first = threadIdx.x; first <= last; first += LOGITS_AT_ONCE * threads) {
+#pragma unroll
+    for (int i = 0; i < LOGITS_AT_ONCE; ++i) {
+      const int token = first + i * threads < last ? first + i * threads : last;
+      best = better(best, {to_float(row[token]), token});
+    }
+  }
+  best = best_of_warp(best);
+  if (lane == 0) of_warps[threadIdx.x / 32] = best;
+  __syncthreads();
+  best = best_of_warp(lane < threads / 32 ? of_warps[lane] : none);
+  if (threadIdx.x == 0 && next < capacity) {
+    tokens[blockIdx.x * capacity + next] = best.token;
+    positions[blockIdx.x] = next;
+  }
+}
