@@ -5,6 +5,7 @@ import pytest
 from gpuconform.conv import direct, fft, im2col, winograd
 from gpuconform.device.cuda import Source, compile_cubin
 from gpuconform.hardware.sources import all_sources
+from gpuconform.qgemm.decode import sources as decoder
 from gpuconform.qgemm.gemm import Gemm
 from gpuconform.qgemm.gemv import Gemv
 from gpuconform.selftest.cuda import MUTATIONS
@@ -17,6 +18,7 @@ SOURCES = [
     *(kernel.source(block, *format_) for kernel in (Gemv, Gemm) for block in kernel.blocks for format_ in FORMATS),
     cuda_source(model_program()),
     *all_sources(),
+    *decoder.all_sources(),
 ]
 
 
