@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpuconform.cli import options
+from gpuconform.cli import options, profiling
+from gpuconform.outcomes import ExitCode, Stop
 from gpuconform.qgemm.decode.switches import SWITCHES
 from gpuconform.qgemm.models import MODELS
 
@@ -27,7 +26,7 @@ KERNEL_HEADINGS = ["name", "time (µs)", "count", "total (µs)", "share (%)"]
 
 @click.command()
 @options.device
-@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write profile.json and the tables here.")
+@profiling.out
 @click.option("--models", default="all", metavar="LIST", help=f"Of {', '.join(MODELS)}. By default all.")
 @click.option("--kernels", default="all", metavar="LIST", help="Of auto, gemv, gemm, wgmma, dequant. By default all.")
 @click.option("--batches", default="1,16", metavar="LIST", show_default=True, help="Sequences decoded together.")
@@ -58,27 +57,17 @@ def decode(
     repeats: int,
 ) -> None:
     """Time language models that generate 128 tokens after a prompt of 128."""
-    chosen_models, chosen_batches = _chosen("--models", models, MODELS), _batches(batches)
+    chosen_models = _chosen("--models", models, MODELS)
+    chosen_batches = profiling.whole_numbers("--batches", batches, LARGEST_BATCH)
     off = [] if switches == "none" else _chosen("--switches", switches, SWITCHES)
 
-    from gpuconform.device.cuda import require_toolchain
-    from gpuconform.device.discovery import find_devices
-    from gpuconform.device.stack import stack_versions
-    from gpuconform.outcomes import ExitCode, Stop
     from gpuconform.qgemm.decode import profile as benchmark
     from gpuconform.qgemm.linear import KERNELS
-    from gpuconform.results.files import make_folder, write_file
 
     runs = benchmark.planned(chosen_models, _chosen("--kernels", kernels, KERNELS), chosen_batches, off)
-    (found,) = find_devices(device)
-    if found.is_gpu:
-        require_toolchain()
-    if out:
-        make_folder(out)
-    timed, results = (
-        benchmark.time_runs(runs, found, bits, None if group_size == "row" else int(group_size), repeats),
-        [],
-    )
+    found = profiling.prepare(device, out)
+    timed = benchmark.time_runs(runs, found, bits, None if group_size == "row" else int(group_size), repeats)
+    results = []
     for number, run in enumerate(runs, 1):
         click.echo(f"Timing {number} of {len(runs)}: {run}", err=True)
         results.append(next(timed))
@@ -96,11 +85,10 @@ def decode(
     if not rows:
         raise Stop("nothing could be timed; choose other models, kernels or batches", ExitCode.NOTHING_CHECKED)
     if out:
-        about = {"format_version": 1, "device": asdict(found), "stack": stack_versions(found.is_gpu)}
         setting = {"bits": bits, "group_size": group_size, "prompt": prompt, "generated": generated}
         measured = {"rows": list(map(asdict, rows)), "left_out": list(map(asdict, left_out))}
         summary = {"summary": {"tokens_per_second": benchmark.headline(rows)}, "shrunken": not found.is_gpu}
-        write_file(out / "profile.json", about | setting | measured | summary)
+        profiling.write_profile(out, found, setting | measured | summary)
         _write(rows, out)
 
 
@@ -109,14 +97,6 @@ def _chosen(option: str, text: str, known: Collection[str]) -> list[str]:
     if unknown := [name for name in names if name not in known]:
         raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(known)}", param_hint=option)
     return names
-
-
-def _batches(text: str) -> list[int]:
-    sizes = click.IntRange(1, LARGEST_BATCH)
-    try:
-        return list(dict.fromkeys(sizes(word) for word in text.split(",")))
-    except click.BadParameter as error:
-        raise click.BadParameter(error.message, param_hint="--batches") from error
 
 
 def _print(rows: Sequence[Row]) -> None:
@@ -136,15 +116,14 @@ def _print(rows: Sequence[Row]) -> None:
 
 
 def _write(rows: Sequence[Row], out: Path) -> None:
-    from gpuconform.results.files import write_bytes
+    from gpuconform.report.tables import write_csv
 
     kernels = [["model", "kernel", "batch", "without", *KERNEL_HEADINGS]]
     for row in rows:
         run = [row.run.model, row.run.kernel, str(row.run.batch), "+".join(row.run.switches.off)]
         kernels += [run + cells for cells in _kernels(row)]
     for name, table in (("tokens", _rates(rows)), ("switches", _worth(rows)), ("kernels", kernels)):
-        csv.writer(text := io.StringIO()).writerows(table)
-        write_bytes(out / f"{name}.csv", text.getvalue().encode())
+        write_csv(out / f"{name}.csv", table)
 
 
 def _rates(rows: Sequence[Row]) -> Table:

@@ -9,8 +9,11 @@ from gpuconform.numerics.finding import Finding
 from gpuconform.qgemm.decode.parameters import Parameters
 from gpuconform.qgemm.decode.reference import plain_logits
 
-MULTIPLE = 2
+RMS_MULTIPLE = 2
 """The decoder rounds nowhere that plain torch does not, so its error should be no larger. The rest is for chance."""
+
+LARGEST_MULTIPLE = 4
+"""A ratio of two extremes varies far more than one of two means."""
 
 WORST_YARDSTICK = 2**-5
 """Plain torch runs on the device under test too. An RMS error of this share of the logits means that it is broken."""
@@ -36,18 +39,15 @@ def conforming_logits(generation: Generation, parameters: Parameters) -> list[Fi
         failure = f"plain torch in fp16 is off by {relative:.3g} of the logits, and so gives no bound"
         return [Finding("plain torch", failure=failure)]
     error = _error(got, reference)
-    largest = MULTIPLE * float(yardstick.max())
-    shares = {
-        "largest error of a logit": float(error.max()) / largest,
-        "RMS error of the logits": float(_rms(error) / (MULTIPLE * _rms(yardstick))),
-    }
-    where = _locate(error, largest, got, reference)
-    claim = f"× the bound, which is {MULTIPLE} × the error of plain torch in fp16."
+    where = _locate(error, LARGEST_MULTIPLE * float(yardstick.max()), got, reference)
+
+    def finding(check: str, ratio: torch.Tensor, multiple: int) -> Finding:
+        failure = f"{float(ratio):.3g} × that of plain torch in fp16, where the bound is {multiple} ×. {where}"
+        return Finding(check, float(ratio) / multiple, None if ratio <= multiple else failure)
+
     return [
-        *(
-            Finding(name, share, f"{share:.3g} {claim} {where}" if share > 1 else None)
-            for name, share in shares.items()
-        ),
+        finding("RMS error of the logits", _rms(error) / _rms(yardstick), RMS_MULTIPLE),
+        finding("largest error of a logit", error.max() / yardstick.max(), LARGEST_MULTIPLE),
         _greedy(generation),
     ]
 
