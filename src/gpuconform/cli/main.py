@@ -70,6 +70,7 @@ def run(pytest_arguments: tuple[str, ...]) -> None:
       --out=DIR                    write results.json here
       --baselines=DIR              read baselines from here alone
       --kernels=FILE_OR_MODULE     judge the subjects that it registers too
+      --checkpoint=PATH            judge the layers of this quantized checkpoint too
       --seed=N                     of all random inputs (default: 0)
 
     \b

@@ -18,15 +18,18 @@ LARGEST_FILE_BYTES = 64 * 2**20
 
 
 def read_file(path: Path, schema: type[T], format_version: int) -> T:
+    return validated(path, read_json(path), schema, format_version)
+
+
+def read_json(path: Path) -> object:
     """Any Unicode encoding that JSON allows, with or without a byte-order mark, and either kind of line end."""
     try:
-        document = json.loads(read_bytes(path), object_pairs_hook=_without_duplicates)
+        return json.loads(read_bytes(path), object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}{_last_field(error.doc[: error.pos])}"
         raise Stop(f"{path}: corrupt or truncated at {where}: {error.msg}") from error
     except (ValueError, RecursionError) as error:
         raise Stop(f"{path}: corrupt: {error}") from error
-    return validated(path, document, schema, format_version)
 
 
 def read_bytes(path: Path) -> bytes:

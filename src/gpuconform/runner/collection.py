@@ -1,13 +1,14 @@
 """Which tests there are: each claim, on each device, over the subjects and cases that the level takes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pytest
 
 from gpuconform.device.discovery import Device
-from gpuconform.runner.settings import Settings
+from gpuconform.runner.settings import CHECKPOINT_TESTS, Settings
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,29 @@ class Claim:
     parameters: dict[str, str]
 
 
+@dataclass(frozen=True)
+class OfCheckpoint:
+    """A source that takes the run's checkpoint before the device and the level. Without one it has no values."""
+
+    source: Callable[..., Sequence[Any]]
+
+
 def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
-    """Expand `over(name=source, ...)`, where a source maps a device and a level to values that have an id."""
+    """Expand `over(name=source, ...)`, where a source maps a device and a level to values that have an id.
+
+    A function before the sources gets each combination by those names, and says whether it is a test.
+    """
     marker = metafunc.definition.get_closest_marker("over")
-    sources = marker.kwargs if marker else {}
+    conditions, sources = (marker.args, marker.kwargs) if marker else ((), {})
     workload = next(metafunc.definition.iter_markers("workload")).args[0]
     # Subjects vary fastest, so that all of them meet a case while its reference is still cached.
     nesting = sorted(sources, key=lambda name: name == "subject")
     rows = []
     for device in settings.devices:
-        for values in itertools.product(*(sources[name](device, settings.level) for name in nesting)):
+        for values in itertools.product(*(_values(sources[name], device, settings) for name in nesting)):
             chosen = dict(zip(nesting, values, strict=True))
+            if not all(condition(**chosen) for condition in conditions):
+                continue
             ids = {name: getattr(chosen[name], "id", chosen[name]) for name in sources}
             # A test that spans the operators counts under its subject's, and names it in its id.
             claim = Claim(device, workload or chosen["subject"].operator, ids)
@@ -37,6 +50,12 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
             marks = [pytest.mark.claim(claim), *([pytest.mark.gpu] if device.is_gpu else [])]
             rows.append(pytest.param(device, *values, id="-".join(words), marks=marks))
     metafunc.parametrize(["device", *nesting], rows)
+
+
+def _values(source: Callable[..., Sequence[Any]] | OfCheckpoint, device: Device, settings: Settings) -> Sequence[Any]:
+    if isinstance(source, OfCheckpoint):
+        return source.source(settings.checkpoint, device, settings.level) if settings.checkpoint else []
+    return source(device, settings.level)
 
 
 def claim_of(item: pytest.Item) -> Claim | None:
@@ -50,6 +69,14 @@ def measures(item: pytest.Item) -> bool:
 
 def times(item: pytest.Item) -> bool:
     return measures(item) and "latency" in item.name.partition("[")[0]
+
+
+def judges_a_layer(item: pytest.Item) -> bool:
+    """Whether it brings a layer of the checkpoint to a subject that takes it."""
+    from gpuconform.checkpoint.cases import why_declined
+
+    chosen = vars(item)["callspec"].params if item.nodeid.startswith(CHECKPOINT_TESTS) else {}
+    return "subject" in chosen and why_declined(chosen["subject"], chosen["case"]) is None
 
 
 def spellable(text: str) -> str:

@@ -4,18 +4,27 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
 from gpuconform.device.discovery import DEVICE_CHOICES, Device
 from gpuconform.device.stack import stack_versions
 from gpuconform.levels import Level
+from gpuconform.outcomes import Stop
 from gpuconform.results.baseline import Expected, expected_of
 from gpuconform.results.files import clear_path
 from gpuconform.results.known import KnownFault, read_known_faults
 from gpuconform.results.record import FILE_NAME
 from gpuconform.runner.kernels import absolute, load_subjects
 from gpuconform.runner.suite import ROOT, baseline_folders, command
+from gpuconform.subjects import registered
+
+if TYPE_CHECKING:
+    from gpuconform.checkpoint.layers import Checkpoint
+
+CHECKPOINT_TESTS = "tests/test_checkpoint.py::"
+CHECKPOINT_NOTE = "checkpoint"
 
 
 @dataclass(frozen=True)
@@ -32,13 +41,18 @@ class Settings:
     results_path: Path | None
     recording: str | None
     kernels: tuple[str, ...]
+    checkpoint_path: Path | None = None
     devices: tuple[Device, ...] = ()
     expected: dict[str, dict[str, Expected]] = field(default_factory=dict)
     known_faults: dict[str, dict[str, KnownFault]] = field(default_factory=dict)
+    checkpoint: "Checkpoint | None" = None
     workers_apart: int = 1
 
     def replay_command(self, test_id: str, device: Device, *more: str) -> str:
-        return command("run", test_id, *self._options(device), f"--level={self.level}", f"--seed={self.seed}", *more)
+        options = self._options(device)
+        if test_id.startswith(CHECKPOINT_TESTS):
+            options.append(f"--checkpoint={self.checkpoint_path}")
+        return command("run", test_id, *options, f"--level={self.level}", f"--seed={self.seed}", *more)
 
     def refresh_command(self, *devices: Device, keyword: str | None = None) -> str:
         return command("baseline", "refresh", *self._options(*devices), *(["-k", keyword] if keyword else []))
@@ -62,6 +76,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--baselines", metavar="DIR", type=Path, help="read baselines from here alone")
     add("--seed", metavar="N", type=_seed, default=0, help="of all random inputs (default: 0)")
     add("--kernels", metavar="FILE_OR_MODULE", action="append", default=[], help="judge the subjects it registers too")
+    add("--checkpoint", metavar="PATH", action="append", type=_path, help="judge its quantized layers too")
     add("--example", metavar="JSON", help="replay one drawn case, as a failure prints it")
     # Stand-ins for several GPUs, with which the runner's own tests need none.
     add("--cpu-devices", type=int, default=0, help=argparse.SUPPRESS)
@@ -74,7 +89,11 @@ def read_settings(config: pytest.Config, controls: bool) -> Settings:
     results_path = clear_path(option.out / FILE_NAME) if option.out is not None and controls else None
     baselines, kernels = option.baselines and option.baselines.resolve(), tuple(map(absolute, option.kernels))
     baseline_folders(baselines, must_exist=not option.recording)
-    return Settings(Level[option.level.upper()], option.seed, baselines, results_path, option.recording, kernels)
+    checkpoint, *others = dict.fromkeys(option.checkpoint or [None])
+    if others:
+        raise Stop("--checkpoint is given more than once; a run judges one checkpoint")
+    level = Level[option.level.upper()]
+    return Settings(level, option.seed, baselines, results_path, option.recording, kernels, checkpoint)
 
 
 def on_devices(settings: Settings, devices: Sequence[Device]) -> Settings:
@@ -88,7 +107,24 @@ def on_devices(settings: Settings, devices: Sequence[Device]) -> Settings:
     load_subjects(settings.kernels, devices[0], settings.level)
     faults, stack = read_known_faults([ROOT / "baselines", *folders]), stack_versions(devices[0].is_gpu)
     known = {d.id: {name: fault for name, fault in faults.items() if fault.holds_on(d, stack)} for d in devices}
-    return replace(settings, devices=tuple(devices), expected=expected, known_faults=known)
+    checkpoint = _checkpoint(settings.checkpoint_path, devices[0], settings.level) if settings.checkpoint_path else None
+    return replace(settings, devices=tuple(devices), expected=expected, known_faults=known, checkpoint=checkpoint)
+
+
+def _checkpoint(path: Path, device: Device, level: Level) -> "Checkpoint":
+    from gpuconform.checkpoint.cases import require_takers
+    from gpuconform.checkpoint.layers import read_checkpoint
+
+    checkpoint = read_checkpoint(path)
+    require_takers(checkpoint, registered("qgemm", device.kind, level), level)
+    return checkpoint
+
+
+def _path(text: str) -> Path:
+    """Links are not followed: in a hub's cache, a file's target has no config beside it."""
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return (Path(text).expanduser() if text.startswith("~/") else Path(text)).absolute()
 
 
 def _seed(text: str) -> int:

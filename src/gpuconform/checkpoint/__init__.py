@@ -1,0 +1,1 @@
+"""The quantized layers of a safetensors checkpoint, as cases of quantized GEMM. See docs/formats.md."""

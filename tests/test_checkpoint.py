@@ -1,0 +1,28 @@
+"""Quantized GEMM on the real layers of `--checkpoint`. Without that option there is no test here."""
+
+import pytest
+
+from gpuconform.checkpoint.cases import layer_cases, same_bits, sampled, why_untaken
+from gpuconform.numerics.checks import within_bounds_with_digest
+from gpuconform.outcomes import Inconclusive
+from gpuconform.qgemm.subjects import subjects
+from gpuconform.runner.collection import OfCheckpoint
+
+pytestmark = pytest.mark.workload("checkpoint")
+
+
+def untaken(checkpoint, device, level):
+    return [layer for layer in sampled(checkpoint, level) if why_untaken(layer, subjects(device, level), level)]
+
+
+@pytest.mark.over(same_bits, subject=subjects, case=OfCheckpoint(lambda found, _, level: layer_cases(found, level)))
+def test_error_on_a_real_layer_is_within_the_derived_bound(subject, case, real_problem, check):
+    got = subject.function(real_problem.weights)(real_problem.x)
+    check(within_bounds_with_digest(got, real_problem.reference, subject))
+
+
+@pytest.mark.over(layer=OfCheckpoint(untaken))
+def test_no_layer_is_left_without_a_subject(layer, device, checkpoint_level):
+    """Only such layers are collected, so that this claim can never be the one that makes a run green."""
+    why = why_untaken(layer, subjects(device, checkpoint_level), checkpoint_level)
+    raise Inconclusive(f"no subject takes {layer.id}: {why}")
