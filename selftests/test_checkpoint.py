@@ -310,5 +310,5 @@ def test_a_run_judges_real_layers_and_the_replay_command_names_the_checkpoint(tm
 
 def test_a_bad_checkpoint_ends_the_run_before_any_test(tmp_path, cli):
     result = cli("run", "-n0", f"--checkpoint={write(tmp_path, layer(), {'quant_method': 'hqq'})}")
-    assert (result.returncode, "no tests ran" in result.stdout, "Traceback" in result.stdout) == (4, True, False)
+    assert (result.returncode, len(result.stdout.strip().splitlines())) == (4, 1)
     assert "quant_method is 'hqq', an unknown format" in result.stdout
