@@ -22,6 +22,7 @@ def test_importing_and_help_need_no_torch(python):
 @pytest.mark.parametrize(
     ("arguments", "exit_code", "message"),
     [
+        (["profile", "qgemm", "--rows=1,0"], 4, "--rows: 0 is not in the range"),
         (["frobnicate"], 4, "No such command"),
         (["run", "--seed=-1"], 4, "not a whole number"),
         (["run", "--gpus=first"], 4, "expected 'all' or indexes"),
@@ -81,9 +82,12 @@ def test_a_baseline_from_refresh_to_red(cli, python, tmp_path):
     assert path.read_text() == truncated
 
 
-def test_profile_writes_its_ratios(cli, tmp_path):
-    assert cli("profile", "qgemm", "--out=out").returncode == 0
+def test_profile_writes_its_ratios_and_plots(cli, tmp_path):
+    assert cli("profile", "qgemm", "--out=out", "--rows=1,16").returncode == 0
     profile = json.loads((tmp_path / "out" / "profile.json").read_text())
     times = [row["median_us"] for row in profile["rows"] if row["m"] == 16]
-    best = sum(min(us["gemv-fp16"], us["gemm-fp16"]) for us in times)
-    assert profile["summary"]["over_cublas"]["16"] == pytest.approx(best / sum(us["dense-fp16"] for us in times))
+    assert len(times) == 4
+    for ratio, other in (("over_cublas", "dense-fp16"), ("over_read_floor", "read-floor")):
+        expected = sum(us["auto-fp16"] for us in times) / sum(us[other] for us in times)
+        assert profile["summary"][ratio]["16"] == pytest.approx(expected)
+    assert (tmp_path / "out" / "qgemm.png").read_bytes().startswith(b"\x89PNG")

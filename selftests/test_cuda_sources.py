@@ -1,31 +1,58 @@
 """Every CUDA source compiles for Ampere, Hopper and Blackwell. NVRTC needs no GPU."""
 
+import io
+from itertools import cycle
+
 import pytest
+import torch
+from cuda.core import Program, ProgramOptions
 
 from gpuconform.conv import direct, fft, im2col, winograd
 from gpuconform.device.cuda import Source, compile_cubin
 from gpuconform.hardware.sources import all_sources
 from gpuconform.qgemm.decode import sources as decoder
+from gpuconform.qgemm.dequant import Dequant
 from gpuconform.qgemm.gemm import Gemm
 from gpuconform.qgemm.gemv import Gemv
+from gpuconform.qgemm.packing import Format
+from gpuconform.qgemm.peers import floor_source
+from gpuconform.qgemm.wgmma_plans import TILES
 from gpuconform.selftest.cuda import MUTATIONS
 from gpuconform.spiking.engines import cuda_source
 from gpuconform.spiking.schedule import model_program
 
-FORMATS = ((0, False), (32, True), (64, True), (128, False))
+INT4 = [Format(0, False), Format(32, True), Format(64, True), Format(128, False)]
+OTHERS = [Format(32, True, 8), Format(64, False, 4, torch.bfloat16), Format(128, True, 8, torch.bfloat16)]
 SOURCES = [
     *(algorithm.source() for algorithm in (direct, im2col, fft, winograd)),
-    *(kernel.source(block, *format_) for kernel in (Gemv, Gemm) for block in kernel.blocks for format_ in FORMATS),
+    *(Dequant.source(format_) for format_ in (INT4[-1], *OTHERS)),
+    floor_source(),
+    # Each kernel meets every format and every block, but not every pair of them.
+    *(
+        kernel.source(kernel.block_for(m, format_.bits), format_, fused=format_ in OTHERS)
+        for kernel in (Gemv, Gemm)
+        for m, format_ in zip(cycle((1, 16, 128)), OTHERS + INT4)
+    ),
     cuda_source(model_program()),
     *all_sources(),
     *decoder.all_sources(),
 ]
+FOR_HOPPER = [tile.source(INT4[-1]) for tile in TILES] + [t.source(f) for t, f in zip(TILES, OTHERS, strict=False)]
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
 def test_source_compiles(source, architecture):
     assert compile_cubin(source, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", FOR_HOPPER, ids=lambda source: source.name)
+def test_the_hopper_kernel_compiles_with_its_instructions_overlapped(source):
+    """The compiler only mentions it in its log when it makes each wgmma wait for the one before."""
+    options, log = ProgramOptions(arch=source.target, std="c++17", ptxas_options="-v"), io.StringIO()
+    Program(source.text, "c++", options).compile("cubin", logs=log)
+    assert "registers" in log.getvalue()
+    assert "serialized" not in log.getvalue()
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: f"{mutation.kernel}-{mutation.name}")
@@ -35,7 +62,7 @@ def test_a_mutated_source_compiles_to_other_code(mutation):
 
 
 def test_no_source_is_left_out(root):
-    assert {path.name for path in (root / "src").rglob("*.cu")} <= {source.name for source in SOURCES}
+    assert {path.name for path in (root / "src").rglob("*.cu")} <= {source.name for source in SOURCES + FOR_HOPPER}
 
 
 def test_fusing_can_be_switched_off():

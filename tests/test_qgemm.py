@@ -1,12 +1,12 @@
-"""int4 GEMM on Vicuna 7B's projections. Exercises memory bandwidth, the FMA path and fp16 tensor cores."""
+"""Weight-only GEMM on language models' projections. Exercises memory bandwidth, the FMA path and tensor cores."""
 
 import pytest
 
 from gpuconform.numerics.checks import exact_answer, within_bounds_with_digest
-from gpuconform.qgemm.problems import problem
+from gpuconform.qgemm.problems import fused_problem, problem
 from gpuconform.qgemm.profile import time_cold
-from gpuconform.qgemm.projections import checked_cases, timed_cases
-from gpuconform.qgemm.subjects import subjects, timed_subjects
+from gpuconform.qgemm.projections import checked_cases, fused_cases, timed_cases
+from gpuconform.qgemm.subjects import fusing_subjects, subjects, timed_subjects
 
 pytestmark = pytest.mark.workload("qgemm")
 
@@ -21,6 +21,13 @@ def test_error_is_within_the_derived_bound(subject, case, device, seed, check):
 def test_whole_numbers_give_the_exact_answer(subject, case, device, seed, check):
     x, weights, reference = problem(subject, case, device, seed, exact=True)
     check(exact_answer(subject.function(weights)(x), reference, subject))
+
+
+@pytest.mark.over(subject=fusing_subjects, case=fused_cases)
+def test_bias_and_residual_are_added_before_the_rounding(subject, case, device, seed, check):
+    for names in ("bias", "residual", "bias+residual"):
+        x, weights, addends, reference = fused_problem(subject, case, device, seed, names)
+        check(exact_answer(subject.function(weights)(x, **addends), reference, subject))
 
 
 @pytest.mark.over(subject=timed_subjects, case=timed_cases)

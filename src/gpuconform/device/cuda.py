@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuconform.device import launching
 from gpuconform.device.cache import cache_dir, write_atomically
 from gpuconform.outcomes import ExitCode, Stop
 
@@ -20,26 +21,44 @@ THREADS_PER_BLOCK = 256
 
 @dataclass(frozen=True)
 class Source:
-    """One translation unit. Without `fuse`, every product is rounded before it is added."""
+    """One translation unit. Without `fuse`, every product is rounded before it is added.
+
+    One with a `target`, such as "sm_90a", compiles for nothing else.
+    """
 
     name: str
     text: str
     fuse: bool = True
+    target: str | None = None
 
     def launch(
-        self, kernel: str, blocks: int, threads: int, *arguments: Argument, device: torch.device | None = None
+        self,
+        kernel: str,
+        blocks: int,
+        threads: int,
+        *arguments: Argument,
+        device: torch.device | None = None,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+        overlap: bool = False,
     ) -> None:
         """Queue a kernel on `device`, or on that of the first tensor.
 
         A tensor arrives as its address, None as a null pointer, an int as `long long`, and the result of
-        `by_value` as a structure.
+        `by_value` as a structure. With `overlap` it may start before the one ahead of it ends, so it must wait itself.
         """
         import cupy
 
         device = device or next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
         values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else 0 if a is None else a for a in arguments)
-        with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
-            _kernel(self, kernel, device.index)((blocks,), (threads,), values)
+        stream, overlap = torch.cuda.current_stream(device), overlap and _capability(device.index) >= (9, 0)
+        with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
+            function = _kernel(self, kernel, device.index)
+            if shared_bytes or cluster > 1 or overlap:
+                how = launching.Launch(blocks, threads, shared_bytes, cluster, overlap)
+                launching.launch(function.kernel.ptr, how, stream.cuda_stream, values)
+            else:
+                function((blocks,), (threads,), values)
 
     def launch_each(self, kernel: str, items: int, *arguments: Argument) -> None:
         """Queue a kernel with at least one thread for each item."""
@@ -47,12 +66,14 @@ class Source:
 
 
 @functools.cache
-def read_source(path: Path, **constants: int) -> Source:
+def read_source(path: Path, target: str | None = None, **constants: int) -> Source:
     """A `.cu` file with its local headers spliced in and the constants that specialize it in front."""
-    text = re.sub(
-        r'^#include "(.+)"$', lambda header: (path.parent / header[1]).read_text(), path.read_text(), flags=re.MULTILINE
-    )
-    return Source(path.name, "".join(f"constexpr int {k} = {int(v)};\n" for k, v in constants.items()) + text)
+    preamble = "".join(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items())
+    return Source(path.name, preamble + _spliced(path), target=target)
+
+
+def _spliced(path: Path) -> str:
+    return re.sub(r'^#include "(.+)"$', lambda found: _spliced(path.parent / found[1]), path.read_text(), flags=re.M)
 
 
 def compile_cubin(source: Source, architecture: str) -> bytes:
@@ -97,6 +118,11 @@ def forget_modules() -> None:
 
 
 @functools.cache
+def _capability(device_index: int) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device_index)
+
+
+@functools.cache
 def _kernel(source: Source, name: str, device_index: int) -> Any:
     return _module(source, device_index).get_function(name)
 
@@ -105,9 +131,9 @@ def _kernel(source: Source, name: str, device_index: int) -> Any:
 def _module(source: Source, device_index: int) -> Any:
     import cupy
 
-    major, minor = torch.cuda.get_device_capability(device_index)
+    major, minor = _capability(device_index)
     # The compiler is part of the stack under test, so every process compiles anew. CuPy loads only from a file.
-    cubin = compile_cubin(source, f"sm_{major}{minor}")
+    cubin = compile_cubin(source, source.target or f"sm_{major}{minor}")
     path = cache_dir() / f"{hashlib.sha256(cubin).hexdigest()[:32]}.cubin"
     write_atomically(path, cubin)
     return cupy.RawModule(path=str(path))

@@ -1,13 +1,16 @@
-"""The GPUs that CUDA sees, asked of the driver itself, which needs neither a context nor torch."""
+"""Asking the driver itself, which needs neither a context nor torch."""
 
 import ctypes
 import uuid
+from typing import Any
+
+LIBRARY = "libcuda.so.1"
 
 
 def visible_uuids() -> list[str]:
-    """In CUDA's order, within CUDA_VISIBLE_DEVICES, and spelled as that variable takes them. Empty on any error."""
+    """The GPUs in CUDA's order, within CUDA_VISIBLE_DEVICES, and spelled as that takes them. Empty on any error."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(LIBRARY)
     except OSError:
         return []
     count, handle = ctypes.c_int(), ctypes.c_int()
@@ -24,3 +27,10 @@ def visible_uuids() -> list[str]:
             return []
         uuids.append(f"{'MIG' if b' MIG ' in name.value else 'GPU'}-{uuid.UUID(bytes=raw.raw)}")
     return uuids
+
+
+def answer(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What a call of `cuda.bindings.driver` returned after its status."""
+    if int(returned[0]):
+        raise RuntimeError(repr(returned[0]))
+    return returned[1:]

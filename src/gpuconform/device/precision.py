@@ -29,3 +29,15 @@ def with_backward_precision(output: torch.Tensor, precision: Literal["ieee", "tf
         output.grad_fn.register_prehook(lambda gradients: stack.enter_context(fp32_precision(precision)))
         output.grad_fn.register_hook(lambda inputs, outputs: stack.close())
     return output
+
+
+@contextmanager
+def fp32_sums() -> Iterator[None]:
+    """Keeps cuBLAS from adding the parts of a split 16-bit product in 16 bits, which torch allows by default."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction
+    matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        yield
+    finally:
+        matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction = before

@@ -1,44 +1,40 @@
-// y [m, n] = x [m, k] times int4 weights [n, k], on tensor cores (mma.m16n8k16, sm_80 and later).
+// y [m, n] = x [m, k] times quantized weights [n, k], on tensor cores (mma.m16n8k16, sm_80 and later).
 //
 // Weights take the 16-row side of the instruction, so that a small m wastes only part of the 8-column side. They
-// are cut into tiles of 16 rows by 128 columns: [n / 16, k / 128, 2, 32 lanes] vectors of 16 bytes, in which every
-// 32-bit word is one lane's A fragment of one instruction. Columns are dealt so that a lane's B fragments for two
-// instructions are 16 consecutive bytes of x; such a pair covers 32 columns, and so never spans two groups.
+// are cut into tiles of 16 rows by 128 columns: [n / 16, k / 128, BITS / 2, 32 lanes] vectors of A fragments (see
+// fragments.cuh). Columns are dealt so that a lane's B fragments for two instructions are 16 consecutive bytes of x;
+// such a pair covers 32 columns, and so never spans two groups.
 // scales and zeros are [n / 16, groups, 8] pairs, for rows r and r + 8. GROUP is 0 for one group a row.
 //
 // A block makes TILES * 16 outputs for each of BATCH * 8 rows of x, and its warps share out k. Codes become exact
-// whole numbers in fp16, each group's sum is scaled in fp32, and the warps meet in shared memory in a fixed order,
+// whole numbers, each group's sum is scaled in fp32, and the warps meet in shared memory in a fixed order,
 // so results repeat bit for bit. BLOCKS is how many blocks should fit a multiprocessor, which sets the registers.
 
-#include "half.cuh"
+#include "fragments.cuh"
 
 constexpr int PAIRS_PER_GROUP = GROUP ? GROUP / 32 : 4, GROUPS_PER_TILE = 4 / PAIRS_PER_GROUP;
 
-// Set into the fraction of 1024, a low nibble adds q. A high nibble adds 16 q, and a sixteenth of that is 64 + q.
-constexpr Half2 BOTH_1024 = 0x64006400, BOTH_ONE = 0x3c003c00, BOTH_SIXTEENTH = 0x2c002c00;
-constexpr Half2 BOTH_MINUS_ONE = 0xbc00bc00, BOTH_EIGHT = 0x48004800, MINUS_1024_AND_64 = 0xd400e400;
+#define MMA(types)                                                                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-// What to add to get from those to q - zero, for row r in the low half and row r + 8 in the high half.
-__device__ inline Half2 offsets_of(Half2 zeros) { return fma2(zeros, BOTH_MINUS_ONE, MINUS_1024_AND_64); }
-
-__device__ inline void dequantize(unsigned word, Half2 offsets, Half2 (&a)[4]) {
-  const Half2 low = __byte_perm(offsets, 0, 0x1010), high = __byte_perm(offsets, 0, 0x3232);
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    a[2 * i] = fma2(mask_and_set(word >> 8 * i, 0x000f000f, BOTH_1024), BOTH_ONE, low);
-    a[2 * i + 1] = fma2(mask_and_set(word >> 8 * i, 0x00f000f0, BOTH_1024), BOTH_SIXTEENTH, high);
-  }
+// sums [16, 8] += a [16, 16] * b [16, 8], with the fragments spread over a warp as PTX prescribes.
+__device__ inline void mma(float (&sums)[4], const Half2 (&a)[4], Half2 b0, Half2 b1) {
+  if constexpr (BF16) MMA("bf16.bf16");
+  else MMA("f16.f16");
 }
 
 // One lane's share of a block's weights, for 128 columns.
 struct Step {
-  uint4 codes[TILES][2];
+  uint4 codes[TILES][STEP_VECTORS];
   Half2 scales[TILES][GROUPS_PER_TILE], zeros[TILES][GROUPS_PER_TILE];
 };
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS)
 gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Half2* __restrict__ zeros,
-     const uint4* __restrict__ x, Half* __restrict__ y, Offset m, Offset n, Offset k) {
+     const uint4* __restrict__ x, Half* __restrict__ y, Offset m, Offset n, Offset k, const Half* bias,
+     const Half* residual) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, row = lane / 4, quad = lane % 4;
   const int steps = int(k / 128), groups = GROUP ? steps * GROUPS_PER_TILE : 1;
   const unsigned batches = unsigned((m + BATCH * 8 - 1) / (BATCH * 8));
@@ -51,8 +47,8 @@ gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Ha
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        next.codes[t][half] = __ldcs(codes + (((first_tile + t) * steps + step) * 2 + half) * 32 + lane);
+      for (int v = 0; v < STEP_VECTORS; ++v)
+        next.codes[t][v] = __ldcs(codes + (((first_tile + t) * steps + step) * STEP_VECTORS + v) * 32 + lane);
 #pragma unroll
       for (int g = 0; g < GROUPS_PER_TILE; ++g) {
         const Offset entry = ((first_tile + t) * groups + (GROUP ? step * GROUPS_PER_TILE + g : 0)) * 8 + row;
@@ -80,14 +76,13 @@ gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Ha
     for (int t = 0; t < TILES; ++t)
 #pragma unroll
       for (int g = 0; g < GROUPS_PER_TILE; ++g) {
-        const Half2 offsets = offsets_of(ZEROS ? weights.zeros[t][g] : BOTH_EIGHT), scale = weights.scales[t][g];
+        const Half2 offsets = offsets_of(ZEROS ? weights.zeros[t][g] : BOTH_MIDDLE), scale = weights.scales[t][g];
         float partial[BATCH][4] = {};
 #pragma unroll
         for (int pair = g * PAIRS_PER_GROUP; pair < (g + 1) * PAIRS_PER_GROUP; ++pair) {
-          const uint4 words = weights.codes[t][pair / 2];
           Half2 first[4], second[4];
-          dequantize(pair % 2 ? words.z : words.x, offsets, first);
-          dequantize(pair % 2 ? words.w : words.y, offsets, second);
+          dequantize(weights.codes[t], 2 * pair, offsets, first);
+          dequantize(weights.codes[t], 2 * pair + 1, offsets, second);
 #pragma unroll
           for (int b = 0; b < BATCH; ++b) {
             mma(partial[b], first, activations[b][pair].x, activations[b][pair].y);
@@ -117,6 +112,7 @@ gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Ha
     float sum = 0;
 #pragma unroll
     for (int w = 0; w < WARPS; ++w) sum += meeting[w][x_row][output];
+    if (FUSED) sum = with_addends(sum, bias, residual, first_x + x_row, first_tile * 16 + output, n);
     y[(first_x + x_row) * n + first_tile * 16 + output] = to_half(sum);
   }
 }

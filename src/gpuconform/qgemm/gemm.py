@@ -1,63 +1,54 @@
-"""The tensor-core GEMM: weights packed as the fragments that gemm.cu describes."""
+"""The portable tensor-core GEMM: weights packed as the fragments that gemm.cu describes."""
 
-import numpy as np
 import torch
 
-from gpuconform.outcomes import NotApplicable
-from gpuconform.qgemm.case import Weights
-from gpuconform.qgemm.packing import K_TILE, Tables, pack_nibbles, unpack_nibbles
-from gpuconform.qgemm.product import Block, PackedProduct
+from gpuconform.qgemm.packing import Nesting, Tables, fragment_axes, pack_codes, unpack_codes
+from gpuconform.qgemm.product import Block, PortableProduct
 
-# A weight's row splits into (tile, upper eight, row), and its column into
-# (step, vector, pair, quad, instruction, register, element). In memory they nest as below.
-LOGICAL = ("tile", "upper", "row", "step", "vector", "pair", "quad", "instruction", "register", "element")
-PACKED = ("tile", "step", "vector", "row", "quad", "pair", "instruction", "element", "register", "upper")
-TO_PACKED = [LOGICAL.index(axis) for axis in PACKED]
+ROWS = {"tile": -1, "upper": 2, "row": 8}
+TABLE = Nesting(ROWS, {"group": -1}, ("tile", "group", "row", "upper"))
 
 
 def block(batch: int, tiles: int, warps: int, resident: int) -> Block:
     return Block(batch * 8, tiles * 16, warps, (("BATCH", batch), ("TILES", tiles), ("BLOCKS", resident)))
 
 
-UP_TO_8_ROWS = block(batch=1, tiles=1, warps=8, resident=4)
-UP_TO_16_ROWS = block(batch=2, tiles=2, warps=8, resident=2)
-MANY_ROWS = block(batch=4, tiles=4, warps=4, resident=2)
+BLOCKS = {
+    4: (block(1, tiles=1, warps=8, resident=4), block(2, 2, 8, 2), block(4, 4, 4, 2)),
+    8: (block(1, tiles=1, warps=8, resident=2), block(2, 1, 8, 2), block(4, 2, 4, 2)),
+}
+"""By bits, for up to 8, 16 and any number of rows. Wider codes leave registers for fewer tiles."""
 
 
-class Gemm(PackedProduct):
+def _codes(bits: int) -> Nesting:
+    columns = {"step": -1, "vector": bits // 2, "pair": 8 // bits, "quad": 4, "instruction": 2}
+    lanes = ("tile", "step", "vector", "row", "quad")
+    return Nesting(ROWS, columns | {"register": 2, "element": 2}, (*lanes, "pair", "instruction", *fragment_axes(bits)))
+
+
+class Gemm(PortableProduct):
     kernel = "gemm"
-    blocks = (UP_TO_8_ROWS, UP_TO_16_ROWS, MANY_ROWS)
 
-    def __init__(self, weights: Weights) -> None:
-        if weights.codes.is_cuda and torch.cuda.get_device_capability(weights.codes.device) < (8, 0):
-            raise NotApplicable("gemm: its tensor-core instruction needs compute capability 8.0")
-        super().__init__(weights)
+    @classmethod
+    def why_not_on(cls, capability: tuple[int, int], dtype: torch.dtype) -> str | None:
+        return "its tensor-core instruction needs compute capability 8.0" if capability < (8, 0) else None
 
     def pack(self, tables: Tables) -> Tables:
-        codes = pack_nibbles(tables.codes.view(self._logical_shape(len(tables.codes))).permute(TO_PACKED))
-        return Tables(codes, _pair_rows(tables.scales), None if tables.zeros is None else _pair_rows(tables.zeros))
-
-    def unpack(self) -> Tables:
-        packed, n = self.packed, len(self.packed.scales) * 16
-        shape = self._logical_shape(n)
-        codes = unpack_nibbles(packed.codes).view([shape[axis] for axis in TO_PACKED])
+        bits, zeros = self.layout.format.bits, tables.zeros
         return Tables(
-            codes.permute(np.argsort(TO_PACKED).tolist()).reshape(n, -1),
-            _unpair_rows(packed.scales),
-            None if packed.zeros is None else _unpair_rows(packed.zeros),
+            pack_codes(_codes(bits).apply(tables.codes), bits),
+            TABLE.apply(tables.scales).contiguous(),
+            None if zeros is None else TABLE.apply(zeros).contiguous(),
         )
 
-    def block_for(self, m: int) -> Block:
-        return next((block for block in self.blocks if m <= block.rows), MANY_ROWS)
+    def unpack(self) -> Tables:
+        packed, bits, groups = self.packed, self.layout.format.bits, self.packed.scales.shape[1]
+        return Tables(
+            _codes(bits).undo(unpack_codes(packed.codes, bits), self.layout.padded_k),
+            TABLE.undo(packed.scales, groups),
+            None if packed.zeros is None else TABLE.undo(packed.zeros, groups),
+        )
 
-    def _logical_shape(self, n: int) -> tuple[int, ...]:
-        return (n // 16, 2, 8, self.layout.padded_k // K_TILE, 2, 2, 4, 2, 2, 2)
-
-
-def _pair_rows(table: torch.Tensor) -> torch.Tensor:
-    """[n, groups] to [n / 16, groups, 8, 2], with rows r and r + 8 side by side."""
-    return torch.unflatten(table, 0, (-1, 2, 8)).permute(0, 3, 2, 1).contiguous()
-
-
-def _unpair_rows(table: torch.Tensor) -> torch.Tensor:
-    return table.permute(0, 3, 2, 1).flatten(0, 2)
+    @classmethod
+    def block_for(cls, m: int, bits: int) -> Block:
+        return next((block for block in BLOCKS[bits] if m <= block.rows), BLOCKS[bits][-1])

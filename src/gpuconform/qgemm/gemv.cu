@@ -1,21 +1,22 @@
-// y [m, n] = x [m, k] times int4 weights [n, k], in fp32 FMA with no tensor cores.
+// y [m, n] = x [m, k] times quantized weights [n, k], in fp32 FMA with no tensor cores.
 //
-// codes is [n, k / 2] bytes, the even column in the low nibble. scales and zeros are [n, groups]; GROUP is 0 for
-// one group a row. k is a multiple of 128, and the tables are padded to whole blocks of rows.
+// codes is [n, k] of BITS bits, the first in the lowest. scales and zeros are [n, groups]; GROUP is 0 for one
+// group a row. k is a multiple of 128, and the tables are padded to whole blocks of rows.
 //
 // A warp makes ROWS outputs for each of BATCH rows of x. Each lane takes 32 consecutive columns at a time, which
-// is one 16-byte load and never spans two groups. Codes become exact whole numbers, the scale multiplies their
-// sum, and the lanes meet in a fixed order, so results repeat bit for bit.
+// is one or two 16-byte loads and never spans two groups. Codes become exact whole numbers, the scale multiplies
+// their sum, and the lanes meet in a fixed order, so results repeat bit for bit.
 
 #include "half.cuh"
 
-// A nibble set into the fraction of 2^(23 - 4i), at bit 4i, adds exactly its value.
-__device__ constexpr unsigned carrier_bits(int i) { return unsigned(127 + 23 - 4 * i) << 23; }
-__device__ constexpr float carrier(int i) { return float(1 << (23 - 4 * i)); }
+// A code set into the fraction of 2^(23 - bit), at that bit, adds exactly its value.
+__device__ constexpr unsigned carrier_bits(int bit) { return unsigned(127 + 23 - bit) << 23; }
+__device__ constexpr float carrier(int bit) { return float(1 << (23 - bit)); }
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
 gemv(const uint4* __restrict__ codes, const Half* __restrict__ scales, const Half* __restrict__ zeros,
-     const uint4* __restrict__ x, Half* __restrict__ y, Offset m, Offset n, Offset k) {
+     const uint4* __restrict__ x, Half* __restrict__ y, Offset m, Offset n, Offset k, const Half* bias,
+     const Half* residual) {
   const int lane = threadIdx.x % 32, vectors = int(k / 32), groups = GROUP ? int(k) / (GROUP ? GROUP : 1) : 1;
   const unsigned batches = unsigned((m + BATCH - 1) / BATCH);
   const Offset first_x = Offset(blockIdx.x % batches) * BATCH;
@@ -25,14 +26,17 @@ gemv(const uint4* __restrict__ codes, const Half* __restrict__ scales, const Hal
 #pragma unroll UNROLL
   for (int vector = lane; vector < vectors; vector += 32) {
     const int group = GROUP ? vector / (GROUP ? GROUP / 32 : 1) : 0;
-    unsigned words[ROWS][4];
+    unsigned words[ROWS][BITS];
     float scale[ROWS], zero[ROWS], partial[BATCH][ROWS] = {};
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
-      const uint4 q = __ldcs(codes + (first_row + r) * vectors + vector);
-      words[r][0] = q.x, words[r][1] = q.y, words[r][2] = q.z, words[r][3] = q.w;
+#pragma unroll
+      for (int v = 0; v < BITS / 4; ++v) {
+        const uint4 q = __ldcs(codes + ((first_row + r) * vectors + vector) * (BITS / 4) + v);
+        words[r][4 * v] = q.x, words[r][4 * v + 1] = q.y, words[r][4 * v + 2] = q.z, words[r][4 * v + 3] = q.w;
+      }
       scale[r] = to_float(scales[(first_row + r) * groups + group]);
-      zero[r] = ZEROS ? to_float(zeros[(first_row + r) * groups + group]) : 8.0f;
+      zero[r] = ZEROS ? to_float(zeros[(first_row + r) * groups + group]) : float(1 << (BITS - 1));
     }
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
@@ -48,8 +52,10 @@ gemv(const uint4* __restrict__ codes, const Half* __restrict__ scales, const Hal
       for (int r = 0; r < ROWS; ++r)
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          const unsigned bits = mask_and_set(words[r][w] >> i / 4 * 16, 15u << i % 4 * 4, carrier_bits(i % 4));
-          const float weight = __uint_as_float(bits) - (carrier(i % 4) + zero[r]);
+          const int place = (w * 8 + i) * BITS, bit = place % 16;
+          const unsigned half_word = words[r][place / 32] >> place % 32 / 16 * 16;
+          const unsigned bits = mask_and_set(half_word, ((1u << BITS) - 1) << bit, carrier_bits(bit));
+          const float weight = __uint_as_float(bits) - (carrier(bit) + zero[r]);
 #pragma unroll
           for (int b = 0; b < BATCH; ++b) partial[b][r] = fmaf(activations[b][i], weight, partial[b][r]);
         }
@@ -66,6 +72,9 @@ gemv(const uint4* __restrict__ codes, const Half* __restrict__ scales, const Hal
     for (int r = 0; r < ROWS; ++r) {
       float sum = sums[b][r];
       for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-      if (lane == 0 && first_x + b < m && first_row + r < n) y[(first_x + b) * n + first_row + r] = to_half(sum);
+      if (lane == 0 && first_x + b < m && first_row + r < n) {
+        if (FUSED) sum = with_addends(sum, bias, residual, first_x + b, first_row + r, n);
+        y[(first_x + b) * n + first_row + r] = to_half(sum);
+      }
     }
 }

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gpuconform.qgemm.packing import Tables, pack_nibbles, unpack_nibbles
-from gpuconform.qgemm.product import Block, PackedProduct
+from gpuconform.qgemm.packing import Tables, pack_codes, unpack_codes
+from gpuconform.qgemm.product import Block, PackedProduct, PortableProduct
 
 
 def block(batch: int, rows: int, warps: int, unroll: int) -> Block:
@@ -14,15 +14,20 @@ ONE_ROW = block(batch=1, rows=2, warps=4, unroll=2)
 MANY_ROWS = block(batch=4, rows=4, warps=4, unroll=1)
 
 
-class Gemv(PackedProduct):
-    kernel = "gemv"
-    blocks = (ONE_ROW, MANY_ROWS)
+class RowByRow(PackedProduct):
+    """The layout that gemv.cu describes."""
 
     def pack(self, tables: Tables) -> Tables:
-        return replace(tables, codes=pack_nibbles(tables.codes))
+        return replace(tables, codes=pack_codes(tables.codes, self.layout.format.bits))
 
     def unpack(self) -> Tables:
-        return replace(self.packed, codes=unpack_nibbles(self.packed.codes).view(-1, self.layout.padded_k))
+        codes = unpack_codes(self.packed.codes, self.layout.format.bits)
+        return replace(self.packed, codes=codes.view(-1, self.layout.padded_k))
 
-    def block_for(self, m: int) -> Block:
+
+class Gemv(RowByRow, PortableProduct):
+    kernel = "gemv"
+
+    @classmethod
+    def block_for(cls, m: int, bits: int) -> Block:
         return ONE_ROW if m == 1 else MANY_ROWS

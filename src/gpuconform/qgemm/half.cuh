@@ -1,10 +1,13 @@
-// fp16 in inline PTX, so that compiling needs none of the toolkit's headers.
+// fp16, or bf16 if the constant BF16 is set, in inline PTX, so that compiling needs none of the toolkit's headers.
+#ifndef HALF_CUH
+#define HALF_CUH
 
 using Offset = long long;
-using Half = unsigned short;  // the bits of one fp16 number
+using Half = unsigned short;  // the bits of one number
 using Half2 = unsigned;       // the bits of two, the first in the low half
 
 __device__ inline float to_float(Half h) {
+  if constexpr (BF16) return __uint_as_float(unsigned(h) << 16);
   float f;
   asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h));
   return f;
@@ -12,13 +15,15 @@ __device__ inline float to_float(Half h) {
 
 __device__ inline Half to_half(float f) {
   Half h;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f));
+  if constexpr (BF16) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f));
+  else asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f));
   return h;
 }
 
 __device__ inline Half2 fma2(Half2 a, Half2 b, Half2 c) {
   Half2 d;
-  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  if constexpr (BF16) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
   return d;
 }
 
@@ -29,13 +34,12 @@ __device__ inline unsigned mask_and_set(unsigned word, unsigned mask, unsigned b
   return d;
 }
 
-// sums [16, 8] += a [16, 16] * b [16, 8], with the fragments spread over a warp as PTX prescribes.
-__device__ inline void mma(float (&sums)[4], const Half2 (&a)[4], Half2 b0, Half2 b1) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#else
-  __trap();  // The subject declines such GPUs before it launches anything.
-#endif
+// What a product adds to y [m, n] before it rounds. Either may be null.
+__device__ inline float with_addends(float sum, const Half* bias, const Half* residual, Offset row, Offset column,
+                                     Offset n) {
+  if (bias) sum += to_float(bias[column]);
+  if (residual) sum += to_float(residual[row * n + column]);
+  return sum;
 }
+
+#endif

@@ -1,6 +1,7 @@
 """Operands with their reference, kept while all subjects meet them."""
 
 import functools
+from dataclasses import replace
 
 import torch
 
@@ -22,6 +23,18 @@ def problem(
     limit = largest_product(case.k, subject.dtype, subject.arithmetic) if exact else None
     x, weights, answer = _solved(case, subject.dtype, device, seed, limit)
     return x.clone(), weights.copy(), answer
+
+
+def fused_problem(
+    subject: Subject, case: QgemmCase, device: Device, seed: int, addends: str
+) -> tuple[torch.Tensor, Weights, dict[str, torch.Tensor], Reference]:
+    """Whole numbers, with "bias", "residual" or "bias+residual" half as large as the product: two roundings show."""
+    x, weights, answer = problem(subject, case, device, seed, exact=True)
+    draws, size = Draws(seed, (case, addends), device.torch), float(answer.value.square().mean().sqrt())
+    shapes = {"bias": (case.n,), "residual": (case.m, case.n)}
+    added = {name: draws.normal(shapes[name], subject.dtype, size / 2).round() for name in addends.split("+")}
+    total = sum((tensor.double() for tensor in added.values()), torch.zeros_like(answer.value))
+    return x, weights, added, replace(answer, value=answer.value + total, bias=total)
 
 
 @functools.lru_cache(maxsize=1)

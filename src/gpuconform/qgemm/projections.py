@@ -1,37 +1,57 @@
-"""The projections of Vicuna 7B, and which products each level takes."""
+"""The projections and heads of five language models, and which products each level takes."""
 
 from gpuconform.device.discovery import Device
 from gpuconform.levels import Level
 from gpuconform.qgemm.case import QgemmCase
+from gpuconform.qgemm.models import MODELS
 
-VICUNA_7B = {"qkv": (4096, 12288), "out": (4096, 4096), "gate_up": (4096, 22016), "down": (11008, 4096)}
-"""(K, N) of each projection. Q, K and V are one product, and so are gate and up."""
-
+LAYER_OF_VICUNA_7B = ("qkv", "out", "gate_up", "down")
 ROWS = {Level.SMOKE: (1, 16), Level.STANDARD: (1, 16, 128), Level.DEEP: (1, 16, 128, 512)}
 TIMED_ROWS = (1, 16, 128)
 GROUP_SIZES = (None, 128)
 CPU_DIVISOR = 8
 
 
-def projection(name: str, m: int, group_size: int | None, device: Device) -> QgemmCase:
-    k, n = (side if device.is_gpu else side // CPU_DIVISOR for side in VICUNA_7B[name])
-    return QgemmCase(m, k, n, group_size, name=f"vicuna7b.{name}")
+def projection(model: str, name: str, m: int, group_size: int | None, device: Device) -> QgemmCase:
+    k, n = (side if device.is_gpu else side // CPU_DIVISOR for side in MODELS[model].projections[name])
+    return QgemmCase(m, k, n, group_size, name=f"{model}.{name}")
 
 
 def checked_cases(device: Device, level: Level) -> list[QgemmCase]:
     """The projections, and small shapes that fill no tile, in the formats that the projections leave out."""
-    ragged = [
+    layer = _layer(device, level)
+    if level == Level.SMOKE:
+        return layer
+    everything = [
+        projection(model.id, name, m, 128, device)
+        for model in MODELS.values()
+        for name in model.projections
+        for m in (TIMED_ROWS if level == Level.DEEP else (16,))
+    ]
+    # Models share some shapes, and the first name stays.
+    return [*dict.fromkeys(layer + everything), *_ragged()]
+
+
+def timed_cases(device: Device, level: Level) -> list[QgemmCase]:
+    return [case for case in _layer(device, level) if case.m in TIMED_ROWS]
+
+
+def fused_cases(device: Device, level: Level) -> list[QgemmCase]:
+    """For a bias and a residual: where a decoder adds them, and where rows and outputs fill no tile."""
+    real = [projection("vicuna7b", "out", m, 128, device) for m in TIMED_ROWS]
+    return real + _ragged() if level > Level.SMOKE else []
+
+
+def _ragged() -> list[QgemmCase]:
+    return [
         QgemmCase(m, 1000, 77, group_size, zero_points=True, activation_order=scattered, name=name)
         for group_size, scattered, name in ((32, False, "ragged"), (64, True, "reordered"))
         for m in (3, 37)
     ]
-    return _projections(device, level) + (ragged if level > Level.SMOKE else [])
 
 
-def timed_cases(device: Device, level: Level) -> list[QgemmCase]:
-    return [case for case in _projections(device, level) if case.m in TIMED_ROWS]
-
-
-def _projections(device: Device, level: Level) -> list[QgemmCase]:
-    names = ["out"] if level == Level.SMOKE else VICUNA_7B
-    return [projection(name, m, size, device) for name in names for size in GROUP_SIZES for m in ROWS[level]]
+def _layer(device: Device, level: Level) -> list[QgemmCase]:
+    names = ["out"] if level == Level.SMOKE else LAYER_OF_VICUNA_7B
+    return [
+        projection("vicuna7b", name, m, size, device) for name in names for size in GROUP_SIZES for m in ROWS[level]
+    ]

@@ -1,12 +1,16 @@
-"""Tables of baselines and profiles for the terminal."""
+"""Tables of baselines and profiles for the terminal and as CSV."""
 
+import csv
+import io
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from gpuconform.results.baseline import Baseline, Entry
+from gpuconform.results.files import write_bytes
 from gpuconform.results.gate import figure
 
 UNWRAPPED = 10_000
@@ -32,6 +36,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: in
         console.print(table)
     # Padding up to the longest cell of the last column would make every row wrap.
     print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
+    csv.writer(text := io.StringIO()).writerows(rows)
+    write_bytes(path, text.getvalue().encode())
 
 
 def print_baseline(baseline: Baseline) -> None:

@@ -75,7 +75,7 @@ MUTATIONS = (
         "meeting[w][x_row][output];",
         "to_float(to_half(meeting[w][x_row][output]));",
     ),
-    Mutation("gemm", "zero-points-ignored", Kind.ZEROS, "ZEROS ? weights.zeros[t][g] : BOTH_EIGHT", "BOTH_EIGHT"),
+    Mutation("gemm", "zero-points-ignored", Kind.ZEROS, "ZEROS ? weights.zeros[t][g] : BOTH_MIDDLE", "BOTH_MIDDLE"),
     Mutation("gemm", "barrier-missing", Kind.RACE, "__syncthreads();", ""),
     Mutation(
         "spiking",
