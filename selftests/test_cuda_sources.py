@@ -16,7 +16,7 @@ from gpuconform.qgemm.gemm import Gemm
 from gpuconform.qgemm.gemv import Gemv
 from gpuconform.qgemm.packing import Format
 from gpuconform.qgemm.peers import floor_source
-from gpuconform.qgemm.wgmma_plans import TILES
+from gpuconform.qgemm.plans import TILES, strip_for
 from gpuconform.selftest.cuda import MUTATIONS
 from gpuconform.spiking.engines import cuda_source
 from gpuconform.spiking.schedule import model_program
@@ -27,6 +27,7 @@ SOURCES = [
     *(algorithm.source() for algorithm in (direct, im2col, fft, winograd)),
     *(Dequant.source(format_) for format_ in (INT4[-1], *OTHERS)),
     floor_source(),
+    *(strip_for(m, 4096, f, 132).source(f) for m, f in zip(cycle((1, 16)), [INT4[-1], INT4[-1], *OTHERS])),
     # Each kernel meets every format and every block, but not every pair of them.
     *(
         kernel.source(kernel.block_for(m, format_.bits), format_, fused=format_ in OTHERS)

@@ -29,8 +29,9 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}")
 class Subject:
     """One implementation of one operator in one dtype.
 
-    It is judged from `level` up. Below the deep level it meets every `thinning`-th of a probe's many cases, which
-    is for a library that is slow to set a new shape up. One that `compiles_each_shape` meets only two small probes.
+    It is judged from `level` up, and on the CPU not below `cpu_level` either. Below the deep level it meets every
+    `thinning`-th of a probe's many cases, which is for a library that is slow to set a new shape up. One that
+    `compiles_each_shape` meets only two small probes.
     """
 
     operator: str
@@ -44,6 +45,7 @@ class Subject:
     differentiable: bool = False
     timed: bool = True
     level: Level = Level.SMOKE
+    cpu_level: Level = Level.SMOKE
     thinning: int = 1
     compiles_each_shape: bool = False
 
@@ -75,6 +77,7 @@ def registered(operator: str | None, device_kind: str, level: Level = Level.DEEP
         subject
         for subject in _registry.values()
         if operator in (None, subject.operator) and device_kind in subject.devices and subject.level <= level
+        if device_kind != "cpu" or subject.cpu_level <= level
     ]
 
 

@@ -1,15 +1,16 @@
-// From packed codes to the A fragment of a tensor-core instruction, as exact whole numbers q - zero.
+// From packed codes to the A fragment of a tensor-core instruction, as exact whole numbers q - zero, and on to sums.
 //
 // A lane's fragment is four pairs: those of rows r and r + 8 for two columns, and then for two more. With 4 bits it is
-// one word, pair i in nibbles i and i + 4. With 8 bits it is two words, pair i in bytes i % 2 and i % 2 + 2 of word i / 2.
-// A code set into the fraction of a power of two adds itself to it: 1024 in fp16, and 128 in bf16.
+// one word, pair i in nibbles i and i + 4. With 8 bits it is two words, pair i in bytes i % 2 and i % 2 + 2 of word
+// i / 2. A code set into the fraction of a power of two adds itself to it: 1024 in fp16, and 128 in bf16.
 
 #include "half.cuh"
 
 constexpr int FRAGMENT_WORDS = BITS / 4, STEP_VECTORS = BITS / 2;
 
-constexpr Half2 BOTH_ONE = BF16 ? 0x3f803f80 : 0x3c003c00, BOTH_MINUS_ONE = BOTH_ONE | 0x80008000;
-constexpr Half2 BOTH_CARRIER = BF16 ? 0x43004300 : 0x64006400, BOTH_MINUS_CARRIER = BOTH_CARRIER | 0x80008000;
+constexpr Half2 BOTH_MINUS_ZERO = 0x80008000;
+constexpr Half2 BOTH_ONE = BF16 ? 0x3f803f80 : 0x3c003c00, BOTH_MINUS_ONE = BOTH_ONE | BOTH_MINUS_ZERO;
+constexpr Half2 BOTH_CARRIER = BF16 ? 0x43004300 : 0x64006400, BOTH_MINUS_CARRIER = BOTH_CARRIER | BOTH_MINUS_ZERO;
 constexpr Half2 BOTH_MIDDLE = BITS == 4 ? (BF16 ? 0x41004100 : 0x48004800) : (BF16 ? 0x43004300 : 0x58005800);
 constexpr Half2 FP16_SIXTEENTHS = 0x2c002c00, FP16_MINUS_1024_AND_64 = 0xd400e400;
 
@@ -49,4 +50,39 @@ __device__ inline void dequantize(const uint4 (&codes)[STEP_VECTORS], int instru
       a[i] = fma2(fma2(mask_and_set(bytes, 0x007f007f, BOTH_CARRIER), BOTH_ONE, top), BOTH_ONE, offset);
     }
   }
+}
+
+#define MMA(types)                                                                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// sums [16, 8] += a [16, 16] * b [16, 8], with the fragments spread over a warp as PTX prescribes.
+__device__ inline void mma(float (&sums)[4], const Half2 (&a)[4], Half2 b0, Half2 b1) {
+  if constexpr (BF16) MMA("bf16.bf16");
+  else MMA("f16.f16");
+}
+
+// Adds the product of one group of a step's weights, which PAIRS pairs of instructions cover, and then scales it.
+template <int PAIRS, int EIGHTS>
+__device__ inline void add_group(float (&sums)[EIGHTS][4], const uint4 (&codes)[STEP_VECTORS], int group, Half2 scales,
+                                 Half2 zeros, const uint4 (&activations)[EIGHTS][4]) {
+  const Half2 offsets = offsets_of(zeros);
+  float partial[EIGHTS][4] = {};
+#pragma unroll
+  for (int pair = group * PAIRS; pair < (group + 1) * PAIRS; ++pair) {
+    Half2 first[4], second[4];
+    dequantize(codes, 2 * pair, offsets, first);
+    dequantize(codes, 2 * pair + 1, offsets, second);
+#pragma unroll
+    for (int b = 0; b < EIGHTS; ++b) {
+      mma(partial[b], first, activations[b][pair].x, activations[b][pair].y);
+      mma(partial[b], second, activations[b][pair].z, activations[b][pair].w);
+    }
+  }
+  const float row_scales[2] = {to_float(Half(scales)), to_float(Half(scales >> 16))};
+#pragma unroll
+  for (int b = 0; b < EIGHTS; ++b)
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[b][i] = fmaf(partial[b][i], row_scales[i / 2], sums[b][i]);
 }

@@ -14,17 +14,6 @@
 
 constexpr int PAIRS_PER_GROUP = GROUP ? GROUP / 32 : 4, GROUPS_PER_TILE = 4 / PAIRS_PER_GROUP;
 
-#define MMA(types)                                                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                  \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-
-// sums [16, 8] += a [16, 16] * b [16, 8], with the fragments spread over a warp as PTX prescribes.
-__device__ inline void mma(float (&sums)[4], const Half2 (&a)[4], Half2 b0, Half2 b1) {
-  if constexpr (BF16) MMA("bf16.bf16");
-  else MMA("f16.f16");
-}
-
 // One lane's share of a block's weights, for 128 columns.
 struct Step {
   uint4 codes[TILES][STEP_VECTORS];
@@ -75,26 +64,9 @@ gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Ha
 #pragma unroll
     for (int t = 0; t < TILES; ++t)
 #pragma unroll
-      for (int g = 0; g < GROUPS_PER_TILE; ++g) {
-        const Half2 offsets = offsets_of(ZEROS ? weights.zeros[t][g] : BOTH_MIDDLE), scale = weights.scales[t][g];
-        float partial[BATCH][4] = {};
-#pragma unroll
-        for (int pair = g * PAIRS_PER_GROUP; pair < (g + 1) * PAIRS_PER_GROUP; ++pair) {
-          Half2 first[4], second[4];
-          dequantize(weights.codes[t], 2 * pair, offsets, first);
-          dequantize(weights.codes[t], 2 * pair + 1, offsets, second);
-#pragma unroll
-          for (int b = 0; b < BATCH; ++b) {
-            mma(partial[b], first, activations[b][pair].x, activations[b][pair].y);
-            mma(partial[b], second, activations[b][pair].z, activations[b][pair].w);
-          }
-        }
-        const float row_scales[2] = {to_float(Half(scale)), to_float(Half(scale >> 16))};
-#pragma unroll
-        for (int b = 0; b < BATCH; ++b)
-#pragma unroll
-          for (int i = 0; i < 4; ++i) sums[t][b][i] = fmaf(partial[b][i], row_scales[i / 2], sums[t][b][i]);
-      }
+      for (int g = 0; g < GROUPS_PER_TILE; ++g)
+        add_group<PAIRS_PER_GROUP>(sums[t], weights.codes[t], g, weights.scales[t][g],
+                                   ZEROS ? weights.zeros[t][g] : BOTH_MIDDLE, activations);
   }
 
   // Four floats of padding put the lanes of a warp into different banks.

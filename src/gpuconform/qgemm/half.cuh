@@ -5,6 +5,9 @@
 using Offset = long long;
 using Half = unsigned short;  // the bits of one number
 using Half2 = unsigned;       // the bits of two, the first in the low half
+using Address = unsigned;     // in shared memory
+
+__device__ inline Address address_of(const void* shared) { return Address(__cvta_generic_to_shared(shared)); }
 
 __device__ inline float to_float(Half h) {
   if constexpr (BF16) return __uint_as_float(unsigned(h) << 16);

@@ -1,15 +1,12 @@
-// Hopper's asynchronous machinery in inline PTX. An `Address` is one in shared memory.
+// Hopper's asynchronous machinery in inline PTX.
 
 #include "half.cuh"
 
-using Address = unsigned;
 using Barrier = unsigned long long;
 
 struct alignas(64) TensorMap {
   unsigned long long words[16];
 };
-
-__device__ inline Address address_of(const void* shared) { return Address(__cvta_generic_to_shared(shared)); }
 
 // True in one lane of a whole warp. Unlike a test of the lane's number, it lets a copy start without a loop over lanes.
 __device__ inline bool elected() {
@@ -60,8 +57,8 @@ __device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefet
 
 __device__ inline void copy_box(Address to, const TensorMap& map, int column, int row, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row), "r"(address_of(&barrier))
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+      ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(address_of(&barrier))
       : "memory");
 }
 
@@ -105,9 +102,7 @@ __device__ inline void pin(Half2& value) { asm volatile("" : "+r"(value)::"memor
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
-#define NAMES_4 "%0,%1,%2,%3"
-#define NAMES_8 NAMES_4 ",%4,%5,%6,%7"
-#define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_32 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_64                                                                \
   NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
@@ -124,8 +119,6 @@ __device__ inline void pin(Half2& value) { asm volatile("" : "+r"(value)::"memor
 // Starts sums [64, 2 * COUNT] += a [64, 16] * b [16, 2 * COUNT] in four warps.
 template <int COUNT>
 __device__ inline void wgmma(float (&sums)[COUNT], const Half2 (&a)[4], unsigned long long b) {
-  WGMMA(8, 4, "{%4,%5,%6,%7}, %8");
-  WGMMA(16, 8, "{%8,%9,%10,%11}, %12");
   WGMMA(32, 16, "{%16,%17,%18,%19}, %20");
   WGMMA(64, 32, "{%32,%33,%34,%35}, %36");
   WGMMA(128, 64, "{%64,%65,%66,%67}, %68");

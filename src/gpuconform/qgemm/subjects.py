@@ -1,6 +1,7 @@
 """The built-in quantized GEMM subjects."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 
@@ -12,7 +13,15 @@ from gpuconform.qgemm.linear import KERNELS
 from gpuconform.qgemm.packing import why_not
 from gpuconform.subjects import Subject, register, registered
 
-TIMED = ("gemv", "gemm")
+TIMED = ("gemv-fp16", "gemm-fp16")
+STANDARD = (
+    *("auto-fp16", "wgmma-fp16", "dequant-fp16", "auto-bf16"),
+    *("gemm-int8-fp16", "gemv-int8-bf16", "wgmma-int8-bf16"),
+)
+"""With the timed ones, every kernel and every format. The deep level takes every pair of them."""
+
+STANDARD_ON_THE_CPU = ("auto-fp16", "wgmma-int8-bf16")
+"""With the timed ones, every layout. The CPU forms differ in little else."""
 
 
 def subjects(device: Device, level: Level) -> list[Subject]:
@@ -28,21 +37,14 @@ def fusing_subjects(device: Device, level: Level) -> list[Subject]:
     return [subject for subject in subjects(device, level) if subject.function in KERNELS.values()]
 
 
-def _level(kernel: str, bits: int, dtype: torch.dtype) -> Level:
-    """The standard level takes each kernel in both dtypes and both widths, and one kernel in all four pairs."""
-    if (bits, dtype) == (4, torch.float16):
-        return Level.SMOKE if kernel in TIMED else Level.STANDARD
-    opposite = (bits, dtype) == (8, torch.bfloat16) and kernel != "auto"
-    return Level.STANDARD if opposite or kernel == "wgmma" else Level.DEEP
-
-
 # Subjects of one format are neighbours, so that they share a case's reference.
 for bits, dtype, (kernel, pack) in itertools.product((4, 8), (torch.float16, torch.bfloat16), KERNELS.items()):
     # The entry point may pick a kernel that rounds.
     arithmetic = Arithmetic("exact" if getattr(pack, "rounds_weights", True) else "unrounded")
-    level = _level(kernel, bits, dtype)
-    ours = (pack, dtype, ("cpu", "cuda"), arithmetic, why_not, bits)
-    register(Subject("qgemm", kernel, *ours, timed=level == Level.SMOKE, level=level))
+    ours = Subject("qgemm", kernel, pack, dtype, ("cpu", "cuda"), arithmetic, why_not, bits)
+    level = Level.SMOKE if ours.id in TIMED else Level.STANDARD if ours.id in STANDARD else Level.DEEP
+    cpu_level = level if ours.id in TIMED + STANDARD_ON_THE_CPU else Level.DEEP
+    register(replace(ours, timed=ours.id in TIMED, level=level, cpu_level=cpu_level))
 
 for function, why_not_vendor, bits, dtype in (
     (vendor.int4, vendor.why_not_int4, 4, torch.bfloat16),

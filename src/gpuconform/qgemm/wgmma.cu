@@ -1,30 +1,23 @@
 // y [m, n] = x [m, k] times quantized weights [n, k], on Hopper's warpgroup tensor cores. Compiles for sm_90a only;
-// gemm.cu is the portable form.
+// gemm.cu is the portable form. It takes the records of records.cuh. k is a multiple of 8.
 //
-// Weights are cut into records of 64 rows by a step of 128 columns, [n / 64, k / 128] of them. A record holds
-// [4 warps, BITS / 2, 32 lanes] vectors of A fragments (see fragments.cuh), then scales [GROUPS, 32] pairs for rows
-// r and r + 8, then zeros alike if ZEROS.
-//
-// A block makes TEAMS * TILES * 64 outputs for each of ROWS rows of x; a team is four warps. The copy engine keeps
+// A block makes TEAMS * 64 outputs for each of ROWS rows of x; a team is four warps. The copy engine keeps
 // STAGES steps of weights and activations in shared memory, and the warps take turns to ask it for the next. Weights
 // are scaled, and so rounded once, in registers, for CHUNK instructions at a time while the previous ones run. The
 // `split` blocks of a cluster share out k and add their sums in a fixed order, so results repeat bit for bit.
 
-#include "fragments.cuh"
 #include "hopper.cuh"
 #include "overlap.cuh"
+#include "records.cuh"
 
-constexpr int WARPS = TEAMS * 4, RECORDS = TEAMS * TILES, OUTPUTS = RECORDS * 64, GROUPS = 128 / GROUP;
-constexpr int CODE_BYTES = 64 * 128 * BITS / 8, TABLE_BYTES = GROUPS * 64 * 2;
-constexpr int RECORD_BYTES = CODE_BYTES + TABLE_BYTES * (1 + ZEROS), BOX_BYTES = ROWS * 128;
-constexpr int MOST_SPLIT = 8;
+constexpr int WARPS = TEAMS * 4, OUTPUTS = TEAMS * 64, BOX_BYTES = ROWS * 128, MOST_SPLIT = 8;
 // Four floats of padding put the lanes of a warp into different banks.
 constexpr int MEETING_WIDTH = OUTPUTS + 4;
 
 union Shared {
   struct {
     char boxes[STAGES][2][BOX_BYTES];
-    char records[STAGES][RECORDS][RECORD_BYTES];
+    char records[STAGES][TEAMS][RECORD_BYTES];
   } stages;
   float meeting[ROWS][MEETING_WIDTH];
 };
@@ -50,7 +43,8 @@ __device__ inline void write_outputs(const Shared& shared, const Half* bias, con
 
     unsigned rounded[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rounded[i] = to_half(with_addends(sums[i], bias, residual, row, min(column + i, n - 1), n));
+    for (int i = 0; i < 4; ++i)
+      rounded[i] = to_half(with_addends(sums[i], bias, residual, row, min(column + i, n - 1), n));
     if (n % 4 == 0 && column < n) {
       *reinterpret_cast<uint2*>(y + row * n + column) = {rounded[0] | rounded[1] << 16, rounded[2] | rounded[3] << 16};
     } else {
@@ -73,12 +67,12 @@ wgmma_product(const __grid_constant__ TensorMap x, const char* __restrict__ reco
   const int first_step = all_steps * rank / split, steps = all_steps * (rank + 1) / split - first_step;
   const unsigned tile = blockIdx.x / unsigned(split), batches = unsigned((m + ROWS - 1) / ROWS);
   const int first_x = tile % batches * ROWS;
-  const Offset first_record = Offset(tile / batches) * RECORDS;
+  const Offset first_record = Offset(tile / batches) * TEAMS;
 
   const auto fetch_weights = [&](int step, int stage) {
-    arrive_expecting(full[stage], RECORDS * RECORD_BYTES + 2 * BOX_BYTES);
+    arrive_expecting(full[stage], TEAMS * RECORD_BYTES + 2 * BOX_BYTES);
 #pragma unroll
-    for (int r = 0; r < RECORDS; ++r)
+    for (int r = 0; r < TEAMS; ++r)
       copy_bytes(address_of(shared.stages.records[stage][r]),
                  records + ((first_record + r) * all_steps + first_step + step) * RECORD_BYTES, RECORD_BYTES,
                  full[stage]);
@@ -104,51 +98,34 @@ wgmma_product(const __grid_constant__ TensorMap x, const char* __restrict__ reco
   for (int step = warp; step < min(steps, STAGES); step += WARPS)
     if (elected()) fetch_activations(step, step);
 
-  float sums[TILES][ROWS / 2] = {};
+  float sums[ROWS / 2] = {};
   int tries_left = MOST_TRIES;
   Half2 middle_offsets = offsets_of(BOTH_MIDDLE);
   pin(middle_offsets);
 #pragma unroll 1
   for (int step = 0, stage = 0, round = 0, previous = 0; step < steps; ++step) {
     wait_on(full[stage], round, tries_left);
-    uint4 codes[TILES][STEP_VECTORS];
-    Half2 scales[TILES][GROUPS], offsets[TILES][GROUPS];
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) {
-      const char* const record = shared.stages.records[stage][warp / 4 * TILES + t];
-      const Half2* const tables = reinterpret_cast<const Half2*>(record + CODE_BYTES) + warp % 4 * 8 + lane / 4;
-#pragma unroll
-      for (int v = 0; v < STEP_VECTORS; ++v)
-        codes[t][v] = reinterpret_cast<const uint4*>(record)[(warp % 4 * STEP_VECTORS + v) * 32 + lane];
-#pragma unroll
-      for (int g = 0; g < GROUPS; ++g) {
-        scales[t][g] = tables[g * 32];
-        offsets[t][g] = ZEROS ? offsets_of(tables[(GROUPS + g) * 32]) : middle_offsets;
-      }
-    }
+    const Share weights = share_of<false>(shared.stages.records[stage][warp / 4], warp % 4, lane);
     const Address boxes = address_of(shared.stages.boxes[stage]);
 
 #pragma unroll
     for (int first = 0; first < 8; first += CHUNK) {
-      Half2 a[CHUNK][TILES][4];
+      Half2 a[CHUNK][4];
 #pragma unroll
-      for (int c = 0; c < CHUNK; ++c)
+      for (int c = 0; c < CHUNK; ++c) {
+        const int g = (first + c) * 16 / GROUP;
+        dequantize(weights.codes, first + c, ZEROS ? offsets_of(weights.zeros[g]) : middle_offsets, a[c]);
 #pragma unroll
-        for (int t = 0; t < TILES; ++t) {
-          const int g = (first + c) * 16 / GROUP;
-          dequantize(codes[t], first + c, offsets[t][g], a[c][t]);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) pin(a[c][t][i] = fma2(a[c][t][i], both_of(scales[t][g], i % 2), 0x80008000));
-        }
+        for (int i = 0; i < 4; ++i) pin(a[c][i] = fma2(a[c][i], both_of(weights.scales[g], i % 2), BOTH_MINUS_ZERO));
+      }
       before_wgmma();
 #pragma unroll
       for (int c = 0; c < CHUNK; ++c)
-#pragma unroll
-        for (int t = 0; t < TILES; ++t)
-          wgmma(sums[t], a[c][t], descriptor_of(boxes, (first + c) / 4 * BOX_BYTES + (first + c) % 4 * 32));
+        wgmma(sums, a[c], descriptor_of(boxes, (first + c) / 4 * BOX_BYTES + (first + c) % 4 * 32));
       commit_wgmma();
       wait_for_wgmma<1>();
       // Only now has the last instruction of the previous step read its activations.
+      // An elected lane here would make the compiler run the instructions one by one.
       if (first == 0) __syncwarp();
       if (first == 0 && step > 0 && lane == 0) arrive(empty[previous]);
     }
@@ -164,13 +141,10 @@ wgmma_product(const __grid_constant__ TensorMap x, const char* __restrict__ reco
 
   __syncthreads();
 #pragma unroll
-  for (int t = 0; t < TILES; ++t)
-#pragma unroll
-    for (int i = 0; i < ROWS / 2; ++i) {
-      pin(sums[t][i]);
-      const int output = (warp / 4 * TILES + t) * 64 + warp % 4 * 16 + i % 4 / 2 * 8 + lane / 4;
-      shared.meeting[i / 4 * 8 + lane % 4 * 2 + i % 2][output] = sums[t][i];
-    }
+  for (int i = 0; i < ROWS / 2; ++i) {
+    pin(sums[i]);
+    shared.meeting[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + i % 4 / 2 * 8 + lane / 4] = sums[i];
+  }
   if (split > 1) cluster_sync();
   else __syncthreads();
   write_outputs(shared, bias, residual, y, first_x, first_record * 64, m, n, rank, split);

@@ -1,4 +1,4 @@
-"""Hopper's GEMM: weights packed as the records that wgmma.cu describes."""
+"""Hopper's products, on weights packed as records.cuh describes."""
 
 import torch
 
@@ -6,21 +6,21 @@ from gpuconform.device.cuda import blocks_for
 from gpuconform.device.launching import tensor_map
 from gpuconform.qgemm.case import Weights
 from gpuconform.qgemm.packing import K_TILE, VECTOR_BYTES, Nesting, Tables, fragment_axes, pack_codes, unpack_codes
+from gpuconform.qgemm.plans import NARROW_ROWS, Plan, Strip, plan_for, strip_for
 from gpuconform.qgemm.product import Addend, PackedProduct
-from gpuconform.qgemm.wgmma_plans import Plan, plan_for
 
-ROWS = {"record": -1, "warp": 4, "upper": 2, "row": 8}
+ROWS = {"record": -1, "tile": 4, "upper": 2, "row": 8}
 
 
 def _codes(bits: int) -> Nesting:
     columns = {"step": -1, "vector": bits // 2, "instruction": 16 // bits, "register": 2, "quad": 4, "element": 2}
-    lanes = ("record", "step", "warp", "vector", "row", "quad")
+    lanes = ("record", "step", "tile", "vector", "row", "quad")
     return Nesting(ROWS, columns, (*lanes, "instruction", *fragment_axes(bits)))
 
 
 def _table(group_size: int) -> Nesting:
     return Nesting(
-        ROWS, {"step": -1, "group": K_TILE // group_size}, ("record", "step", "group", "warp", "row", "upper")
+        ROWS, {"step": -1, "group": K_TILE // group_size}, ("record", "step", "group", "tile", "row", "upper")
     )
 
 
@@ -60,10 +60,9 @@ class Wgmma(PackedProduct):
         )
 
     def on_cuda(self, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
-        multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
-        return self.run(plan_for(len(x), self.layout.n, self.layout.k, multiprocessors), x, bias, residual)
+        return self.by_tiles(plan_for(len(x), self.layout.n, self.layout.k, _multiprocessors(x)), x, bias, residual)
 
-    def run(self, plan: Plan, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
+    def by_tiles(self, plan: Plan, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
         (m, k), n, tile, format_ = x.shape, self.layout.n, plan.tile, self.layout.format
         y, clusters = x.new_empty(m, n), blocks_for(m, tile.rows) * blocks_for(n, tile.outputs)
         tile.source(format_).launch(
@@ -73,6 +72,34 @@ class Wgmma(PackedProduct):
             *(tensor_map(x, tile.rows), self.packed.codes, bias, residual, y, m, n, k, plan.split),
             shared_bytes=tile.shared_bytes(format_),
             cluster=plan.split,
-            overlap=plan.overlap,
+            overlap=True,
         )
         return y
+
+
+class NarrowOrWgmma(Wgmma):
+    """For few rows wgmma.cu is bound by its instructions and its start, not by memory, so those go to narrow.cu."""
+
+    def on_cuda(self, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
+        if len(x) > NARROW_ROWS:
+            return super().on_cuda(x, bias, residual)
+        strip = strip_for(len(x), self.layout.n, self.layout.format, _multiprocessors(x))
+        return self.by_strips(strip, x, bias, residual)
+
+    def by_strips(self, strip: Strip, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
+        (m, k), n = x.shape, self.layout.n
+        y = x.new_empty(m, n)
+        strip.source(self.layout.format).launch(
+            "narrow",
+            blocks_for(n, strip.outputs),
+            strip.warps * 32,
+            *(x, self.packed.codes, bias, residual, y, m, n, k),
+            shared_bytes=strip.shared_bytes,
+            overlap=True,
+        )
+        return y
+
+
+def _multiprocessors(x: torch.Tensor) -> int:
+    count: int = torch.cuda.get_device_properties(x.device).multi_processor_count
+    return count
