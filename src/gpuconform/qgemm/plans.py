@@ -20,7 +20,7 @@ START_US, MEETING_US = 3.0, 1.5
 """Of a block, and of each of its teams if it has to meet other blocks."""
 
 NARROW_ROWS = 16
-STEPS_AHEAD = 2
+STEPS_AHEAD = 1
 
 
 @dataclass(frozen=True)
