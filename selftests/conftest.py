@@ -39,7 +39,8 @@ def python(tmp_path):
     """Runs Python in a subprocess that sees no GPU, by default in an empty folder."""
 
     def run(*arguments, cwd=tmp_path):
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "200"}
+        # Several of these run at once, and torch's idle threads would spin on the others' cores.
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "200", "OMP_NUM_THREADS": "1"}
         command = [sys.executable, *map(str, arguments)]
         return subprocess.run(
             command, cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=600
