@@ -75,6 +75,12 @@ def decode(
     left_out = [result for result in results if isinstance(result, benchmark.LeftOut)]
 
     prompt, generated = benchmark.lengths(found)
+    if out and rows:
+        setting = {"bits": bits, "group_size": group_size, "prompt": prompt, "generated": generated}
+        measured = {"rows": list(map(asdict, rows)), "left_out": list(map(asdict, left_out))}
+        summary = {"summary": {"tokens_per_second": benchmark.headline(rows)}, "shrunken": not found.is_gpu}
+        profiling.write_profile(out, found, setting | measured | summary)
+        _write(rows, out)
     scales = "one scale a row" if group_size == "row" else f"groups of {group_size}"
     click.echo(f"{found.id}: {found.hardware}; int{bits}, {scales}; {prompt} prompt tokens, {generated} generated")
     if not found.is_gpu:
@@ -84,12 +90,6 @@ def decode(
         click.echo(f"Not timed: {result.run}: {result.reason}")
     if not rows:
         raise Stop("nothing could be timed; choose other models, kernels or batches", ExitCode.NOTHING_CHECKED)
-    if out:
-        setting = {"bits": bits, "group_size": group_size, "prompt": prompt, "generated": generated}
-        measured = {"rows": list(map(asdict, rows)), "left_out": list(map(asdict, left_out))}
-        summary = {"summary": {"tokens_per_second": benchmark.headline(rows)}, "shrunken": not found.is_gpu}
-        profiling.write_profile(out, found, setting | measured | summary)
-        _write(rows, out)
 
 
 def _chosen(option: str, text: str, known: Collection[str]) -> list[str]:

@@ -29,9 +29,9 @@ def qgemm(device: str, out: Path | None, rows: str | None) -> None:
         click.echo(f"Timing {step}", err=True)
     title = f"{found.id}: {found.hardware}; int4 in groups of {benchmark.GROUP_SIZE}"
     title += ", cold weights" if found.is_gpu else "; the CPU forms, on shrunken projections"
-    report.print_profile(title, timed)
     if out:
         totals = benchmark.totals_us(timed)
         summary = {**benchmark.ratios(totals), "gemm_wins_from": benchmark.gemm_wins_from(totals)}
         profiling.write_profile(out, found, {"rows": list(map(asdict, timed)), "summary": summary})
         report.write_table_and_plots(title, timed, out)
+    report.print_profile(title, timed)

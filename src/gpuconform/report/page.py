@@ -19,6 +19,7 @@ from gpuconform.report.trend_steps import SHORTEST_LEVEL
 from gpuconform.report.verdict import HEADLINES, headline
 from gpuconform.results.files import make_folder
 from gpuconform.results.gate import figure
+from gpuconform.results.latency import sensitivities
 from gpuconform.results.record import RunRecord, Unit
 
 LONGEST_TEXT = 2000
@@ -66,7 +67,7 @@ def render(run: RunRecord, history: Sequence[Night]) -> str:
         inapplicable=page_verdicts.by_reason(run, [Verdict.NOT_APPLICABLE]),
         faults=page_verdicts.known_faults(run),
         gauges=page_figures.gauges(run),
-        sensitivities=page_figures.sensitivities(run),
+        sensitivities=[part for part, _ in sensitivities(run)],
         shares=page_figures.shares(run),
         rows=page_figures.rows(run),
     )

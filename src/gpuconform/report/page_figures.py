@@ -66,13 +66,6 @@ def gauges(run: RunRecord) -> list[Gauge]:
     )
 
 
-def sensitivities(run: RunRecord) -> list[float]:
-    """For each time that was judged, the smallest slowdown that would have shown, as a part of its baseline."""
-    judged = (m for test in run.tests if (m := test.measurement) and m.comparison in ("same", "faster", "slower"))
-    parts = (m.tolerance / m.baseline for m in judged if m.unit == "us" and m.baseline and m.tolerance is not None)
-    return sorted(filter(math.isfinite, parts))
-
-
 def shares(run: RunRecord) -> list[Share]:
     """For each bound of each subject, the largest first."""
     subjects = grouped(run.tests, lambda test: (test.workload, _subject(test)))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from gpuconform.numerics.finding import Finding
 from gpuconform.outcomes import ExitCode, Verdict
 from gpuconform.results.gate import figure
+from gpuconform.results.latency import sensitivities
 from gpuconform.results.record import BETTER, CheckRecord, RunRecord
 
 HEADLINES = {
@@ -86,10 +87,7 @@ def _baseline_rows(run: RunRecord) -> Iterator[tuple[str, str]]:
     if changes:
         text += f"; times from {min(changes)[0]:+.1%} to {max(changes)[0]:+.1%} ({max(changes)[1]})"
     yield "Baselines", text
-    limits = sorted(
-        (m.tolerance / m.baseline, m.key) for m in compared if m.unit == "us" and m.baseline and m.tolerance
-    )
-    if limits:
+    if limits := sensitivities(run):
         typical, (largest, key) = limits[len(limits) // 2][0], limits[-1]
         yield "", f"smallest slowdown that would show: {typical:.1%} for a typical time, {largest:.1%} for {key}"
     if pinned := sum(m.pinned for m in compared):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuconform.measure.readings import Timing
 from gpuconform.results.baseline import Expected
-from gpuconform.results.record import Comparison
+from gpuconform.results.record import Comparison, RunRecord
 
 MODEL_FLOOR = 0.12
 """Healthy cards of one model differ by up to 5% on a fixed kernel, and by up to 11% through cuDNN."""
@@ -36,6 +36,13 @@ def outcome(attempts: Sequence[Timing], expected: Expected, tests: int) -> Compa
     samples_us = [sample for attempt in attempts for sample in attempt.samples_us]
     steady = 4 * sum(sample <= limit_us for sample in samples_us) <= len(samples_us)
     return "slower" if steady and all(attempt.median_us > limit_us for attempt in attempts) else "inconclusive"
+
+
+def sensitivities(run: RunRecord) -> list[tuple[float, str]]:
+    """Of each judged time, the least slowdown that would have shown, as a part of its baseline, and its key."""
+    judged = (m for test in run.tests if (m := test.measurement) and m.comparison in ("same", "faster", "slower"))
+    parts = ((m.tolerance / m.baseline, m.key) for m in judged if m.unit == "us" and m.baseline and m.tolerance)
+    return sorted(part for part in parts if math.isfinite(part[0]))
 
 
 def new_and_gone(before: Sequence[str], now: Sequence[str]) -> tuple[list[str], list[str]]:
