@@ -74,3 +74,8 @@ class Unfit(NoAnswer):
     """The GPU is busy or throttled, so the measurement says nothing about the stack."""
 
     verdict = Verdict.UNFIT
+
+
+def escaped(text: str) -> str:
+    """A user's text for a message: line breaks and a terminal's control codes are spelled out."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpuconform.checkpoint.errors import printable
 from gpuconform.checkpoint.layers import Checkpoint, Layer
 from gpuconform.levels import Level
-from gpuconform.outcomes import ExitCode, NotApplicable, Stop
+from gpuconform.outcomes import ExitCode, NotApplicable, Stop, escaped
 from gpuconform.qgemm.case import QgemmCase
 from gpuconform.subjects import Subject
 
@@ -78,7 +77,7 @@ def require_takers(checkpoint: Checkpoint, subjects: Sequence[Subject], level: L
     if all(why_untaken(layer, subjects, level) for layer in layers):
         problem = f"no subject on this device takes a layer of {checkpoint.path}, such as {layers[0].id}"
         why = why_untaken(layers[0], subjects, level)
-        raise Stop(printable(f"nothing was checked: {problem}: {why}"), ExitCode.NOTHING_CHECKED)
+        raise Stop(escaped(f"nothing was checked: {problem}: {why}"), ExitCode.NOTHING_CHECKED)
 
 
 def summary(checkpoint: Checkpoint, level: Level) -> list[str]:
@@ -89,7 +88,7 @@ def summary(checkpoint: Checkpoint, level: Level) -> list[str]:
     if not layers[0].declared_by:
         assumed = ", and GPTQ is taken for version 1" if any("gptq" in kind for kind in kinds) else ""
         lines.append(f"no config names the format, so it is read from the shapes{assumed}")
-    return list(map(printable, lines))
+    return list(map(escaped, lines))
 
 
 def _kind(layer: Layer) -> str:

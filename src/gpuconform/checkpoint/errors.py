@@ -2,21 +2,16 @@
 
 from pathlib import Path
 
-from gpuconform.outcomes import Stop
+from gpuconform.outcomes import Stop, escaped
 
 LONGEST_QUOTE = 200
 
 
 class BadCheckpoint(Stop):
     def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(printable(f"{path}: {cause}"))
+        super().__init__(escaped(f"{path}: {cause}"))
 
 
 def quoted(value: object) -> str:
     text = repr(value)
     return text if len(text) <= LONGEST_QUOTE else f"{text[:LONGEST_QUOTE]}..."
-
-
-def printable(text: str) -> str:
-    """Without line breaks or a terminal's control codes."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -11,10 +11,8 @@ from gpuconform.qgemm.gemv import Gemv
 from gpuconform.qgemm.hopper import NarrowOrWgmma, Wgmma
 from gpuconform.qgemm.product import PackedProduct
 
-Product = PackedProduct
 
-
-def linear(weights: Weights) -> Product:
+def linear(weights: Weights) -> PackedProduct:
     """Packs once for the best kernels that the device has. The shape of each call picks among them and their tiles."""
     if not weights.codes.is_cuda:
         return Dequant(weights)
@@ -23,6 +21,6 @@ def linear(weights: Weights) -> Product:
     return next(able, Gemv)(weights)
 
 
-KERNELS: dict[str, Callable[[Weights], Product]] = {"auto": linear} | {
+KERNELS: dict[str, Callable[[Weights], PackedProduct]] = {"auto": linear} | {
     product.kernel: product for product in (Gemv, Gemm, Wgmma, Dequant)
 }

@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from gpuconform.outcomes import escaped
 from gpuconform.results.baseline import Baseline, Entry
 from gpuconform.results.files import write_bytes
 from gpuconform.results.gate import figure
@@ -18,7 +19,7 @@ UNWRAPPED = 10_000
 
 def printable(text: str) -> str:
     """One line, in which escape codes and other control characters are spelled out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.splitlines()))
+    return escaped(" ".join(text.splitlines()))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
