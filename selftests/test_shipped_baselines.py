@@ -34,6 +34,8 @@ def test_the_h100_has_a_current_entry_for_every_measuring_test_and_no_other(root
                 record_latency(workload, subject, case)
     for ceiling in ceilings(*on):
         record_latency("ceilings", ceiling)
+    for subject, case in itertools.product(qgemm.entry_point(*on), projections.timed_projections(*on)):
+        record_latency("qgemm", subject, case)
     record_latency("spiking", *timed_networks(*on))
     record_latency("vram", *vram.models(*on))
     for model, part, meter in itertools.product(vram.models(*on), vram.parts(*on), vram.meters(*on)):

@@ -5,8 +5,8 @@ import pytest
 from gpuconform.numerics.checks import exact_answer, within_bounds_with_digest
 from gpuconform.qgemm.problems import fused_problem, problem
 from gpuconform.qgemm.profile import time_cold
-from gpuconform.qgemm.projections import checked_cases, fused_cases, timed_cases
-from gpuconform.qgemm.subjects import fusing_subjects, subjects, timed_subjects
+from gpuconform.qgemm.projections import checked_cases, fused_cases, timed_cases, timed_projections
+from gpuconform.qgemm.subjects import entry_point, fusing_subjects, subjects, timed_subjects
 
 pytestmark = pytest.mark.workload("qgemm")
 
@@ -32,6 +32,15 @@ def test_bias_and_residual_are_added_before_the_rounding(subject, case, device, 
 
 @pytest.mark.over(subject=timed_subjects, case=timed_cases)
 def test_latency_is_within_the_baseline(subject, case, device, gate, check):
+    check(latency(subject, case, device, gate))
+
+
+@pytest.mark.over(subject=entry_point, case=timed_projections)
+def test_latency_of_every_projection_is_within_the_baseline(subject, case, device, gate, check):
+    check(latency(subject, case, device, gate))
+
+
+def latency(subject, case, device, gate):
     case = case.for_subject(subject)
     subject.require_support(case)
-    check(gate.latency(case, lambda: time_cold(subject.function, case, subject.dtype, device), subject.built_in))
+    return gate.latency(case, lambda: time_cold(subject.function, case, subject.dtype, device), subject.built_in)

@@ -7,7 +7,8 @@ from gpuconform.qgemm.models import MODELS
 
 LAYER_OF_VICUNA_7B = ("qkv", "out", "gate_up", "down")
 ROWS = {Level.SMOKE: (1, 16), Level.STANDARD: (1, 16, 128), Level.DEEP: (1, 16, 128, 512)}
-TIMED_ROWS = (1, 16, 128)
+STEP_ROWS = (1, 16)
+TIMED_ROWS = (*STEP_ROWS, 128)
 GROUP_SIZES = (None, 128)
 CPU_DIVISOR = 8
 
@@ -22,24 +23,29 @@ def checked_cases(device: Device, level: Level) -> list[QgemmCase]:
     layer = _layer(device, level)
     if level == Level.SMOKE:
         return layer
-    everything = [
-        projection(model.id, name, m, 128, device)
-        for model in MODELS.values()
-        for name in model.projections
-        for m in (TIMED_ROWS if level == Level.DEEP else (16,))
-    ]
-    # Models share some shapes, and the first name stays.
-    return [*dict.fromkeys(layer + everything), *_ragged()]
+    return [*dict.fromkeys(layer + _of_every_model(device, TIMED_ROWS if level == Level.DEEP else (16,))), *_ragged()]
 
 
 def timed_cases(device: Device, level: Level) -> list[QgemmCase]:
     return [case for case in _layer(device, level) if case.m in TIMED_ROWS]
 
 
+def timed_projections(device: Device, level: Level) -> list[QgemmCase]:
+    """Every projection and head at the rows of a decoder's step, and Vicuna 7B's layer at those of its prompt."""
+    prompt = [projection("vicuna7b", name, 128, 128, device) for name in LAYER_OF_VICUNA_7B]
+    return _of_every_model(device, STEP_ROWS) + prompt if device.is_gpu and level > Level.SMOKE else []
+
+
 def fused_cases(device: Device, level: Level) -> list[QgemmCase]:
     """For a bias and a residual: where a decoder adds them, and where rows and outputs fill no tile."""
     real = [projection("vicuna7b", "out", m, 128, device) for m in TIMED_ROWS]
     return real + _ragged() if level > Level.SMOKE else []
+
+
+def _of_every_model(device: Device, rows: tuple[int, ...]) -> list[QgemmCase]:
+    """Models share some shapes, and the first name stays."""
+    named = [(model.id, name) for model in MODELS.values() for name in model.projections]
+    return list(dict.fromkeys(projection(model, name, m, 128, device) for model, name in named for m in rows))
 
 
 def _ragged() -> list[QgemmCase]:

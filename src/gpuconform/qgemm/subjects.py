@@ -13,14 +13,15 @@ from gpuconform.qgemm.linear import KERNELS
 from gpuconform.qgemm.packing import why_not
 from gpuconform.subjects import Subject, register, registered
 
+ENTRY_POINT = "auto-fp16"
 TIMED = ("gemv-fp16", "gemm-fp16")
 STANDARD = (
-    *("auto-fp16", "wgmma-fp16", "dequant-fp16", "auto-bf16"),
+    *(ENTRY_POINT, "wgmma-fp16", "dequant-fp16", "auto-bf16"),
     *("gemm-int8-fp16", "gemv-int8-bf16", "wgmma-int8-bf16"),
 )
 """With the timed ones, every kernel and every format. The deep level takes every pair of them."""
 
-STANDARD_ON_THE_CPU = ("auto-fp16", "wgmma-int8-bf16")
+STANDARD_ON_THE_CPU = (ENTRY_POINT, "wgmma-int8-bf16")
 """With the timed ones, every layout. The CPU forms differ in little else."""
 
 
@@ -30,6 +31,10 @@ def subjects(device: Device, level: Level) -> list[Subject]:
 
 def timed_subjects(device: Device, level: Level) -> list[Subject]:
     return [subject for subject in subjects(device, level) if subject.timed]
+
+
+def entry_point(device: Device, level: Level) -> list[Subject]:
+    return [subject for subject in subjects(device, level) if subject.id == ENTRY_POINT]
 
 
 def fusing_subjects(device: Device, level: Level) -> list[Subject]:
