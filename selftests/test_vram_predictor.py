@@ -136,6 +136,35 @@ def test_attention_takes_the_back_end_of_the_chip(chip, dtype, key_heads, masked
     assert key.grad.shape == key.shape
 
 
+def test_a_dropout_that_drops_nothing_copies_nothing():
+    with recorded():
+        x = torch.empty(8, 128)
+        assert functional.dropout(x, training=False) is functional.dropout(x, 0.0) is x
+
+
+def test_heads_that_are_only_broadcast_take_unfused_attention():
+    with recorded() as events:
+        query, key = (torch.empty(1, heads, 100, 64, dtype=torch.float16) for heads in (4, 1))
+        functional.scaled_dot_product_attention(query, key, key, is_causal=True)
+    assert made(events, "softmax")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "key_heads", "on_an_h100"),
+    [
+        (torch.float16, (8, 16, 512, 64), 16, 17_039_616),
+        (torch.bfloat16, (2, 9, 512, 64), 3, 4_755_712),
+        (torch.float32, (2, 64, 512, 96), 64, 33_570_816),
+    ],
+)
+def test_the_workspace_of_attentions_backward_pass_is_as_measured(dtype, shape, key_heads, on_an_h100):
+    with recorded() as events:
+        shapes = shape, (shape[0], key_heads, *shape[2:])
+        query, key = (torch.empty(one, dtype=dtype, requires_grad=True) for one in shapes)
+        functional.scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=True).sum().backward()
+    assert max(block.size_bytes for block in made(events, "scratch")) == on_an_h100
+
+
 def test_cuda_paths_are_taken_while_recording_and_only_then():
     def run():
         x = torch.empty(8, 128, dtype=torch.float16, requires_grad=True)

@@ -34,6 +34,7 @@ def attention(
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, torch.scalar_tensor(0, dtype=query.dtype), -math.inf)
     fusible = all(operand.dim() == 4 and operand.stride(-1) == 1 for operand in operands)
+    fusible = fusible and (enable_gqa or query.shape[1] == key.shape[1])
     half = fusible and query.dtype.itemsize == 2
     if half and _takes_cudnn(chip, key, value, mask):
         return aten._scaled_dot_product_cudnn_attention(*operands, mask, trains, dropout, causal, scale=scale)[0]
@@ -45,8 +46,29 @@ def attention(
         if mask is not None:
             mask = _padded(mask)[..., : key.shape[2]].expand(*query.shape[:3], key.shape[2])
         return aten._scaled_dot_product_efficient_attention(*operands, mask, trains, dropout, causal, scale=scale)[0]
-    unfused = aten._scaled_dot_product_attention_math
-    return unfused(*operands, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)[0]
+    return _unfused(*operands, mask, dropout, causal, enable_gqa)
+
+
+def _unfused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, enable_gqa: bool
+) -> Tensor:
+    """torch's own would add the mask out of place, as it does under any dispatch mode. No factor changes a size."""
+    dtype = query.dtype
+    query, key, value = (operand.float() if dtype.itemsize == 2 else operand for operand in (query, key, value))
+    scaled = query * 1.0
+    if causal:
+        mask = torch.where(query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril(), 0.0, -math.inf)
+    keys, values = key, value
+    if enable_gqa and (repeats := query.shape[-3] // key.shape[-3]) > 1:
+        keys, values = key.repeat_interleave(repeats, -3), value.repeat_interleave(repeats, -3)
+    scores = scaled @ (keys.mT * 1.0)
+    if mask is not None:
+        scores.add_(mask)
+    scores = aten._safe_softmax(scores, -1)
+    scores = functional.dropout(scores, dropout)
+    # It also returns the weights, in the operands' type.
+    _, output = scores.to(dtype), (scores @ values).to(dtype)
+    return output
 
 
 def _takes_cudnn(chip: Chip, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:

@@ -96,7 +96,9 @@ def _is_eligible(value: object) -> bool:
 
 def _dropout(x: Tensor, p: float, train: bool) -> Any:
     """One kernel and a mask of bytes, where the CPU keeps a mask as wide as the values."""
-    return aten.native_dropout(x, p, train)[0] if train and 0 < p < 1 else aten.dropout.default.decompose(x, p, train)
+    if not train or p == 0:
+        return x
+    return aten.native_dropout(x, p, train)[0] if p < 1 else aten.dropout.default.decompose(x, p, train)
 
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Any:

@@ -19,7 +19,7 @@ from gpuconform.vram.prediction import hollow
 from gpuconform.vram.prediction.chip import Chip
 from gpuconform.vram.prediction.dispatch import dispatched_as_on
 from gpuconform.vram.prediction.hollow import Layout, all_of, mapped
-from gpuconform.vram.prediction.scratch import scratch_bytes, workspaces
+from gpuconform.vram.prediction.scratch import allocated, scratch_bytes, workspaces
 from gpuconform.vram.prediction.trace import SCRATCH, WORKSPACE, Allocation, Event, Release
 
 aten = torch.ops.aten
@@ -83,7 +83,8 @@ class Recorder(TorchDispatchMode):
             has_values = has_values and self._is_computed(func, layouts)
             results = func(*args, **kwargs) if has_values else mapped(Layout, self._zeros.tensor, layouts)
         of_weights = func is aten._to_copy.default and _is_weight(args[0])
-        for result in all_of(Tensor, results):
+        tensors = all_of(Tensor, results)
+        for result in allocated(func.overloadpacket.__name__, args, tensors) if self._chip else tensors:
             self._hold(result, func, has_values, of_weights=of_weights)
         if self._chip:
             self._run_kernel(self._chip, func, args, results)

@@ -26,6 +26,7 @@ CONTIGUOUS_OPERANDS = {
 
 UNSORTED_EMBEDDING_INDEXES = 3072
 EMBEDDING_ROWS_A_THREAD = 10
+CUDNN_SPARE_BYTES, LOCK_BYTES = 256, 16
 
 
 def workspaces(chip: Chip, operation: str, arguments: tuple[Any, ...]) -> dict[str, int]:
@@ -34,6 +35,16 @@ def workspaces(chip: Chip, operation: str, arguments: tuple[Any, ...]) -> dict[s
         return {}
     fused_bias = operation == "addmm" and arguments[0].dim() == 1
     return {"cuBLAS": 32 * MIB if chip.major >= 9 else 8 * MIB + 128 * KIB} | ({"cuBLASLt": MIB} if fused_bias else {})
+
+
+def allocated(operation: str, arguments: tuple[Any, ...], results: list[Tensor]) -> list[Tensor]:
+    """Those of an operation's results that its kernel allocates, in its order."""
+    if operation == "native_dropout":
+        return results[::-1]
+    if operation == "_scaled_dot_product_cudnn_attention" and not arguments[4]:
+        # The meta kernel returns the rows' statistics even if they are not asked for.
+        return [results[0], *results[2:]]
+    return results
 
 
 def scratch_bytes(chip: Chip, operation: str, arguments: tuple[Any, ...]) -> Iterable[int]:
@@ -83,6 +94,24 @@ def _embedding_backward(chip: Chip, gradient: Tensor, indexes: Tensor, words: in
     return [_copy(gradient), *lists, FP32_BYTES * parts * gradient.shape[-1]]
 
 
+def _safe_softmax(chip: Chip, x: Tensor, *_: Any) -> list[int]:
+    """It marks the scores that are masked, and then the rows that have no other."""
+    return [x.numel(), x.numel() // x.shape[-1]]
+
+
+def _cudnn_attention_backward(chip: Chip, *arguments: Any) -> list[int]:
+    return [sum(_attention_backward(chip, *arguments)) + CUDNN_SPARE_BYTES]
+
+
+def _efficient_attention_backward(chip: Chip, gradient: Tensor, query: Tensor, *arguments: Any) -> list[int]:
+    """In fp32 the query's gradient is summed in whole tiles, each with a lock."""
+    if query.dtype.itemsize != FP32_BYTES:
+        return _attention_backward(chip, gradient, query, *arguments)
+    (batch, heads, length, head), rows = query.shape, 64 if query.shape[-1] <= 64 else 128
+    tiles = batch * heads * blocks_for(length, rows) * blocks_for(head, 64)
+    return [FP32_BYTES * batch * heads * length, tiles * (FP32_BYTES * rows * 64 + LOCK_BYTES)]
+
+
 def _attention_backward(chip: Chip, gradient: Tensor, query: Tensor, key: Tensor, *_: Any) -> list[int]:
     """The fused back ends sum the query's gradient in fp32, and work out shared heads' gradients one by one."""
     repeats = query.shape[1] // key.shape[1]
@@ -92,9 +121,10 @@ def _attention_backward(chip: Chip, gradient: Tensor, query: Tensor, key: Tensor
 
 _RULES: dict[str, Callable[..., list[int]]] = {
     "_softmax_backward_data": _softmax_backward,
+    "_safe_softmax": _safe_softmax,
     "sum": _sum,
     "embedding_dense_backward": _embedding_backward,
-    "_scaled_dot_product_cudnn_attention_backward": _attention_backward,
+    "_scaled_dot_product_cudnn_attention_backward": _cudnn_attention_backward,
     "_scaled_dot_product_flash_attention_backward": _attention_backward,
-    "_scaled_dot_product_efficient_attention_backward": _attention_backward,
+    "_scaled_dot_product_efficient_attention_backward": _efficient_attention_backward,
 }
