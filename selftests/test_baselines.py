@@ -67,6 +67,14 @@ def test_an_unsound_run_is_refused(run, times, verdict, problem, exit_code):
     assert stop.value.exit_code == exit_code
 
 
+def test_memory_may_come_from_the_first_process_alone(run, h100):
+    memory = CheckRecord("m", Verdict.CONFORMS, h100.id, measurement=Measurement("m", "abc", "bytes", 5, 1, (5,)))
+    (baseline,) = pool([run({"a": 1.0}, memory), run({"a": 1.0})])
+    assert baseline.entries["m"].value == 5
+    with pytest.raises(Stop, match="not every process"):
+        pool([run({"a": 1.0}), run({"a": 1.0}, memory)])
+
+
 def test_an_interrupted_run_is_refused(run):
     with pytest.raises(Stop, match="exit code 2"):
         pool([replace(run({"a": 1.0}), exit_code=ExitCode.INTERRUPTED)])

@@ -53,6 +53,14 @@ def test_a_tensor_leaked_each_step_is_left_over(cpu, monkeypatch):
     assert protocol.measure_footprint(*models(cpu, Level.STANDARD), cpu).bytes_of("leftover", ALLOCATOR) == 200
 
 
+def test_a_spare_process_serves_only_if_it_began_with_the_wanted_variables(monkeypatch):
+    monkeypatch.setenv("SETTING", "early")
+    fresh.start_spares(1, ())
+    monkeypatch.setenv("WITNESS", "late")
+    assert fresh.in_fresh_process_with({"SETTING": None}, os.getenv, "SETTING") is None
+    assert fresh.in_fresh_process_with({"SETTING": "early"}, os.getenv, "WITNESS") is None
+
+
 def test_a_fresh_process_passes_on_its_exception_and_its_death():
     with pytest.raises(ValueError, match="invalid literal"):
         fresh.in_fresh_process(int, "x")

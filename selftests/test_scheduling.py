@@ -80,9 +80,9 @@ def test_the_leader_makes_the_measurements_though_it_is_done_first():
 @pytest.mark.parametrize(
     ("given_options", "cores", "free_gib", "workers"),
     [
-        ({}, 16, 79, 4),
-        ({}, 128, 139, 4),
-        ({}, 8, 79, 2),
+        ({}, 16, 79, 6),
+        ({}, 128, 139, 6),
+        ({}, 8, 79, 4),
         ({}, 2, 79, 1),
         ({}, 16, 23, 1),
         ({}, 16, None, 1),

@@ -43,13 +43,13 @@ def stepping(*readings):
     return Measurement({f"update {n}": MeasuredPhase(0, 0, *two) for n, two in enumerate(readings, 1)}, 5)
 
 
-def test_the_jobs_cover_every_model_and_setting_and_a_gpu_takes_them_only_when_deep(h100):
+def test_the_jobs_cover_every_model_and_setting_and_the_standard_level_every_model(h100):
     chosen = jobs(h100, Level.DEEP)
     assert len({job.id for job in chosen}) == len(chosen) >= 30
     assert {(job.model, job.trains) for job in chosen} == {(m, trains) for m in BUILT_IN for trains in (True, False)}
     assert {(job.model, job.attention) for job in chosen} == {(m, how) for m in BUILT_IN for how in Attention}
     assert {(job.precision, job.optimizer) for job in chosen} == {(p, o) for p in Precision for o in Optimizer}
-    assert jobs(h100, Level.STANDARD) == conv.metered_cases(h100, Level.STANDARD) == []
+    assert [job.model for job in jobs(h100, Level.STANDARD)] == list(BUILT_IN)
 
 
 def test_a_boundary_may_be_off_by_1_mib_and_by_the_workspaces():

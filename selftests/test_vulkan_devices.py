@@ -192,11 +192,11 @@ def test_an_nvidia_card_is_judged_through_vulkan_too_or_the_run_says_why_not(run
     assert "Vulkan on cuda0: Vulkan lists no NVIDIA L4" in line
 
 
-def test_only_auto_at_the_deep_level_adds_vulkan_to_cuda():
+def test_only_auto_above_the_smoke_level_adds_vulkan_to_cuda():
     def adds(device, level):
         unset = dict.fromkeys(("out", "baselines", "recording", "checkpoint", "weights", "soak"))
         option = SimpleNamespace(device=device, level=level, seed=0, kernels=[], **unset)
         return read_settings(SimpleNamespace(option=option), controls=False).every_back_end
 
-    assert adds("auto", "deep")
-    assert not any([adds("auto", "standard"), adds("auto", "smoke"), adds("cuda", "deep")])
+    assert all([adds("auto", "standard"), adds("auto", "deep")])
+    assert not any([adds("auto", "smoke"), adds("cuda", "deep")])

@@ -238,5 +238,5 @@ def test_a_shifted_field_is_named_in_both_directions(kind):
     assert read.failure.startswith("field Neuron.rl, at offset")
 
 
-def test_the_round_trip_stays_out_of_the_default_cuda_run(h100):
-    assert [level for level in Level if structures(h100, level)] == [Level.DEEP]
+def test_the_round_trip_is_in_the_default_cuda_run(h100):
+    assert structures(h100, Level.STANDARD)

@@ -4,9 +4,19 @@ import pytest
 
 from gpuconform.measure.readings import ALLOCATOR, NVML
 from gpuconform.vram import judgement
-from gpuconform.vram.jobs import EAGER, LAZY, driver_parts, has_phase, jobs, loadings, long_jobs, phases
+from gpuconform.vram.jobs import (
+    EAGER,
+    LAZY,
+    driver_parts,
+    eagerly_loaded_jobs,
+    has_phase,
+    jobs,
+    loadings,
+    long_jobs,
+    phases,
+)
 
-pytestmark = [pytest.mark.workload("vram"), pytest.mark.alone]
+pytestmark = [pytest.mark.workload("vram"), pytest.mark.alone, pytest.mark.repeats]
 on_cuda = pytest.mark.backends("cuda")
 
 
@@ -44,7 +54,7 @@ def test_nothing_grows_outside_the_allocator(job, long_run, check):
 
 
 @on_cuda
-@pytest.mark.over(job=long_jobs)
+@pytest.mark.over(job=eagerly_loaded_jobs)
 def test_lazy_loading_makes_the_context_smaller(job, long_run, check):
     check(judgement.eager_is_larger(long_run(EAGER), long_run(LAZY)))
 

@@ -1,12 +1,9 @@
-"""Which ceilings each device has, and from which level."""
+"""Which ceilings each device has."""
 
 from gpuconform.ceilings.work import Ceiling, Matrix, Read, Transfer
 from gpuconform.device.discovery import Device
 from gpuconform.levels import Level
 from gpuconform.numerics.known_product import ProductShape
-
-MEASURED_FROM = {"cpu": Level.STANDARD, "cuda": Level.DEEP}
-"""The level from which a kind of device is held to its ceilings. They have not run on a GPU."""
 
 READ = Read("memory-read", 2**31)
 """Sixteen times a cache of 128 MiB, which can therefore add at most a fifteenth to the rate."""
@@ -26,7 +23,7 @@ ON_THE_CPU: tuple[Ceiling, ...] = (
 
 
 def ceilings(device: Device, level: Level) -> tuple[Ceiling, ...]:
-    return () if level < MEASURED_FROM[device.kind] else ON_A_GPU if device.is_cuda else ON_THE_CPU
+    return () if level == Level.SMOKE else ON_A_GPU if device.is_cuda else ON_THE_CPU
 
 
 def reads_over_a_bus(device: Device, level: Level) -> list[Read]:

@@ -20,6 +20,9 @@ LANES, WARPS, CHUNK = 32, 4, 4
 WIDEST = 2**28
 """Offsets within a patch have 32 bits."""
 
+TALL, FEW_CHUNKS = 28, 1500
+"""From benchmarks/conv_plans.py: two rows a lane win from this height, and one block at a time below so much work."""
+
 MOST_MULTIPROCESSORS = 160
 """More are not counted, so that the workspace has a bound that holds on any GPU."""
 
@@ -45,7 +48,7 @@ class Plan:
     filters: int
     rows: int
     resident: int = 2
-    least_saving: float = 4
+    least_saving: float = 2
 
     @property
     def tile_sums(self) -> int:
@@ -82,12 +85,16 @@ def plans(case: ConvCase) -> list[Plan]:
     """The picked one first. The plain kernel has none."""
     if not _is_tiled(case):
         return []
+    one_row, two_rows = tiles = TILES[case.filter_size[0]]
+    picked = two_rows if case.filter_size[0] == 3 and case.out_size[0] >= TALL else one_row
+    if picked.tiles(case) * blocks_for(case.group_channels, CHUNK) < FEW_CHUNKS:
+        picked = replace(picked, resident=1)
     changes: list[dict[str, Any]] = [{}, {"least_saving": 0}, {"least_saving": math.inf}, {"resident": 1}]
-    return [replace(tile, **change) for tile in TILES[case.filter_size[0]] for change in changes]
+    return list(dict.fromkeys([picked, *(replace(tile, **change) for tile in tiles for change in changes)]))
 
 
 def sources() -> list[Source]:
-    return [tiles[0].source(taps) for taps, tiles in TILES.items()]
+    return [*(tile.source(3) for tile in TILES[3]), TILES[5][0].source(5)]
 
 
 def workspace_bytes(case: ConvCase) -> int:

@@ -63,7 +63,6 @@ HOPPER_TILES = (
     Tile(128, 48, stages=8, resident=1),
     Tile(64, 192, stages=3, resident=2),
     Tile(64, 96, stages=2, resident=4, cached=True),
-    Tile(64, 96, stages=3, resident=3),
     Tile(64, 32, stages=8, resident=2),
 )
 PORTABLE_TILES = (Tile(128, 96, 3, 1, warpgroups=False), Tile(64, 32, 4, 2, warpgroups=False))

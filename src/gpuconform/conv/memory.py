@@ -6,7 +6,7 @@ from gpuconform.conv.layers import SMOKE_LAYERS, checked_cases
 from gpuconform.conv.subjects import subjects
 from gpuconform.device.discovery import Device
 from gpuconform.levels import Level
-from gpuconform.measure.ledger import is_metered, ledger_of
+from gpuconform.measure.ledger import ledger_of
 from gpuconform.measure.peaks import usage_of
 from gpuconform.numerics.draws import Draws
 from gpuconform.numerics.finding import Finding
@@ -20,7 +20,7 @@ def declaring_subjects(device: Device, level: Level) -> list[Subject]:
 
 
 def metered_cases(device: Device, level: Level) -> list[ConvCase]:
-    cases = checked_cases(device, level) if is_metered(device, level) else []
+    cases = checked_cases(device, level) if level > Level.SMOKE else []
     return [case for case in cases if case.name in SMOKE_LAYERS and case.batch in METERED_BATCHES]
 
 

@@ -84,13 +84,12 @@ register(replace(_untimed("torchfft", filter_rows, Arithmetic(transform=Fft())),
 for algorithm in cudnn_algorithms.ALGORITHMS:
     register(_untimed(f"cudnn.{algorithm.name}", algorithm, algorithm.arithmetic))
 
-# These are untimed and left to the deep level until they have run on a GPU and have baselines.
-TUNED = functools.partial(Subject, "conv", devices=("cpu", "cuda"), timed=False, level=Level.DEEP)
+TUNED = functools.partial(Subject, "conv", devices=("cpu", "cuda"), level=Level.STANDARD, cpu_level=Level.DEEP)
 
 register(TUNED("direct.tiled", Algorithm(direct_tiled), torch.float32, arithmetic=Arithmetic()))
 register(TUNED("fft.fused", Algorithm(fused_fft), torch.float32, arithmetic=Arithmetic(transform=Fft())))
 register(
     TUNED("winograd4", Algorithm(WINOGRAD4), torch.float32, arithmetic=WINOGRAD4.arithmetic, supports=WINOGRAD4.why_not)
 )
-for dtype in (torch.float16, torch.bfloat16):
-    register(TUNED("implicit", Algorithm(implicit, any_layout=True), dtype, arithmetic=Arithmetic()))
+for dtype, timed in ((torch.float16, True), (torch.bfloat16, False)):
+    register(TUNED("implicit", Algorithm(implicit, any_layout=True), dtype, arithmetic=Arithmetic(), timed=timed))

@@ -18,6 +18,9 @@ FUSED_FILTERS = 64
 FUSED_REGISTERS = 108
 """For the transformed channels of one tile: the three of an image, at 6 × 6."""
 
+TALL = 56
+"""From benchmarks/conv_plans.py: from this height cuBLAS is faster with transposed filters."""
+
 
 @dataclass(frozen=True)
 class Products:
@@ -66,7 +69,8 @@ class TunedWinograd:
         """The picked one first."""
         if case.group_channels <= _fused_channels(self.tile, case.filter_size[0]):
             return [Fused(), Fused(8), Fused(32), Fused(FUSED_FILTERS), Products()]
-        return [Products(alignment, transposed) for transposed in (False, True) for alignment in (8, 32, 64)]
+        tall = case.out_size[0] >= TALL
+        return [Products(alignment, transposed) for transposed in (tall, not tall) for alignment in (8, 32, 64)]
 
     def workspace_bytes(self, case: ConvCase) -> int:
         plan, tiling = self.plans(case)[0], self._tiling(case)

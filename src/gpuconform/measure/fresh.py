@@ -24,7 +24,7 @@ MOST_POOLED = 12
 
 class _Process:
     def __init__(self, modules: Sequence[str]) -> None:
-        context = multiprocessing.get_context("spawn")
+        context, self.environment = multiprocessing.get_context("spawn"), dict(os.environ)
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, modules), daemon=True)
         self._process.start()
@@ -61,7 +61,9 @@ def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
 
 
 def in_fresh_process_with(environment: Mapping[str, str | None], function: Callable[..., T], *arguments: object) -> T:
-    """With these variables set, or for None unset. Libraries read them as they load, so no spare will do."""
+    """With these variables set, or for None unset. Libraries read them as they load, so a spare must have had them."""
+    if _spares and all(_spares[0].environment.get(name) == value for name, value in environment.items()):
+        return in_fresh_process(function, *arguments)
     with patch.dict(os.environ):
         for name, value in environment.items():
             os.environ.pop(name, None)

@@ -9,12 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from gpuconform.device.discovery import Device
-from gpuconform.levels import Level
 from gpuconform.measure.memory import LiveTensors
 from gpuconform.measure.readings import ALLOCATOR
-
-METERED_FROM = {"cpu": Level.STANDARD, "cuda": Level.DEEP}
-"""The level from which a kind of device runs the tests that keep a ledger: of predictions, and of peaks."""
 
 TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 
@@ -38,10 +34,6 @@ class Page(NamedTuple):
 
 class Ledger(Protocol):
     def turn(self) -> Page: ...
-
-
-def is_metered(device: Device, level: Level) -> bool:
-    return level >= METERED_FROM[device.kind]
 
 
 @contextmanager

@@ -87,7 +87,7 @@ wgmma_product(const __grid_constant__ TensorMap x, const char* __restrict__ reco
   let_next_kernel_start();
   if (threadIdx.x < STAGES) {
     start_barrier(full[threadIdx.x], 1);
-    start_barrier(empty[threadIdx.x], WARPS);
+    start_barrier(empty[threadIdx.x], WARPS * 32);
     show_writes_to_async_units();
   }
   if (threadIdx.x == 32) prefetch_map(x);
@@ -125,9 +125,8 @@ wgmma_product(const __grid_constant__ TensorMap x, const char* __restrict__ reco
       commit_wgmma();
       wait_for_wgmma<1>();
       // Only now has the last instruction of the previous step read its activations.
-      // An elected lane here would make the compiler run the instructions one by one.
-      if (first == 0) __syncwarp();
-      if (first == 0 && step > 0 && lane == 0) arrive(empty[previous]);
+      // Every lane arrives: racecheck does not let one lane answer for the reads of its warp.
+      if (first == 0 && step > 0) arrive(empty[previous]);
     }
     if (step > 0 && step - 1 + STAGES < steps && warp == step % WARPS) {
       wait_on(empty[previous], round - (stage == 0), tries_left);

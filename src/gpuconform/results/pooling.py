@@ -47,9 +47,11 @@ def pool(runs: Sequence[RunRecord], built_in_only: bool = False, pin: bool = Fal
     """One baseline for each kind of hardware, over all its cards. With `pin`, one of each card's times."""
     first = runs[0]
     pooled: dict[Target, dict[str, ByCard]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    # Memory that repeats is read by the first process alone.
+    memory = {key for key, measurement in _measured(first).items() if measurement.unit != "us"}
     for run in runs:
         require_sound(run)
-        if different := _measured(run).keys() ^ _measured(first).keys():
+        if different := (_measured(run).keys() ^ _measured(first).keys()) - memory:
             raise Stop(f"nothing was written: not every process measured {min(different)[1]}", ExitCode.NOT_JUDGED)
         devices = {device.id: device for device in run.devices}
         for (name, key), measurement in _measured(run).items():

@@ -106,6 +106,11 @@ def soaks(item: pytest.Item) -> bool:
     return item.nodeid.startswith(SOAK_TESTS)
 
 
+def spikes_on_a_gpu(item: pytest.Item) -> bool:
+    claim = claim_of(item)
+    return bool(claim and claim.workload == "spiking" and claim.device.is_gpu)
+
+
 def judges_a_layer(item: pytest.Item) -> bool:
     """Whether it brings a layer of the checkpoint to a subject that takes it."""
     from gpuconform.checkpoint.cases import why_declined
@@ -130,6 +135,8 @@ def spellable(text: str) -> str:
 def for_recording(everything: Sequence[pytest.Item], selected: Sequence[pytest.Item], mode: str) -> list[pytest.Item]:
     """The selected measurements and, for "all", the numerics of whatever they measure, selected or not."""
     kept = set(filter(measures, selected))
+    if mode != "all":
+        kept = {item for item in kept if not item.get_closest_marker("repeats")} or kept
     # The probes take minutes, and say nothing more about the cases that are measured.
     measured = {(item.path, _implementation(item)) for item in kept} if mode == "all" else set()
     return [i for i in everything if i in kept or (not measures(i) and (i.path, _implementation(i)) in measured)]

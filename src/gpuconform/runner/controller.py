@@ -30,7 +30,7 @@ NUMBER_VARIABLE = "GPUCONFORM_WORKER"
 MOST_RESTARTS = 10_000
 """Each costs a test, so they cannot go on for ever. A worker that dies before any test ends the run."""
 
-MOST_SHARING, CORES_EACH, BYTES_EACH = 4, 4, 16 * 2**30
+MOST_SHARING, CORES_EACH, BYTES_EACH = 6, 2, 12 * 2**30
 
 
 def wants_workers(config: pytest.Config) -> bool:

@@ -130,7 +130,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         problem = "--soak is given, but no soak test is selected; it runs on CUDA or the CPU, and `-k soak` selects it"
         _check_nothing(items, problem)
     # A soak comes last, since it leaves the card too hot for the times that have baselines.
-    items.sort(key=collection.soaks)
+    # A GPU's long spiking tests come first, so that no worker is left alone with them at the end.
+    items.sort(key=lambda item: (collection.soaks(item), not collection.spikes_on_a_gpu(item)))
     claims = filter(None, map(collection.claim_of, items))
     if not any(claim.workload == "vram" and claim.device.is_gpu for claim in claims):
         fresh.end_spares()

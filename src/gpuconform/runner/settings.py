@@ -35,9 +35,6 @@ SOAK_TESTS = "tests/test_soak.py::"
 SOAK_NOTE = "soak"
 NOTE_TOPICS = (CHECKPOINT_NOTE, NETWORK_NOTE, CEILING_NOTE, SOAK_NOTE)
 
-VULKAN_BESIDE_CUDA_FROM = Level.DEEP
-"""The level from which `auto` judges an NVIDIA card through Vulkan too. That has not run on a GPU."""
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -122,7 +119,7 @@ def read_settings(config: pytest.Config, controls: bool) -> Settings:
     if others:
         raise Stop("--checkpoint is given more than once; a run judges one checkpoint")
     level, weights = Level[option.level.upper()], tuple(dict.fromkeys(option.weights or ()))
-    every = option.device == "auto" and level >= VULKAN_BESIDE_CUDA_FROM and not option.recording
+    every = option.device == "auto" and level > Level.SMOKE and not option.recording
     settings = Settings(level, option.seed, baselines, results_path, option.recording, kernels, checkpoint, weights)
     return replace(settings, every_back_end=every, soak_s=option.soak)
 

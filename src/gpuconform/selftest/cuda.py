@@ -14,8 +14,8 @@ from gpuconform.subjects import only, registered
 
 WORKLOADS = dict.fromkeys(("direct", "im2col", "fft", "winograd"), "conv") | dict.fromkeys(("gemv", "gemm"), "qgemm")
 WORKLOADS |= dict.fromkeys(("ieee", "atomics", "mma"), "hardware") | {"spiking": "spiking"}
-DEEP_SUBJECTS = {"direct_tiled": "direct.tiled", "winograd_tuned": "winograd4"}
-"""The convolutions that only the deep level runs, by their source."""
+TUNED_SUBJECTS = {"direct_tiled": "direct.tiled", "winograd_tuned": "winograd4"}
+"""By their source."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Mutation:
 
     @contextmanager
     def planted(self, device: Device) -> Iterator[None]:
-        name = DEEP_SUBJECTS.get(self.kernel, self.kernel)
+        name = TUNED_SUBJECTS.get(self.kernel, self.kernel)
         subjects = [subject for subject in registered(None, device.kind) if subject.name == name]
         with (
             only(subjects) if subjects else nullcontext(),
@@ -125,10 +125,8 @@ MUTATIONS = (
 
 def _plant(mutation: Mutation) -> Plant:
     name = f"{mutation.kernel}.cu-{mutation.name}"
-    if mutation.kernel in DEEP_SUBJECTS:
-        return Plant(
-            "conv", name, mutation.kind, mutation.planted, on="cuda", level=Level.DEEP, keyword="probes and not offsets"
-        )
+    if mutation.kernel in TUNED_SUBJECTS:
+        return Plant("conv", name, mutation.kind, mutation.planted, on="cuda", keyword="probes")
     plant = Plant(WORKLOADS[mutation.kernel], name, mutation.kind, mutation.planted, on="cuda")
     return replace(plant, level=Level.DEEP, keyword="offsets", alone=True) if mutation.kind is Kind.OFFSET else plant
 

@@ -9,7 +9,6 @@ from unittest.mock import patch
 
 from gpuconform.device.discovery import Device
 from gpuconform.selftest.plant import Kind, Plant
-from gpuconform.spiking.layout import CHECKED_FROM
 from gpuconform.spiking.translate import cuda, host, wgsl
 from gpuconform.spiking.translate.program import Program
 
@@ -47,7 +46,6 @@ PLANTS = [
         Kind.LAYOUT,
         functools.partial(shifted_field, *emitter),
         on=kind,
-        level=CHECKED_FROM[kind],
         files=("spiking_layout",),
     )
     for kind, emitter in EMITTERS.items()

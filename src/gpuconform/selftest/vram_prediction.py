@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 from gpuconform.device.discovery import Device
-from gpuconform.measure.ledger import METERED_FROM
+from gpuconform.levels import Level
 from gpuconform.selftest.plant import Kind, Plant
 from gpuconform.selftest.vram import HIDDEN_BYTES
 from gpuconform.vram import measurement
@@ -39,7 +39,7 @@ def plant(kind: Kind, keyword: str, on: Literal["cpu", "cuda"] = "cpu") -> Calla
     def add(fault: Fault) -> Fault:
         name, planted = fault.__name__.replace("_", "-"), functools.partial(_planted, fault)
         where: dict[str, Any] = {"alone": on == "cuda", "files": ("vram_prediction",)}
-        PLANTS.append(Plant("vram", name, kind, planted, on, METERED_FROM[on], keyword, **where))
+        PLANTS.append(Plant("vram", name, kind, planted, on, Level.STANDARD, keyword, **where))
         return fault
 
     return add

@@ -55,6 +55,7 @@ class _Soak:
         products.bare(1)
         self._arena = Arena(case, kernels, seed)
         self._account = account = Account(case, products.library, self._arena.size_bytes)
+        self._first_s: dict[Turn, float] = {}
         self._memory = Activity(account.memory, 0.08, CYCLE, lambda _: self._arena.turn())
         self._activities = (
             Activity(account.by_library, 0.85, len(LIMITS), lambda count: products.checked(count, ours=False)),
@@ -65,12 +66,15 @@ class _Soak:
 
     def run(self, duration_s: float, say: Callable[[str], None]) -> Account:
         account = self._account
-        # Compilation would count against the rate, so each activity first has a turn off the clock.
-        for activity in self._activities:
+        # Compilation would count against the rate, so each activity first has a turn off the clock. Another shows how
+        # many products fill a turn: were the first short, the yardstick would hardly meet the first operands.
+        for activity in (*self._activities, *(one for one in self._activities if one is not self._memory)):
+            began = time.monotonic()
             if failure := activity.turn(1):
                 account.failure = failure
                 return account
             self._wait()
+            self._first_s[activity.turn] = time.monotonic() - began
         every_s = min(max(duration_s / PROGRESS_LINES, PROGRESS_EVERY_S[0]), PROGRESS_EVERY_S[1])
         began = ended = time.monotonic()
         say_at = began
@@ -95,9 +99,10 @@ class _Soak:
 
     def _count_for(self, activity: Activity) -> int:
         spent = activity.spent
-        if activity is self._memory or not spent.time_s:
+        if activity is self._memory:
             return 1
-        return min(max(1, round(self._case.turn_s * spent.count / spent.time_s)), MOST_PRODUCTS_A_TURN)
+        product_s = spent.time_s / spent.count if spent.count else self._first_s[activity.turn]
+        return min(max(1, round(self._case.turn_s / product_s)), MOST_PRODUCTS_A_TURN)
 
     def _wait(self) -> None:
         if self._device.is_cuda:

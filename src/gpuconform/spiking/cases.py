@@ -15,9 +15,6 @@ from gpuconform.spiking.published import EXPERIMENTS, Experiment
 from gpuconform.spiking.schedule import submissions
 from gpuconform.spiking.simulation import Simulation
 
-DESIGN_POINTS_FROM = {"cpu": Level.STANDARD, "cuda": Level.DEEP}
-"""The level from which a kind of device runs tiled projections, and the tests of batching, copies and resuming."""
-
 COPIES = 16
 
 
@@ -27,27 +24,26 @@ def experiments(device: Device, level: Level) -> list[Experiment]:
 
 def compared_networks(device: Device, level: Level) -> list[Network]:
     """None at the smoke level, which would otherwise wait for Numba's compiler."""
-    networks = [*timed_networks(device, level), pooled(256)] if level > Level.SMOKE else []
-    networks += [lvis(shrink=8)] if _takes_design_points(device, level) else []
+    networks = [*timed_networks(device, level), pooled(256), lvis(shrink=8)] if level > Level.SMOKE else []
     return networks + ([bench(2025 if device.is_gpu else 1024), lvis()] if level == Level.DEEP else [])
 
 
 def varied_networks(device: Device, level: Level) -> list[Network]:
     """Those that are run in several ways."""
-    if not _takes_design_points(device, level):
+    if level == Level.SMOKE:
         return []
     return [pooled(256), lvis(shrink=8), bench(1024)] if level == Level.DEEP else [pooled(72)]
 
 
 def copied_networks(device: Device, level: Level) -> list[SideBySide]:
-    if not _takes_design_points(device, level):
+    if level == Level.SMOKE:
         return []
     return [side_by_side(one, COPIES) for one in ([bench(100), pooled(72)] if level == Level.DEEP else [bench(25)])]
 
 
 def crowded_networks(device: Device, level: Level) -> list[Network]:
     """Those to make a `crowd` of. A CPU has no limit on resident threads."""
-    return [lvis(shrink=8)] if device.is_cuda and _takes_design_points(device, level) else []
+    return [lvis(shrink=8)] if device.is_cuda and level == Level.DEEP else []
 
 
 def crowd(network: Network, device: torch.device) -> SideBySide:
@@ -84,7 +80,3 @@ def learning_trial(network: Network, device: Device) -> Call:
             engine.run(launch)
 
     return call
-
-
-def _takes_design_points(device: Device, level: Level) -> bool:
-    return level >= DESIGN_POINTS_FROM.get(device.kind, Level.DEEP)

@@ -17,9 +17,6 @@ from gpuconform.spiking.schedule import model_program
 from gpuconform.spiking.translate import program as p
 from gpuconform.spiking.translate.subset import Order
 
-CHECKED_FROM = {"cpu": Level.STANDARD, "cuda": Level.DEEP, "vulkan": Level.SMOKE}
-"""The level from which a kind of device makes the round trip."""
-
 PLAIN = {p.Scalar.FLOAT: "plain_floats", p.Scalar.INT: "plain_ints", p.Scalar.BOOL: "plain_bools"}
 UNWRITTEN = -1
 
@@ -59,7 +56,7 @@ def round_trip(engine: MakeEngine) -> list[Finding]:
 
 def structures(device: Device, level: Level) -> list[str]:
     """One round trip takes them all, so there is one case, or none."""
-    return ["all"] if level >= CHECKED_FROM[device.kind] else []
+    return ["all"] if level > Level.SMOKE or device.kind == "vulkan" else []
 
 
 def _distinct_words(places: list[_Place]) -> Words:

@@ -2,7 +2,7 @@
 
 from gpuconform.device.discovery import Device
 from gpuconform.levels import Level
-from gpuconform.measure.ledger import is_metered, ledger_of
+from gpuconform.measure.ledger import ledger_of
 from gpuconform.measure.peaks import usage_of
 from gpuconform.numerics.finding import Finding
 from gpuconform.spiking.construction import initial_state
@@ -17,9 +17,11 @@ BY_SYNAPSE = ("w", "tr", "plasticity", "calcium")
 
 
 def metered_networks(device: Device, level: Level) -> list[Network]:
-    if not is_metered(device, level):
+    if level == Level.SMOKE:
         return []
-    return [bench(1024), pooled(256), lvis()] if device.is_gpu else [bench(25), pooled(72)]
+    if not device.is_gpu:
+        return [bench(25), pooled(72)]
+    return [bench(1024), pooled(256), lvis() if level == Level.DEEP else lvis(shrink=8)]
 
 
 def holds_only_its_state(network: Network, device: Device) -> list[Finding]:

@@ -7,5 +7,5 @@ SLOW_IMPORTS = (
 )
 """What a fresh process needs before it can measure."""
 
-FRESH_PROCESSES = 2
-"""For each device: one measures memory, and one time."""
+FRESH_PROCESSES = 3
+"""For each device: one measures phi-1.5's memory, one its time, and one the jobs."""

@@ -4,7 +4,6 @@ from typing import Any
 
 from gpuconform.device.discovery import Device
 from gpuconform.levels import Level
-from gpuconform.measure.ledger import is_metered
 from gpuconform.vram.job import Attention, Job, Optimizer, Precision, built_in_config
 from gpuconform.vram.judgement import DRIVER_PARTS
 from gpuconform.vram.script import BACKWARD, FORWARD, LIBRARIES, LOAD, STEPS, UPDATE
@@ -68,7 +67,7 @@ SMALL_FAMILIES: dict[str, dict[str, Any]] = {
 
 
 def jobs(device: Device, level: Level) -> list[Job]:
-    if not is_metered(device, level):
+    if level == Level.SMOKE:
         return []
     standard = SPREAD if device.is_gpu else [SPREAD[index] for index in SMALL_SPREAD]
     # Two models of one family are the same when small.
@@ -81,7 +80,11 @@ def long_jobs(device: Device, level: Level) -> list[Job]:
 
 
 def loadings(device: Device, level: Level) -> list[str]:
-    return [LAZY, EAGER]
+    return [LAZY, EAGER] if level == Level.DEEP else [LAZY]
+
+
+def eagerly_loaded_jobs(device: Device, level: Level) -> list[Job]:
+    return long_jobs(device, level) if EAGER in loadings(device, level) else []
 
 
 def driver_parts(device: Device, level: Level) -> list[str]:

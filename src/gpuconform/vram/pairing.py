@@ -18,6 +18,8 @@ GIB = 2**30
 CONTEXT_ROOM_BYTES = 2 * GIB
 """Left free beside torch's memory, for the measuring process's context and kernels."""
 
+_predicted: dict[tuple[Job, Device], Prediction] = {}
+
 
 def pair_all(jobs: Sequence[Job], device: Device) -> dict[Job, Pair | BaseException]:
     """What goes wrong with one job is its result, and spares the others."""
@@ -25,6 +27,7 @@ def pair_all(jobs: Sequence[Job], device: Device) -> dict[Job, Pair | BaseExcept
         return {job: Pair(measure(job, device), predict(job, None), exact=True) for job in jobs}
     with pool_without_gpus(len(jobs)) as pool:
         pending = {job: pool.submit(predict, job, chip_of(device.torch)) for job in jobs}
+    _predicted.update({(job, device): one.result() for job, one in pending.items() if not one.exception()})
     problems = {job: one.exception() or why_no_room(job, one.result(), device) for job, one in pending.items()}
     results: dict[Job, Pair | BaseException] = {job: problem for job, problem in problems.items() if problem}
     fitting = [job for job in jobs if job not in results]
@@ -35,8 +38,10 @@ def pair_all(jobs: Sequence[Job], device: Device) -> dict[Job, Pair | BaseExcept
 
 def measure_long(job: Job, device: Device, loading: str) -> Measurement:
     """With a process to itself, so that what NVML shows depends on no other job."""
-    if device.is_gpu and (problem := why_no_room(job, predict(job, chip_of(device.torch)), device)):
-        raise problem
+    if device.is_gpu:
+        predicted = _predicted.get((job, device)) or predict(job, chip_of(device.torch))
+        if problem := why_no_room(job, predicted, device):
+            raise problem
     return measure(job, device, MANY_STEPS, loading)
 
 

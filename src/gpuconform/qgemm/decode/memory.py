@@ -4,7 +4,7 @@ import torch
 
 from gpuconform.device.discovery import Device
 from gpuconform.levels import Level
-from gpuconform.measure.ledger import is_metered, ledger_of
+from gpuconform.measure.ledger import ledger_of
 from gpuconform.measure.peaks import usage_of
 from gpuconform.numerics.finding import Finding
 from gpuconform.qgemm.decode.cases import BATCHES, DecodeCase, checked_cases, full_cases
@@ -16,7 +16,7 @@ from gpuconform.qgemm.decode.switches import ALL_ON
 
 def metered_cases(device: Device, level: Level) -> list[DecodeCase]:
     """One of each architecture."""
-    cases = checked_cases(device, level) if is_metered(device, level) else []
+    cases = checked_cases(device, level)
     return list({case.model: case for case in cases if case.switches == ALL_ON}.values())
 
 

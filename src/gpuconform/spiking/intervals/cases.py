@@ -38,10 +38,9 @@ class Sampled:
 
 def sampled_networks(device: Device, level: Level) -> list[Sampled]:
     """None at the smoke level, which would otherwise wait for Numba's compiler."""
-    deep = level == Level.DEEP
     networks = [Sampled(pooled(72), 17)] if level > Level.SMOKE else []
-    networks += [Sampled(pooled(256), 23)] if deep or (device.is_gpu and networks) else []
-    return networks + ([Sampled(bench(25), 1), Sampled(bench(400), 41), Sampled(lvis(shrink=8), 41)] if deep else [])
+    larger = [Sampled(pooled(256), 23), Sampled(bench(25), 1), Sampled(bench(400), 41), Sampled(lvis(shrink=8), 41)]
+    return networks + (larger if level == Level.DEEP else [])
 
 
 def running_networks(device: Device, level: Level) -> list[Network]:
