@@ -136,6 +136,16 @@ def test_attention_takes_the_back_end_of_the_chip(chip, dtype, key_heads, masked
     assert key.grad.shape == key.shape
 
 
+def test_another_librarys_autocast_kernels_are_left_alone():
+    """torchvision has some, and transformers imports it wherever it is installed."""
+    with torch.library._scoped_library("other", "FRAGMENT") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: 2 * x, "AutocastCPU")
+        with recorded() as events:
+            torch.empty(128)
+    assert made(events, "empty")
+
+
 def test_a_dropout_that_drops_nothing_copies_nothing():
     with recorded():
         x = torch.empty(8, 128)

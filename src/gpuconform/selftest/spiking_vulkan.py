@@ -14,10 +14,11 @@ from gpuconform.spiking.translate.program import Program
 
 VARIANTS = {
     "fused-and-reordered": (Kind.SOUND, "relax", "return fma(p_rate, p_toward, p_x * (1.0f - p_rate));"),
+    # By integers, since NVIDIA's compiler removes a conversion to half precision and back.
     "half-precision-intermediate": (
         Kind.PRECISION,
         "relax",
-        "return p_x + unpack2x16float(pack2x16float(vec2(p_rate * (p_toward - p_x)))).x;",
+        "return p_x + bitcast<f32>((bitcast<u32>(p_rate * (p_toward - p_x)) + 0x1000u) & 0xffffe000u);",
     ),
 }
 

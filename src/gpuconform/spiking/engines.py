@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,8 +29,9 @@ MOST_THREADS = 8
 INDEXES_PER_THREAD = 512
 """Fewer would take less time than waking the thread does."""
 
-BLOCKS_A_MULTIPROCESSOR = 4
-"""For each stage over the spikes, so that the three of a cycle are resident together."""
+FEW_BLOCKS, MANY_BLOCKS, MANY_INDEXES = 4, 16, 2**15
+"""A multiprocessor's blocks for each stage over the spikes. With few, the three stages of a cycle are resident
+together. In a large network some spikes then wait for others: on an H100, many save a fifth of LVis's time."""
 
 
 class Engine(ABC):
@@ -57,6 +58,9 @@ class Engine(ABC):
     @abstractmethod
     def read(self, name: str) -> Buffer:
         """A copy of a buffer, once all that is queued has run."""
+
+    def read_many(self, names: Collection[str]) -> State:
+        return {name: self.read(name) for name in names}
 
     @abstractmethod
     def write(self, name: str, values: Buffer) -> None:
@@ -111,7 +115,9 @@ class CudaEngine(TorchEngine):
     def __init__(self, program: Program, state: State, lanes: int, device: torch.device) -> None:
         super().__init__(program, state, lanes, device)
         self._source, self._buffers = cuda_source(program), by_value(self._addresses)
-        most_blocks = BLOCKS_A_MULTIPROCESSOR * multiprocessors_of(device)
+        listed = (self.counts[task.over] for one in program.launches.values() for task in one.tasks if task.first)
+        blocks_each = MANY_BLOCKS if max(listed, default=0) >= MANY_INDEXES else FEW_BLOCKS
+        most_blocks = blocks_each * multiprocessors_of(device)
         self._grids = {name: shares_of(one, self.counts, lanes, most_blocks) for name, one in program.launches.items()}
         self._graphs: dict[tuple[str, ...], torch.cuda.CUDAGraph | None] = {}
 

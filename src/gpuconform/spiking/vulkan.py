@@ -1,6 +1,8 @@
 """Running a translated program through wgpu. Whatever wgpu refuses, it raises as a `wgpu.GPUError`."""
 
 import functools
+import itertools
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -69,6 +71,21 @@ class VulkanEngine(Engine):
     def read(self, name: str) -> Buffer:
         data = self._device.queue.read_buffer(self._buffers[name])
         return np.frombuffer(data, self.dtypes[name], self.counts[name])
+
+    def read_many(self, names: Collection[str]) -> State:
+        """In one trip: on a GPU that other processes share, each one waits for a time slice."""
+        *starts, size = itertools.accumulate((self._buffers[name].size for name in names), initial=0)
+        if not 0 < size <= self._limits["max-buffer-size"]:
+            return super().read_many(names)
+        joined = self._device.create_buffer(size=size, usage=wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ)
+        encoder, places = self._device.create_command_encoder(), dict(zip(names, starts, strict=True))
+        for name, start in places.items():
+            encoder.copy_buffer_to_buffer(self._buffers[name], 0, joined, start, self._buffers[name].size)
+        self._device.queue.submit([encoder.finish()])
+        joined.map_sync(wgpu.MapMode.READ)
+        data = joined.read_mapped()
+        joined.destroy()
+        return {name: np.frombuffer(data, self.dtypes[name], self.counts[name], at) for name, at in places.items()}
 
     def write(self, name: str, values: Buffer) -> None:
         words = np.ascontiguousarray(values, self.dtypes[name])

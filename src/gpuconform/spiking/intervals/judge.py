@@ -139,7 +139,7 @@ class _Follower:
             if not _same_bits(values, self._held[name]):
                 self._engine.write(name, values)
         self._engine.run(launch)
-        after = {name: self._engine.read(name) for name in buffers}
+        after = self._engine.read_many(buffers)
         after = {name: before[name] if _same_bits(values, before[name]) else values for name, values in after.items()}
         self._held = before | after
         return after

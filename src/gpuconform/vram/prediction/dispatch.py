@@ -28,7 +28,7 @@ NO_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 @contextmanager
 def dispatched_as_on(chip: Chip) -> Iterator[None]:
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCPU")
-    on_the_cpu = {name.removeprefix("aten::") for name in registered}
+    on_the_cpu = {name.removeprefix("aten::") for name in registered if name.startswith("aten::")}
     kernels: dict[str, Callable[..., Any]] = dict.fromkeys(on_the_cpu, torch.library.fallthrough_kernel)
     for name, policy in autocast_policies().items():
         kernels[name] = functools.partial(_autocast, _overload(name), policy)
