@@ -102,6 +102,7 @@ ONE_SLOW = [1.3] + [1.0] * (TIMES - 1)
         (health("warning"), 0, False, ["health"]),
         ({"gpus": 3}, 7, True, ["gpus"]),
         ({"stack": {"driver": "570"}}, 6, False, ["stack"]),
+        ({"stack": {"driver": "580", "vulkan": "580", "wgpu": "0.33.0"}}, 0, False, []),
         ({"watts": 500}, 6, False, ["stack"]),
         ({"seed": 1}, 6, False, ["stack"]),
     ],

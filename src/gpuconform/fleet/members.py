@@ -35,7 +35,13 @@ class Member:
         """All that should be equal among the cards of a model, and must be for their figures to be compared."""
         run, watts = self.run, self.summary.device.hardware.power_limit_w
         power = {"power limit": f"{watts} W"} if watts else {}
-        return power | {"gpuconform": run.suite_version, "level": run.level, "seed": str(run.seed)} | run.stack
+        stack = run.stack if self.summary.device.kind == "vulkan" else self.stack_without_vulkan
+        return power | {"gpuconform": run.suite_version, "level": run.level, "seed": str(run.seed)} | stack
+
+    @property
+    def stack_without_vulkan(self) -> dict[str, str]:
+        """A node judges its card through Vulkan only where it can, which changes nothing that CUDA computes."""
+        return {name: version for name, version in self.run.stack.items() if name not in ("vulkan", "wgpu")}
 
     def finding(self, topic: Topic, exit_code: ExitCode, message: str, drain: bool = False) -> FleetFinding:
         device = self.summary.device

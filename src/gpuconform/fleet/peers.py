@@ -51,7 +51,8 @@ def odd_setups(models: Mapping[str, Mapping[Setup, Sequence[Member]]]) -> Iterat
             message = f"{_difference(setup, usual)} on {most}, so it is not compared with them"
             for node, member in {member.node: member for member in kinds[setup]}.items():
                 yield FleetFinding("stack", ExitCode.NOT_JUDGED, node, message, path=str(member.path))
-    stacks = {model: tuple(next(iter(kinds.values()))[0].run.stack.items()) for model, kinds in models.items()}
+    firsts = {model: next(iter(kinds.values()))[0] for model, kinds in models.items()}
+    stacks = {model: tuple(member.stack_without_vulkan.items()) for model, member in firsts.items()}
     for model in list(stacks)[1:]:
         if difference := _difference(stacks[model], stacks[first := next(iter(stacks))]):
             yield FleetFinding("stack", ExitCode.CONFORMS, None, f"{model} has {difference} on {first}")
