@@ -29,9 +29,10 @@ class Usage:
         return Finding(check, failure=f"{seen} ({self.kept_bytes - expected_bytes:+,}): {_held_after(self.changes)}")
 
     def peaks_within(self, check: str, limit_bytes: int) -> Finding:
-        share = self.peak_bytes / limit_bytes if limit_bytes else None
+        """A pass has no share: many limits are met to the byte, and would hide the worst of the error bounds."""
         if self.peak_bytes <= limit_bytes:
-            return Finding(check, share)
+            return Finding(check)
+        share = self.peak_bytes / limit_bytes if limit_bytes else None
         totals = list(itertools.accumulate((change.size_bytes for change in self.changes), initial=0))
         held = _held_after(self.changes[: totals.index(max(totals))])
         return Finding(check, share, f"a peak of {self.peak_bytes:,} bytes, over the limit of {limit_bytes:,}: {held}")

@@ -42,6 +42,8 @@ def build_model(
         model: torch.nn.Module = factory.from_config(
             config, attn_implementation=attention, dtype=dtype, trust_remote_code=False
         )
+    # Where a class's name does not give its loss, as GPT-2's, transformers takes this one too, but with a warning.
+    vars(model)["loss_type"] = vars(model).get("loss_type") or "ForCausalLM"
     return model
 
 
