@@ -24,7 +24,7 @@ from gpuconform.results.record import FILE_NAME, CheckRecord, Measurement, RunRe
 BASELINE = read_baseline(Path(__file__).parents[1] / "baselines" / "nvidia-h100-80gb-hbm3-700-w.json")
 STACK = next(iter(BASELINE.provenance.values())).stack
 HARDWARE = replace(BASELINE.hardware, model=f"GENERATED {BASELINE.hardware.model}")
-LEAST_TESTS = 4_080
+LEAST_TESTS = 5_881
 # Half of what healthy cards differ by, on a fixed kernel and through cuDNN; and the noise of one time.
 CARD_RANGE, CUDNN_RANGE, NOISE = 0.025, 0.055, 0.005
 PLANTS = {"one bit": "bits", "one test 30% slower": "speed", "all tests 15% slower": "speed"}
