@@ -73,6 +73,8 @@ def test_memory_may_come_from_the_first_process_alone(run, h100):
     assert baseline.entries["m"].value == 5
     with pytest.raises(Stop, match="not every process"):
         pool([run({"a": 1.0}), run({"a": 1.0}, memory)])
+    with pytest.raises(Stop, match="not every process"):
+        pool([run({"a": 1.0}, memory), run({"a": 1.0}, CheckRecord("m", Verdict.NOT_APPLICABLE, h100.id))])
 
 
 def test_an_interrupted_run_is_refused(run):

@@ -47,11 +47,9 @@ def pool(runs: Sequence[RunRecord], built_in_only: bool = False, pin: bool = Fal
     """One baseline for each kind of hardware, over all its cards. With `pin`, one of each card's times."""
     first = runs[0]
     pooled: dict[Target, dict[str, ByCard]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    # Memory that repeats is read by the first process alone.
-    memory = {key for key, measurement in _measured(first).items() if measurement.unit != "us"}
     for run in runs:
         require_sound(run)
-        if different := (_measured(run).keys() ^ _measured(first).keys()) - memory:
+        if different := (_measured(run).keys() ^ _measured(first).keys()) - _left_to(first, run):
             raise Stop(f"nothing was written: not every process measured {min(different)[1]}", ExitCode.NOT_JUDGED)
         devices = {device.id: device for device in run.devices}
         for (name, key), measurement in _measured(run).items():
@@ -101,6 +99,13 @@ def refuse(tests: Sequence[CheckRecord], problem: str, code: ExitCode, among: st
 def _measured(run: RunRecord) -> dict[tuple[str, str], Measurement]:
     passed = (test for test in run.tests if test.verdict is Verdict.CONFORMS)
     return {(test.device, test.measurement.key): test.measurement for test in passed if test.measurement}
+
+
+def _left_to(first: RunRecord, later: RunRecord) -> set[tuple[str, str]]:
+    """Memory that repeats is read by the first process alone, so a later one does not have those tests at all."""
+    had = {test.id for test in later.tests}
+    others = (test for test in first.tests if test.id not in had)
+    return {(t.device, t.measurement.key) for t in others if t.measurement and t.measurement.unit != "us"}
 
 
 def _subject_of(case: str) -> str | None:
