@@ -24,3 +24,6 @@ def linear(weights: Weights) -> PackedProduct:
 KERNELS: dict[str, Callable[[Weights], PackedProduct]] = {"auto": linear} | {
     product.kernel: product for product in (Gemv, Gemm, Wgmma, Dequant)
 }
+
+ENTRY_POINT = "auto-fp16"
+"""The id under which the entry point is timed."""

@@ -12,12 +12,12 @@ from gpuconform.measure.timer import cold_copies, time_calls
 from gpuconform.numerics.draws import Draws
 from gpuconform.outcomes import NotApplicable
 from gpuconform.qgemm.case import QgemmCase, random_weights
-from gpuconform.qgemm.linear import KERNELS
+from gpuconform.qgemm.linear import ENTRY_POINT, KERNELS
 from gpuconform.qgemm.peers import CUBLAS, HUMMING, TORCH, Pack, peers, read_floor_us
 from gpuconform.qgemm.projections import LAYER_OF_VICUNA_7B, projection
 
 GROUP_SIZE = 128
-ENTRY_POINT, GEMV, FLOOR, OVERLAPPED_FLOOR = "auto-fp16", "gemv-fp16", "read-floor", "overlapped-floor"
+GEMV, FLOOR, OVERLAPPED_FLOOR = "gemv-fp16", "read-floor", "overlapped-floor"
 TENSOR_CORES = ("gemm-fp16", "wgmma-fp16")
 RATIOS = {
     "over_read_floor": FLOOR,

@@ -9,11 +9,10 @@ from gpuconform import Arithmetic
 from gpuconform.device.discovery import Device
 from gpuconform.levels import Level
 from gpuconform.qgemm import vendor
-from gpuconform.qgemm.linear import KERNELS
+from gpuconform.qgemm.linear import ENTRY_POINT, KERNELS
 from gpuconform.qgemm.packing import why_not
 from gpuconform.subjects import Subject, register, registered
 
-ENTRY_POINT = "auto-fp16"
 TIMED = ("gemv-fp16", "gemm-fp16")
 STANDARD = (
     *(ENTRY_POINT, "wgmma-fp16", "dequant-fp16", "auto-bf16"),

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from gpuconform.qgemm.linear import ENTRY_POINT
 from gpuconform.qgemm.peers import CUBLAS, HUMMING, TORCH
-from gpuconform.qgemm.profile import ENTRY_POINT, FLOOR, OVERLAPPED_FLOOR, Row, gemm_wins_from, ratios, totals_us
+from gpuconform.qgemm.profile import FLOOR, OVERLAPPED_FLOOR, Row, gemm_wins_from, ratios, totals_us
 from gpuconform.report.tables import print_table, write_csv
 from gpuconform.results.files import write_bytes
 

@@ -37,7 +37,7 @@ def copies_agree(network: SideBySide, engine: MakeEngine, seed: int) -> list[Fin
     failure = None
     for copy in range(network.copies):
         alone = _trained(Simulation(network.one, engine, seed + copy), seed + copy)
-        expected = {name: alone.engine.read(name) for name in BY_COPY}
+        expected = alone.engine.read_many(BY_COPY)
         own_places = state["neurons"].reshape(network.copies, -1)[copy]
         expected["neurons"]["layer"], expected["neurons"]["pool"] = own_places["layer"], own_places["pool"]
         if found := next(

@@ -39,8 +39,10 @@ class Sampled:
 def sampled_networks(device: Device, level: Level) -> list[Sampled]:
     """None at the smoke level, which would otherwise wait for Numba's compiler."""
     networks = [Sampled(pooled(72), 17)] if level > Level.SMOKE else []
-    larger = [Sampled(pooled(256), 23), Sampled(bench(25), 1), Sampled(bench(400), 41), Sampled(lvis(shrink=8), 41)]
-    return networks + (larger if level == Level.DEEP else [])
+    if level == Level.DEEP:
+        networks += [Sampled(pooled(256), 23), Sampled(bench(25), 1), Sampled(bench(400), 41)]
+        networks += [Sampled(lvis(shrink=8), 41)]
+    return networks
 
 
 def running_networks(device: Device, level: Level) -> list[Network]:
@@ -68,7 +70,7 @@ def volley_conforms(network: Network, subject: MakeEngine, seed: int) -> Finding
     for stage in VOLLEY:
         judge.launch(stage, state, "in a volley")
         engine.run(stage)
-        state = state | {name: engine.read(name) for name in engine.program.buffers_written_by(stage)}
+        state = state | engine.read_many(engine.program.buffers_written_by(stage))
     return judge.finding()
 
 

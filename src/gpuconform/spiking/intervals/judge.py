@@ -113,7 +113,7 @@ def sampled_launches(simulation: Simulation, seed: int, every: int) -> Iterator[
         for step in steps:
             cycle, stage = trial * TRIAL_CYCLES + step.cycle, step.stage.name
             if runs[stage] == 1 or (cycle + seed) % every == 0:
-                state, stale = state | {name: engine.read(name) for name in stale}, set()
+                state, stale = state | engine.read_many(stale), set()
                 for name, launch in program.launches.items():
                     if launch.stages[0] == stage:
                         yield name, state, f"cycle {cycle} (trial {trial})"
