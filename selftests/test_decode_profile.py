@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from gpuconform.cli.main import main
 from gpuconform.measure import timer
-from gpuconform.outcomes import ExitCode, NotApplicable
+from gpuconform.outcomes import ExitCode, NotApplicable, Unfit
 from gpuconform.qgemm.decode import profile
 from gpuconform.qgemm.linear import KERNELS
 
@@ -60,6 +60,27 @@ def test_a_run_that_cannot_be_timed_says_why(error, message, decode, monkeypatch
     result = decode("--models=gpt2xl", "--kernels=gemm", "--switches=none")
     assert result.exit_code == ExitCode.NOTHING_CHECKED
     assert f"Not timed: GPT2-XL, gemm, batch 1: {message}" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "timed"),
+    [(KeyboardInterrupt(), ExitCode.INTERRUPTED, [1]), (Unfit("too hot"), ExitCode.UNFIT, [1, 3])],
+)
+def test_an_interruption_or_throttling_keeps_what_was_timed(error, code, timed, decode, monkeypatch, tmp_path):
+    real = profile._time
+
+    def disturbed(network, run, *arguments, **keywords):
+        if run.batch == 2:
+            raise error
+        return real(network, run, *arguments, **keywords)
+
+    monkeypatch.setattr(profile, "_time", disturbed)
+    result = decode("--models=gpt2xl", "--kernels=auto", "--switches=none", "--batches=1,2,3", f"--out={tmp_path}")
+    assert result.exit_code == code
+    assert "Not timed: GPT2-XL, auto, batch 2" in result.stdout
+    document = json.loads((tmp_path / "profile.json").read_text())
+    assert [row["run"]["batch"] for row in document["rows"]] == timed
+    assert len(document["left_out"]) == 3 - len(timed)
 
 
 @pytest.mark.parametrize(

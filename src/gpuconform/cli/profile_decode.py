@@ -15,7 +15,8 @@ from gpuconform.qgemm.decode.switches import SWITCHES
 from gpuconform.qgemm.models import MODELS
 
 if TYPE_CHECKING:
-    from gpuconform.qgemm.decode.profile import Row
+    from gpuconform.device.discovery import Device
+    from gpuconform.qgemm.decode.profile import LeftOut, Row
 
 Table = list[list[str]]
 """The headings, and then the rows."""
@@ -66,30 +67,43 @@ def decode(
 
     runs = benchmark.planned(chosen_models, profiling.chosen("--kernels", kernels, KERNELS), chosen_batches, off)
     found = profiling.prepare(device, out)
-    timed = benchmark.time_runs(runs, found, bits, None if group_size == "row" else int(group_size), repeats)
-    results = []
-    for number, run in enumerate(runs, 1):
-        click.echo(f"Timing {number} of {len(runs)}: {run}", err=True)
-        results.append(next(timed))
-    rows = [result for result in results if isinstance(result, benchmark.Row)]
-    left_out = [result for result in results if isinstance(result, benchmark.LeftOut)]
+    group = None if group_size == "row" else int(group_size)
+    timed, results = benchmark.time_runs(runs, found, bits, group, repeats), []
+    try:
+        for number, run in enumerate(runs, 1):
+            click.echo(f"Timing {number} of {len(runs)}: {run}", err=True)
+            results.append(next(timed))
+    finally:
+        # Minutes of timing outlast an interruption or an error.
+        results += [benchmark.LeftOut(run, "the command ended early") for run in runs[len(results) :]]
+        rows = [result for result in results if isinstance(result, benchmark.Row)]
+        left_out = [result for result in results if isinstance(result, benchmark.LeftOut)]
+        _report(rows, left_out, found, out, bits, group)
+    if throttled := sum(result.throttled for result in left_out):
+        raise Stop(f"the GPU was throttled in {throttled} of {len(runs)} settings", ExitCode.UNFIT)
+    if not rows:
+        raise Stop("nothing could be timed; choose other models, kernels or batches", ExitCode.NOTHING_CHECKED)
 
-    prompt, generated = benchmark.lengths(found)
+
+def _report(
+    rows: Sequence[Row], left_out: Sequence[LeftOut], device: Device, out: Path | None, bits: int, group: int | None
+) -> None:
+    from gpuconform.qgemm.decode import profile as benchmark
+
+    prompt, generated = benchmark.lengths(device)
     if out and rows:
-        setting = {"bits": bits, "group_size": group_size, "prompt": prompt, "generated": generated}
+        setting = {"bits": bits, "group_size": str(group or "row"), "prompt": prompt, "generated": generated}
         measured = {"rows": list(map(asdict, rows)), "left_out": list(map(asdict, left_out))}
-        summary = {"summary": {"tokens_per_second": benchmark.headline(rows)}, "shrunken": not found.is_gpu}
-        profiling.write_profile(out, found, setting | measured | summary)
+        summary = {"summary": {"tokens_per_second": benchmark.headline(rows)}, "shrunken": not device.is_gpu}
+        profiling.write_profile(out, device, setting | measured | summary)
         _write(rows, out)
-    scales = "one scale a row" if group_size == "row" else f"groups of {group_size}"
-    click.echo(f"{found.id}: {found.hardware}; int{bits}, {scales}; {prompt} prompt tokens, {generated} generated")
-    if not found.is_gpu:
+    scales = f"groups of {group}" if group else "one scale a row"
+    click.echo(f"{device.id}: {device.hardware}; int{bits}, {scales}; {prompt} prompt tokens, {generated} generated")
+    if not device.is_gpu:
         click.echo("On the CPU the models are shrunken, so these figures say nothing about the real ones.")
     _print(rows)
     for result in left_out:
         click.echo(f"Not timed: {result.run}: {result.reason}")
-    if not rows:
-        raise Stop("nothing could be timed; choose other models, kernels or batches", ExitCode.NOTHING_CHECKED)
 
 
 def _print(rows: Sequence[Row]) -> None:

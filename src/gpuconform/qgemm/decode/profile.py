@@ -10,7 +10,7 @@ from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
 from gpuconform.device.faults import is_out_of_memory
 from gpuconform.measure.timer import time_calls, unthrottled
-from gpuconform.outcomes import NotApplicable
+from gpuconform.outcomes import NotApplicable, Unfit
 from gpuconform.qgemm.decode.cases import GENERATED_TOKENS, PROMPT_TOKENS
 from gpuconform.qgemm.decode.decoder import Decoder
 from gpuconform.qgemm.decode.network import Network, needed_bytes, require_room
@@ -63,6 +63,7 @@ class Row:
 class LeftOut:
     run: Run
     reason: str
+    throttled: bool = False
 
 
 def planned(models: Sequence[str], kernels: Sequence[str], batches: Sequence[int], off: Sequence[str]) -> list[Run]:
@@ -89,8 +90,8 @@ def time_runs(
                 require_room(model, needed, device.torch)
                 network = Network(random_parameters(model, device.torch, 0, bits, group_size), run.kernel)
             yield _time(network, run, device, repeats, by_kernel=run.model == runs[0].model and run.switches.graph)
-        except NotApplicable as reason:
-            yield LeftOut(run, str(reason))
+        except (NotApplicable, Unfit) as reason:
+            yield LeftOut(run, str(reason), throttled=isinstance(reason, Unfit))
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
