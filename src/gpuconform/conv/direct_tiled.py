@@ -81,16 +81,19 @@ TILES = {3: (Plan(64, 1), Plan(32, 2)), 5: (Plan(32, 1), Plan(32, 2))}
 """By the filter's side. The weights of 64 filters of 5 × 5 need more shared memory than some GPUs give a block."""
 
 
+def picked_plan(case: ConvCase) -> Plan:
+    one_row, two_rows = TILES[case.filter_size[0]]
+    plan = two_rows if case.filter_size[0] == 3 and case.out_size[0] >= TALL else one_row
+    return replace(plan, resident=1) if plan.tiles(case) * blocks_for(case.group_channels, CHUNK) < FEW_CHUNKS else plan
+
+
 def plans(case: ConvCase) -> list[Plan]:
     """The picked one first. The plain kernel has none."""
     if not _is_tiled(case):
         return []
-    one_row, two_rows = tiles = TILES[case.filter_size[0]]
-    picked = two_rows if case.filter_size[0] == 3 and case.out_size[0] >= TALL else one_row
-    if picked.tiles(case) * blocks_for(case.group_channels, CHUNK) < FEW_CHUNKS:
-        picked = replace(picked, resident=1)
     changes: list[dict[str, Any]] = [{}, {"least_saving": 0}, {"least_saving": math.inf}, {"resident": 1}]
-    return list(dict.fromkeys([picked, *(replace(tile, **change) for tile in tiles for change in changes)]))
+    others = (replace(tile, **change) for tile in TILES[case.filter_size[0]] for change in changes)
+    return list(dict.fromkeys([picked_plan(case), *others]))
 
 
 def sources() -> list[Source]:
@@ -101,7 +104,7 @@ def workspace_bytes(case: ConvCase) -> int:
     """An upper bound: there are no more shares than the blocks of a wave and the tiles that they share."""
     if not _is_tiled(case):
         return 0
-    plan, chunks = plans(case)[0], blocks_for(case.group_channels, CHUNK)
+    plan, chunks = picked_plan(case), blocks_for(case.group_channels, CHUNK)
     if plan.resident * chunks <= plan.least_saving:
         return 0
     wave = plan.resident * MOST_MULTIPROCESSORS
@@ -112,7 +115,7 @@ def on_cuda(inputs: ConvInputs, plan: Plan | None = None) -> torch.Tensor:
     case = inputs.case
     if not _is_tiled(case):
         return direct.on_cuda(inputs)
-    plan, taps, threads = plan or plans(case)[0], case.filter_size[0], WARPS * LANES
+    plan, taps, threads = plan or picked_plan(case), case.filter_size[0], WARPS * LANES
     work = plan.work(case, min(multiprocessors_of(inputs.x.device), MOST_MULTIPROCESSORS))
     launch, shapes = plan.source(taps).launch, (case.as_struct(), by_value(np.array(astuple(work), np.int64)))
     y = inputs.x.new_empty(case.out_shape)
