@@ -16,7 +16,7 @@ from gpuconform.runner.audit import Audit
 from gpuconform.runner.controller import Controller, wants_workers
 from gpuconform.runner.exports import take_exports
 from gpuconform.runner.roster import roster_of
-from gpuconform.runner.settings import NOTE_TOPICS, SETTINGS, add_options, on_devices, read_settings
+from gpuconform.runner.settings import CEILING_NOTE, NOTE_TOPICS, SETTINGS, add_options, on_devices, read_settings
 from gpuconform.runner.worker import WORKER, Worker
 
 AUDIT = "gpuconform-audit"
@@ -100,9 +100,11 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     reports = (report for group in terminalreporter.stats.values() for report in group)
     properties = [pair for report in reports for pair in getattr(report, "user_properties", ())]
     for topic in NOTE_TOPICS:
-        if lines := dict.fromkeys(line for name, line in properties if name == topic):
+        lines = [line for name, line in properties if name == topic]
+        # A ceiling may be timed several times, and shows once.
+        if once := {line.partition(":")[0] if topic == CEILING_NOTE else line: line for line in lines}:
             terminalreporter.write_sep("=", topic)
-            terminalreporter.write_line("\n".join(lines))
+            terminalreporter.write_line("\n".join(once.values()))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
