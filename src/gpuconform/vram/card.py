@@ -18,8 +18,8 @@ class Card:
     total_bytes: int
 
 
-H100_CARD = Card("an H100 80GB", 81_000 * MIB)
-"""The 79.1 GiB that CUDA gives as its capacity. The driver keeps the rest."""
+H100_CARD = Card("an H100 80GB", 85_017_493_504)
+"""The capacity that CUDA gives on the H100 80GB HBM3. The driver keeps the rest."""
 
 
 def card_of(size: str) -> Card:
