@@ -56,11 +56,11 @@ class _Soak:
         self._arena = Arena(case, kernels, seed)
         self._account = account = Account(case, products.library, self._arena.size_bytes)
         self._first_s: dict[Turn, float] = {}
-        self._memory = Activity(account.memory, 0.08, CYCLE, lambda _: self._arena.turn())
+        self._memory = Activity(account.memory, 0.03, CYCLE, lambda _: self._arena.turn())
         self._activities = (
-            Activity(account.by_library, 0.85, len(LIMITS), lambda count: products.checked(count, ours=False)),
-            Activity(account.by_us, 0.04, len(LIMITS), lambda count: products.checked(count, ours=True)),
-            Activity(account.bare, 0.03, len(LIMITS), products.bare),
+            Activity(account.by_library, 0.90, len(LIMITS), lambda count: products.checked(count, ours=False)),
+            Activity(account.by_us, 0.02, len(LIMITS), lambda count: products.checked(count, ours=True)),
+            Activity(account.bare, 0.05, len(LIMITS), products.bare),
             self._memory,
         )
 
