@@ -174,3 +174,17 @@ def test_a_damaged_operand_is_not_blamed_on_the_arithmetic():
     products = Products(SMALL, CpuKernels(), seed=0)
     products.b[3, 7] += 1
     assert "In memory, operand b is no longer as the host made it" in products.checked(1, ours=False).failure
+
+
+@pytest.mark.parametrize("column", [0, 1029, 3075, 4096, 5247])
+def test_the_check_on_cuda_reaches_every_output_of_a_long_row(on_cuda, column):
+    known = known_product(ProductShape(2, 5248, 64, 2, 68), LIMITS[0], torch.float16, seed=0)
+    y = known.answer()
+    y[1, column] += 1
+    on_cuda.check_outputs(y, known.table, None)
+    outcome = on_cuda.log.take(y.numel())
+    assert [one.address for one in outcome.mismatches] == [y[1, column].data_ptr()]
+    assert y.isnan().all()
+    y = known.answer()
+    on_cuda.check_outputs(y, known.table, None)
+    assert on_cuda.log.take(y.numel()).is_clean

@@ -81,28 +81,40 @@ multiply(const uint4* __restrict__ a, const uint4* __restrict__ b, float* __rest
 
 // Output (i, j) must equal table[i % a_period, j % b_period], where b_period is a multiple of four. Each is replaced
 // by NaN, so that the next product must write it anew. makers is null for a library's product. A block takes a row at
-// a time, and a thread four outputs.
+// a time, and a thread AT_ONCE vectors of four outputs.
 extern "C" __global__ void check_outputs(float4* y, const float4* __restrict__ table, const int* makers, Offset m,
                                          Offset n, Offset a_period, Offset b_period, Log* log) {
+  constexpr int AT_ONCE = 4;
   const float poison = __uint_as_float(~0u);
   const unsigned vectors = n / 4, period = b_period / 4;
   Counts counts;
   for (unsigned row = blockIdx.x; row < m; row += gridDim.x) {
     const float4* const answers = table + row % unsigned(a_period) * period;
-    for (unsigned vector = threadIdx.x; vector < vectors; vector += blockDim.x) {
-      float4* const place = y + Offset(row) * vectors + vector;
-      const float4 read = *place, answer = answers[vector % period];
-      *place = make_float4(poison, poison, poison, poison);
-      const float got[4] = {read.x, read.y, read.z, read.w}, expected[4] = {answer.x, answer.y, answer.z, answer.w};
+    float4* const outputs = y + Offset(row) * vectors;
+    for (unsigned first = threadIdx.x; first < vectors; first += AT_ONCE * blockDim.x) {
+      // Several loads are under way together, and no store follows one until it has arrived.
+      float4 read[AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        // As numbers: NaN equals nothing, and the sign of a zero sum depends on the order of its terms.
-        if (got[i] == expected[i]) {
-          ++counts.right;
-        } else {
-          const int maker = makers ? makers[row / TILE * (n / TILE) + vector * 4 / TILE] : UNKNOWN;
-          counts.mismatch(log, &place->x + i, __float_as_uint(expected[i]), __float_as_uint(got[i]), maker);
+      for (int j = 0; j < AT_ONCE; ++j)
+        if (first + j * blockDim.x < vectors) read[j] = outputs[first + j * blockDim.x];
+#pragma unroll
+      for (int j = 0; j < AT_ONCE; ++j) {
+        const unsigned vector = first + j * blockDim.x;
+        if (vector >= vectors) break;
+        const float4 answer = answers[vector % period];
+        const float got[4] = {read[j].x, read[j].y, read[j].z, read[j].w};
+        const float expected[4] = {answer.x, answer.y, answer.z, answer.w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          // As numbers: NaN equals nothing, and the sign of a zero sum depends on the order of its terms.
+          if (got[i] == expected[i]) {
+            ++counts.right;
+          } else {
+            const int maker = makers ? makers[row / TILE * (n / TILE) + vector * 4 / TILE] : UNKNOWN;
+            counts.mismatch(log, &outputs[vector].x + i, __float_as_uint(expected[i]), __float_as_uint(got[i]), maker);
+          }
         }
+        outputs[vector] = make_float4(poison, poison, poison, poison);
       }
     }
   }
