@@ -192,6 +192,21 @@ def test_an_nvidia_card_is_judged_through_vulkan_too_or_the_run_says_why_not(run
     assert "Vulkan on cuda0: Vulkan lists no NVIDIA L4" in line
 
 
+def test_the_advised_refresh_leaves_out_a_back_end_that_measured_nothing(small_suite, tmp_path):
+    (tmp_path / "machine.py").write_text(MACHINE.format(infos=[info_of(H100)]) + WITH_CUDA)
+    measuring = """
+    def test_memory(gate, check):
+        from gpuconform.results.gate import ALLOCATOR
+        check(gate.memory("case", 2**20, ALLOCATOR))
+    """
+    ended = small_suite(TESTS + measuring, "-p", "machine", "-n0", "-m", "gpu", "--gpus=all")
+    run = read_run(tmp_path / "out")
+    assert ended.returncode == ExitCode.NOT_JUDGED, ended.stdout
+    assert [device.id for device in run.devices] == ["cuda0", "cuda1", "vulkan0"]
+    assert run.refresh_command.endswith("baseline refresh --gpus=0,1")
+    assert "vulkan" not in run.refresh_command.partition("baseline refresh")[2]
+
+
 def test_only_auto_above_the_smoke_level_adds_vulkan_to_cuda():
     def adds(device, level):
         unset = dict.fromkeys(("out", "baselines", "recording", "checkpoint", "weights", "soak"))

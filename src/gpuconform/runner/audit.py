@@ -114,6 +114,9 @@ class Audit:
         devices = sorted(self._devices.values(), key=lambda device: (device.kind, device.index or 0))
         settings = replace(self._settings, devices=tuple(devices))
         order = {device.id: position for position, device in enumerate(settings.devices)}
+        # A refresh of a device that measures nothing, as under Vulkan, is refused, and would stop those after it.
+        measuring = {test.device for test in self._records.values() if test.measurement}
+        to_refresh = [device for device in devices if device.id in measuring] or devices
         return RunRecord(
             suite_version=gpuconform.__version__,
             started=self._started.strftime("%Y-%m-%dT%H:%M:%S.%f")[:-3] + "Z",
@@ -122,7 +125,7 @@ class Audit:
             seed=settings.seed,
             devices=settings.devices,
             stack=self._stack,
-            refresh_command=settings.refresh_command(*settings.devices),
+            refresh_command=settings.refresh_command(*to_refresh),
             exit_code=exit_code,
             tests=tuple(sorted(self._records.values(), key=lambda test: order.get(test.device, -1))),
             left_out=tuple(sorted(self._left_out)),
