@@ -170,10 +170,10 @@ def test_a_fault_is_blamed_on_its_layer(cpu, body, check, layer):
 
 
 def test_errors_of_one_sign_that_pass_every_layer_fail_the_logits(cpu):
-    drifting = subject_of(lambda i: right(i, torch.float64) * (1 + 2.0**-24 * 0.8 * math.sqrt(i.case.terms)))
-    # The yardstick is torch's own error, which varies with the CPU's vector width. The largest error lands on either
-    # side of its bound with it; the RMS error is past its own on all of them.
-    assert set(failures(drifting, DEEP, cpu)) - {"largest error of a logit"} == {"RMS error of the logits"}
+    # The yardstick is torch's own error, which varies with the CPU's vector width. From SSE to AVX-512, this drift
+    # takes 1.2 to 1.6 of the bound on the RMS error, and 0.7 to 0.9 of that on the largest.
+    drifting = subject_of(lambda i: right(i, torch.float64) * (1 + 2.0**-24 * 0.7 * math.sqrt(i.case.terms)))
+    assert list(failures(drifting, DEEP, cpu)) == ["RMS error of the logits"]
 
 
 def test_one_wrong_logit_fails(cpu, monkeypatch):
