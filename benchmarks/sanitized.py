@@ -29,6 +29,8 @@ CONVOLUTIONS = (
     *(RAGGED, GENERAL),
     ConvCase(2, 72, 136, (14, 14), (3, 3), padding=(1, 1)),
     ConvCase(2, 8, 20, (27, 27), (5, 5), padding=(2, 2)),
+    # More tiles than blocks, for kernels whose blocks take one tile after another.
+    *(ConvCase(2, channels, 64, (120, 130), (3, 3), padding=(1, 1)) for channels in (3, 64)),
     ConvCase(1, 3, 64, (43, 43), (11, 11), stride=(4, 4), padding=(2, 2)),
 )
 

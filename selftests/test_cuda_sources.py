@@ -8,7 +8,8 @@ import torch
 from cuda.core import Program, ProgramOptions
 
 from gpuconform.ceilings import work as ceilings
-from gpuconform.conv import direct, direct_tiled, fft, fused_fft, im2col, implicit, winograd
+from gpuconform.conv import direct, direct_tiled, fft, fused_fft, im2col, implicit, strips, vectors, winograd
+from gpuconform.conv.layers import layers_of
 from gpuconform.conv.winograd_tuned import WINOGRAD4
 from gpuconform.device.cuda import Source, compile_cubin
 from gpuconform.hardware.sources import all_sources
@@ -27,7 +28,7 @@ from gpuconform.spiking.schedule import model_program
 INT4 = [Format(0, False), Format(32, True), Format(64, True), Format(128, False)]
 OTHERS = [Format(32, True, 8), Format(64, False, 4, torch.bfloat16), Format(128, True, 8, torch.bfloat16)]
 SOURCES = [
-    *(algorithm.source() for algorithm in (direct, im2col, fft, winograd)),
+    *(algorithm.source() for algorithm in (direct, im2col, fft, winograd, vectors)),
     *fused_fft.sources(),
     *direct_tiled.sources(),
     *WINOGRAD4.sources(),
@@ -50,6 +51,8 @@ SOURCES = [
 ]
 FOR_HOPPER = [tile.source(INT4[-1]) for tile in TILES] + [t.source(f) for t, f in zip(TILES, OTHERS, strict=False)]
 FOR_HOPPER += map(implicit.Tile.source, implicit.HOPPER_TILES, cycle((torch.float16, torch.bfloat16)))
+STRIPS = [plan for layer in layers_of("vgg19")[:2] for plan in strips.plans(layer, 132)]
+FOR_HOPPER += map(strips.Strips.source, STRIPS, cycle((torch.float16, torch.bfloat16)))
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])

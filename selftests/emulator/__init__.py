@@ -5,8 +5,8 @@
 
 A launch raises `Fault` on an access outside its tensors and its shared memory, a misaligned access, a race in shared
 memory, the use of a copy that has not been waited for, and a barrier that not all threads reach. Shared memory starts
-as NaN. translate.py lists the inline PTX that it knows. It knows nothing of clusters, the copy engine, races between
-blocks, the rounding of tensor cores, or time, so it does not replace a run on a GPU.
+as NaN. translate.py lists the inline PTX that it knows. It knows nothing of clusters, races between blocks,
+the rounding of tensor cores, or time, so it does not replace a run on a GPU.
 """
 
 import ctypes
@@ -21,6 +21,7 @@ import torch
 
 from emulator.build import load, runtime
 from gpuconform.conv.algorithm import Algorithm
+from gpuconform.device import launching
 from gpuconform.device.cuda import Source
 from gpuconform.levels import Level
 from gpuconform.spiking.engines import CudaEngine
@@ -38,6 +39,8 @@ def emulated(capability=(9, 0), multiprocessors=MULTIPROCESSORS, reachable=()):
     properties = SimpleNamespace(multi_processor_count=multiprocessors)
     with (
         patch.object(Source, "launch", functools.partialmethod(_launch, reachable)),
+        patch.object(launching, "tensor_map", _map),
+        patch.object(launching, "pixel_map", _map),
         patch.object(torch.cuda, "get_device_properties", lambda device=None: properties),
         patch.object(torch.cuda, "get_device_capability", lambda device=None: capability),
     ):
@@ -105,6 +108,16 @@ def _launch(
     )
     if fault:
         raise Fault(f"{source.name}, {kernel}: {fault.decode()}")
+
+
+def _map(tensor, rows, columns=launching.SWIZZLED, start=(0, 0), end=(0, 0)):
+    """The `Map` of copy_engine.h, within the driver's limits."""
+    whole_vectors = tensor.is_contiguous() and tensor.data_ptr() % 16 == tensor.shape[-1] % 8 == 0
+    if not (whole_vectors and 0 < rows <= 256 and all(-128 <= offset < 128 for offset in (*start, *end))):
+        raise Fault(f"the driver makes no map of {rows} rows of {tensor.shape} from {start} to {end}")
+    words = [tensor.data_ptr(), rows, columns, *start, *end, *tensor.shape]
+    # torch aligns it to 64 bytes, as the kernel expects.
+    return torch.tensor(words + [0] * (launching.TENSOR_MAP_WORDS - len(words))).numpy()
 
 
 def _word(argument):

@@ -8,11 +8,15 @@ struct Span {
   bool holds(Word address, Word bytes) const { return start <= address && address + bytes <= end; }
 };
 
+// For each thread, the time before which its accesses are known to be over. Barriers of part of a block pass it on.
+using Clock = std::array<Word, MOST_THREADS>;
+static Clock known[MOST_THREADS];
+
 struct Access {
   Word time : 48, thread : 16;
 
   bool precedes_mine() const {
-    return time < block_synchronized || thread == ::thread() ||
+    return time < block_synchronized || thread == ::thread() || time < known[::thread()][thread] ||
            (thread / 32 == ::thread() / 32 && time < warp().synchronized);
   }
 };

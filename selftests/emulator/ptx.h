@@ -37,6 +37,11 @@ void ptx_widen(Operands o) { out<float>(o, 0) = decode(o.in[0], false); }
 void ptx_narrow(Operands o) { out<unsigned short>(o, 0) = encode(reinterpret_cast<const float&>(o.in[0]), o.bf16); }
 void ptx_mask_and_set(Operands o) { out<unsigned>(o, 0) = o.in[0] & o.in[1] | o.in[2]; }
 
+void ptx_narrow2(Operands o) {
+  const auto half = [&](int i) { return encode(reinterpret_cast<const float&>(o.in[i]), o.bf16); };
+  out<unsigned>(o, 0) = half(0) | half(1) << 16;
+}
+
 void ptx_fma2(Operands o) {
   const auto half = [&](int shift) {
     const auto at = [&](int i) { return double(decode(o.in[i] >> shift, o.bf16)); };
@@ -86,6 +91,18 @@ void ptx_ldmatrix(Operands o) {
   }
 }
 
+static void store_transposed(const Operands& o, int matrices) {
+  const auto& rows = exchange(o.in[0]);
+  for (int i = 0; i < 2 * matrices; ++i) {
+    const unsigned row = rows[i / 2 * 8 + lane() % 4 * 2 + i % 2][0], offset = lane() / 4 * 2;
+    *reinterpret_cast<unsigned short*>(shared_at(row, 16) + offset) = o.in[1 + i / 2] >> i % 2 * 16;
+    touch_shared(row + offset, 2, true);
+  }
+}
+
+void ptx_stmatrix_x2(Operands o) { store_transposed(o, 2); }
+void ptx_stmatrix_x4(Operands o) { store_transposed(o, 4); }
+
 void ptx_mma(Operands o) {
   const auto& all = exchange(o.in[0] | o.in[2] << 32, o.in[1] | o.in[3] << 32, o.in[4] | o.in[5] << 32);
   for (int i = 0; i < 4; ++i) {
@@ -101,7 +118,15 @@ void ptx_mma(Operands o) {
 static Word fenced[MOST_THREADS];
 void ptx_proxy_fence(Operands) { fenced[thread()] = ++now; }
 
-// Both operands in shared memory, in rows of 128 swizzled bytes. The sums are consecutive.
+static unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
+
+static void read_asynchronously(unsigned address) {
+  shared_at(address, 16), touch_shared(address, 16, false);
+  const Access write = cells[address / 2].write;
+  if (write.time >= fenced[write.thread]) fail("wgmma or a store reads a write that no proxy fence has followed");
+}
+
+// Both operands in shared memory, in rows of 128 swizzled bytes or in runs of vectors. The sums are consecutive.
 struct Wgmma {
   float* sums;
   int count;
@@ -109,17 +134,15 @@ struct Wgmma {
   bool bf16;
 
   static unsigned place(Word descriptor, int row, int half) {
-    const unsigned plain = (descriptor & 0x3fff) * 16 + row / 8 * (descriptor >> 32 & 0x3fff) * 16 + row % 8 * 128 + half * 16;
-    return plain ^ (plain >> 7 & 7) << 4;
+    // A descriptor keeps 18 bits of an address, and here dynamic shared memory reaches further.
+    const unsigned start = ((descriptor & 0x3fff) * 16 - DYNAMIC_START) % (1 << 18) + DYNAMIC_START;
+    const unsigned eight = start + row / 8 * (descriptor >> 32 & 0x3fff) * 16;
+    if (descriptor >> 62) return swizzled(eight + row % 8 * 128 + half * 16);
+    return eight + row % 8 * 16 + half * (descriptor >> 16 & 0x3fff) * 16;
   }
   static void touch_row(Word descriptor, int row) {
-    if (descriptor >> 62 != 1) fail("an operand of wgmma without the swizzle of 128 bytes");
-    for (int half = 0; half < 2; ++half) {
-      const unsigned address = place(descriptor, row, half);
-      shared_at(address, 16), touch_shared(address, 16, false);
-      const Access write = cells[address / 2].write;
-      if (write.time >= fenced[write.thread]) fail("wgmma reads a write that no proxy fence has followed");
-    }
+    if (descriptor >> 62 > 1) fail("an operand of wgmma with a swizzle of less than 128 bytes");
+    for (int half = 0; half < 2; ++half) read_asynchronously(place(descriptor, row, half));
   }
   void touch_operands() const {
     touch_row(a, thread() / 32 % 4 * 16 + lane() % 16);

@@ -4,10 +4,12 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -17,6 +19,7 @@
 #include "threads.h"
 #include "memory.h"
 #include "ptx.h"
+#include "copy_engine.h"
 
 // The first fault, or an empty text.
 extern "C" const char* launch(Kernel (*describe)(), void* const* values, const Word* value_bytes, const Span* spans,
@@ -34,6 +37,7 @@ extern "C" const char* launch(Kernel (*describe)(), void* const* values, const W
   for (indices_.block.x = 0; indices_.block.x < blocks && !*fault; ++indices_.block.x) {
     memset(kernel.shared, 0xff, static_bytes), memset(dynamic_shared, 0xff, shared_bytes);
     for (int t = 0; t < threads; ++t) copies[t].queue.clear(), products[t].queue.clear();
+    forget_copy_engine();
     run_block(threads);
   }
   return fault;

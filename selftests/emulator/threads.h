@@ -77,6 +77,11 @@ void __trap() { fail("a trap"); }
 
 Word shuffle(Word value, int from) { return exchange(value)[from][0]; }
 
+bool __all_sync(unsigned, bool mine) {
+  const auto& posts = exchange(mine);
+  return std::all_of(posts, posts + 32, [](const Word* post) { return post[0]; });
+}
+
 static void live() {
   if (!_setjmp(fibers[thread()].start)) _longjmp(scheduler, 1);
   kernel.call(arguments);

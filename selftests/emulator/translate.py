@@ -4,7 +4,7 @@ import re
 
 PTX = {
     r"": None,
-    r"griddepcontrol\..*|wgmma\.fence\..*": None,
+    r"griddepcontrol\..*|wgmma\.fence\..*|prefetch\.tensormap .*|cp\.async\.bulk\.commit_group;": None,
     r"mov\.u32 %0, %%smid;": "multiprocessor",
     r"cvt\.f32\.f16 .*": "widen",
     r"cvt\.rn\.b?f16\.f32 .*": "narrow",
@@ -21,8 +21,21 @@ PTX = {
     r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\..*\}, %\d+, %\d+, 1, 1, 1, 0, 0;": "wgmma",
     r"wgmma\.commit_group\..*": "commit_wgmma",
     r"wgmma\.wait_group\..*": "wait_for_wgmma",
+    r"cvt\.rn\.b?f16x2\.f32 %0, %2, %1;": "narrow2",
+    r"stmatrix\.sync\.aligned\.m8n8\.x2\.trans\.shared\.b16 .*": "stmatrix_x2",
+    r"stmatrix\.sync\.aligned\.m8n8\.x4\.trans\.shared\.b16 .*": "stmatrix_x4",
+    r"\{ .* elect\.sync .*": "elect",
+    r"bar\.sync %0, 128;": "sync_team",
+    r"mbarrier\.init\..*": "start_barrier",
+    r"mbarrier\.arrive\.shared.*": "arrive",
+    r"mbarrier\.arrive\.expect_tx\..*": "arrive_expecting",
+    r"\{ .* mbarrier\.try_wait\.parity\..*": "try_wait",
+    r"cp\.async\.bulk\.tensor\.3d\.shared::cluster\.global\.mbarrier.*": "copy_box",
+    r"cp\.async\.bulk\.tensor\.4d\.shared::cluster\.global\.im2col\..*, \{0, %7\};": "copy_pixels",
+    r"cp\.async\.bulk\.tensor\.2d\.global\.shared::cta\.bulk_group .*": "store_box",
+    r"cp\.async\.bulk\.wait_group\.read 0;": "wait_for_stores",
 }
-"""Instructions, and the functions of ptx.h that stand for them."""
+"""Instructions, and the functions of ptx.h and copy_engine.h that stand for them."""
 
 STRING = r'"(?:[^"\\]|\\.)*"'
 DYNAMIC = r"extern\s+__shared__\s+(?:__align__\(\d+\)\s+)?([\w ]+?)\s+(\w+)\[\];"

@@ -22,11 +22,16 @@ __device__ inline int place_of(int row, int vector) { return row * ROW_BYTES + (
 
 template <int COUNT>
 __device__ inline void wgmma(float (&sums)[COUNT], unsigned long long a, unsigned long long b) {
-  static_assert(COUNT == 16 || COUNT == 24 || COUNT == 48 || COUNT == 96);
+  static_assert(COUNT == 16 || COUNT == 24 || COUNT == 28 || COUNT == 48 || COUNT == 56 || COUNT == 72 ||
+                COUNT == 96 || COUNT == 100);
   BOTH_SHARED(32, 16, "%16, %17");
   BOTH_SHARED(48, 24, "%24, %25");
+  BOTH_SHARED(56, 28, "%28, %29");
   BOTH_SHARED(96, 48, "%48, %49");
+  BOTH_SHARED(112, 56, "%56, %57");
+  BOTH_SHARED(144, 72, "%72, %73");
   BOTH_SHARED(192, 96, "%96, %97");
+  BOTH_SHARED(200, 100, "%100, %101");
 }
 
 __device__ inline void show_copies_to_tensor_cores() {

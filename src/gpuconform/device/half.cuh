@@ -22,6 +22,13 @@ __device__ inline Half to_half(float f) {
   return h;
 }
 
+__device__ inline Half2 to_half2(float first, float second) {
+  Half2 h;
+  if constexpr (BF16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(h) : "f"(first), "f"(second));
+  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(h) : "f"(first), "f"(second));
+  return h;
+}
+
 __device__ inline Half2 fma2(Half2 a, Half2 b, Half2 c) {
   Half2 d;
   if constexpr (BF16) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +15,8 @@ from gpuconform.device.driver import LIBRARY, answer
 
 SHARED_BYTES_UNASKED = 32 * 1024
 TENSOR_MAP_WORDS = 16
-SWIZZLE_BYTES = 128
+SWIZZLED = 64
+"""A box of this many columns is swizzled as wgmma expects."""
 
 
 @dataclass(frozen=True)
@@ -54,22 +57,43 @@ def launch(function: int, how: Launch, stream: int, values: Sequence[int | np.nd
     answer(driver.cuLaunchKernelEx(config, handle, addresses.ctypes.data, 0))
 
 
-def tensor_map(matrix: torch.Tensor, rows: int) -> np.ndarray[Any, Any]:
-    """Lets the copy engine fetch `rows` × 128 bytes of a 16-bit matrix, swizzled, with zeros past its edges."""
+def tensor_map(tensor: torch.Tensor, rows: int, columns: int = SWIZZLED) -> np.ndarray[Any, Any]:
+    """Lets the copy engine move boxes of `rows` along the first axis and `columns` along the last.
+
+    The tensor is dense and of 16-bit numbers. A box has zeros past the tensor's edges.
+    """
+    box = (ctypes.c_uint32 * tensor.dim())(columns, *[1] * (tensor.dim() - 2), rows)
+    return _encoded("cuTensorMapEncodeTiled", tensor, columns, box)
+
+
+def pixel_map(
+    images: torch.Tensor, pixels: int, channels: int, start: tuple[int, int], end: tuple[int, int]
+) -> np.ndarray[Any, Any]:
+    """The same for runs of `pixels` of [sample, row, column, channel], which go on from row to row and image to image.
+
+    They keep to a frame, whose corners are the rows and columns of `start` and `end` away from those of the image.
+    """
+    corners = [(ctypes.c_int * 2)(column, row) for row, column in (start, end)]
+    return _encoded("cuTensorMapEncodeIm2col", images, channels, *corners, channels, pixels)
+
+
+def _encoded(function: str, tensor: torch.Tensor, columns: int, *box: object) -> np.ndarray[Any, Any]:
     from cuda.bindings import driver
 
     # Some releases of cuda-bindings hand the driver a map that is not aligned as it demands, so this call is our own.
     room = np.zeros(2 * TENSOR_MAP_WORDS, np.uint64)
     described = room[-room.ctypes.data % room[:TENSOR_MAP_WORDS].nbytes // 8 :][:TENSOR_MAP_WORDS]
-    (height, width), wide, narrow = matrix.shape, ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
-    status = _library().cuTensorMapEncodeTiled(
+    sizes, wide, narrow = tensor.shape[::-1], ctypes.c_uint64 * tensor.dim(), ctypes.c_uint32 * tensor.dim()
+    strides = (2 * elements for elements in itertools.accumulate(sizes, operator.mul))
+    swizzles = driver.CUtensorMapSwizzle
+    status = getattr(_library(), function)(
         ctypes.c_void_p(described.ctypes.data),
         int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
-        matrix.dim(),
-        ctypes.c_void_p(matrix.data_ptr()),
-        *(wide(width, height), wide(width * 2), narrow(SWIZZLE_BYTES // 2, rows), narrow(1, 1)),
+        tensor.dim(),
+        ctypes.c_void_p(tensor.data_ptr()),
+        *(wide(*sizes), wide(*strides), *box, narrow(*[1] * tensor.dim())),
         int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(swizzles.CU_TENSOR_MAP_SWIZZLE_128B if columns == SWIZZLED else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE),
         int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
         int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )

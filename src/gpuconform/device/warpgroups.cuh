@@ -28,14 +28,22 @@ __device__ inline void pin(Half2& value) { asm volatile("" : "+r"(value)::"memor
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_24(i) SUMS_16(i), SUMS_8(i + 16)
+#define SUMS_28(i) SUMS_24(i), SUMS_4(i + 24)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_48(i) SUMS_24(i), SUMS_24(i + 24)
+#define SUMS_56(i) SUMS_48(i), SUMS_8(i + 48)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_72(i) SUMS_64(i), SUMS_8(i + 64)
 #define SUMS_96(i) SUMS_48(i), SUMS_48(i + 48)
+#define SUMS_100(i) SUMS_96(i), SUMS_4(i + 96)
 #define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_24 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define NAMES_32 NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_28 NAMES_24 ",%24,%25,%26,%27"
+#define NAMES_32 NAMES_28 ",%28,%29,%30,%31"
 #define NAMES_48 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define NAMES_64 NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define NAMES_96 NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-                          ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NAMES_56 NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define NAMES_64 NAMES_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_72 NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define NAMES_96 NAMES_72 ",%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83" \
+                          ",%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NAMES_100 NAMES_96 ",%96,%97,%98,%99"

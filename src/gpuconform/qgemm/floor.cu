@@ -3,7 +3,7 @@
 // The grid strides through the buffer, with four loads of each thread in flight. Launched with `overlap`, it reads
 // while earlier kernels still run, as a product may read its weights, and waits for them only before it ends.
 
-#include "overlap.cuh"
+#include "../device/overlap.cuh"
 
 extern "C" __global__ void read_floor(const uint4* __restrict__ vectors, long long count, unsigned* sink) {
   let_next_kernel_start();

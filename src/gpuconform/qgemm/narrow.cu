@@ -5,7 +5,7 @@
 // and has that step's activations copied to shared memory of its own. Asking the L2 cache earlier still gains nothing.
 // Each group's sum is scaled in fp32, and the warps meet in a fixed order, so results repeat bit for bit.
 
-#include "overlap.cuh"
+#include "../device/overlap.cuh"
 #include "records.cuh"
 
 // Sixteen bytes of padding put the rows of one ldmatrix, and the lanes that meet, into different banks.

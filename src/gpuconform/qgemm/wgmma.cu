@@ -7,7 +7,7 @@
 // `split` blocks of a cluster share out k and add their sums in a fixed order, so results repeat bit for bit.
 
 #include "hopper.cuh"
-#include "overlap.cuh"
+#include "../device/overlap.cuh"
 #include "records.cuh"
 
 constexpr int WARPS = TEAMS * 4, OUTPUTS = TEAMS * 64, BOX_BYTES = ROWS * 128, MOST_SPLIT = 8;

@@ -5,7 +5,7 @@
 // Work: a thread for each 8 neighbours.
 
 #include "../../device/half.cuh"
-#include "../overlap.cuh"
+#include "../../device/overlap.cuh"
 #include "lanes.cuh"
 
 enum Kind { SILU, GELU, GELU_TANH };

@@ -10,7 +10,7 @@
 // in fp32. The teams meet once, in a fixed order, so results repeat bit for bit.
 
 #include "../../device/half.cuh"
-#include "../overlap.cuh"
+#include "../../device/overlap.cuh"
 #include "lanes.cuh"
 #include "rotary.cuh"
 

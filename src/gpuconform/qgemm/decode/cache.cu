@@ -6,7 +6,7 @@
 // Work: a block for each row. A thread of `rotate` takes single elements, and one of `append` 8 neighbours.
 
 #include "../../device/half.cuh"
-#include "../overlap.cuh"
+#include "../../device/overlap.cuh"
 #include "lanes.cuh"
 #include "rotary.cuh"
 

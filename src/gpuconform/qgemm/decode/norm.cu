@@ -4,7 +4,7 @@
 // Work: a block for each row, in whole warps. A thread keeps 8 neighbours in registers, so the row is read once.
 
 #include "../../device/half.cuh"
-#include "../overlap.cuh"
+#include "../../device/overlap.cuh"
 #include "lanes.cuh"
 
 struct Epsilon {

@@ -6,7 +6,7 @@
 // threads stride over the vocabulary and then agree on the first of the largest logits.
 
 #include "../../device/half.cuh"
-#include "../overlap.cuh"
+#include "../../device/overlap.cuh"
 #include "lanes.cuh"
 
 constexpr int LOGITS_AT_ONCE = 16;
