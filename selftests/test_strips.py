@@ -35,6 +35,15 @@ def test_every_plan_is_exact(planned, dtype):
     assert is_exact(*planned, dtype)
 
 
+@pytest.mark.parametrize("channels", [3, 16])
+@pytest.mark.parametrize("rows", [1, 3, 4, 7])
+def test_weights_stay_only_where_each_stage_keeps_its_taps(channels, rows):
+    case = replace(NARROW, in_channels=channels, out_channels=8, filter_size=(rows, 3), batch=16 if channels < 8 else 3)
+    plan = min(strips.plans(case, 1), key=lambda plan: plan.places)
+    assert plan.tiles(case) * rows > plan.resident * plan.stages
+    assert is_exact(case, plan)
+
+
 @pytest.mark.parametrize("channels", [5, 9])
 @pytest.mark.parametrize(
     "change",
@@ -65,6 +74,7 @@ def test_a_tile_is_the_most_pixels_that_fit_from_any_column(width, taps, padding
         return max((first + pixels - 1) // outputs * (row - outputs) + pixels for first in range(outputs))
 
     for plan in strips.plans(case, 132):
+        assert plan.resident * (plan.shared_bytes + 1024) <= 228 * 1024
         assert places(plan.pixels(case)) <= plan.places < places(plan.pixels(case) + 1)
 
 
@@ -98,10 +108,11 @@ def test_the_probes_reach_every_form(family):
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
-        ("if (tap == 0) strip.wait_until_full();", "a race"),
-        ("if (step > 0) weights.free_previous();", "never completes"),
+        ("wait_on(shared.full[turn.stage], turn.round, tries_left);", "a race"),
+        ("if (step > 0) arrive(shared.empty[turn.previous]);", "never completes"),
         ("wait_for_products<1>(sums);", "a race|while"),
-        ("show_writes_to_async_units();\n    sync_team(team);", "a race|no proxy fence"),
+        ("show_writes_to_async_units(), ", "no proxy fence"),
+        ("wait_for_stores(), sync_team();", "a race"),
     ],
 )
 def test_the_emulator_misses_no_wait(monkeypatch, line, fault):

@@ -34,17 +34,16 @@ struct Store {
   int column, row;
 };
 
-static std::map<unsigned, Team> teams;
+static Team team;
 static std::map<unsigned, Mbarrier> mbarriers;
 static std::multimap<int, Store> stores;
 static int idle_tries;
 
-static void forget_copy_engine() { teams.clear(), mbarriers.clear(), stores.clear(), idle_tries = 0; }
+static void forget_copy_engine() { team = {}, mbarriers.clear(), stores.clear(), idle_tries = 0; }
 
 void ptx_elect(Operands o) { exchange(0), out<unsigned>(o, 0) = lane() == 0; }
 
-void ptx_sync_team(Operands o) {
-  Team& team = teams[o.in[0]];
+void ptx_sync_team(Operands) {
   team.release();
   if (wait_at(team.barrier)) team.published = team.gathered;
   team.acquire();

@@ -29,6 +29,7 @@ extern Indices indices_;
 extern char dynamic_shared[];
 
 unsigned __cvta_generic_to_shared(const void* pointer);
+void* __cvta_shared_to_generic(unsigned address);
 void __syncthreads();
 void __syncwarp(unsigned mask = ~0u);
 void __trap();

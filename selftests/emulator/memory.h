@@ -48,6 +48,8 @@ static char* shared_at(unsigned address, int bytes) {
   return reinterpret_cast<char*>(pointer);
 }
 
+void* __cvta_shared_to_generic(unsigned address) { return shared_at(address, 1); }
+
 static void touch_shared(unsigned address, int bytes, bool writes) {
   const Access mine = {now, Word(thread())};
   for (Cell* cell = cells + address / 2; cell < cells + (address + bytes + 1) / 2; ++cell) {

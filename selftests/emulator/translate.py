@@ -25,7 +25,7 @@ PTX = {
     r"stmatrix\.sync\.aligned\.m8n8\.x2\.trans\.shared\.b16 .*": "stmatrix_x2",
     r"stmatrix\.sync\.aligned\.m8n8\.x4\.trans\.shared\.b16 .*": "stmatrix_x4",
     r"\{ .* elect\.sync .*": "elect",
-    r"bar\.sync %0, 128;": "sync_team",
+    r"bar\.sync 1, 128;": "sync_team",
     r"mbarrier\.init\..*": "start_barrier",
     r"mbarrier\.arrive\.shared.*": "arrive",
     r"mbarrier\.arrive\.expect_tx\..*": "arrive_expecting",

@@ -24,8 +24,8 @@ HOPPER = (9, 0)
 BYTES_A_CLOCK, COPY_CLOCKS, START_CLOCKS = 48, 900, 4000
 """For ranking tiles: what L2 gives a multiprocessor, the latency of a copy, and a block's start and end."""
 
-MOSTLY_ZEROS = range(9, 48)
-"""The copy engine is slow to fill these channels up to a step."""
+MOSTLY_ZEROS = range(9, 25)
+"""With these channels, strips.cu would multiply mostly zeros."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,9 @@ HOPPER_TILES = (
     Tile(128, 192, stages=5, resident=1),
     Tile(128, 96, stages=4, resident=2),
     Tile(128, 48, stages=8, resident=1),
-    Tile(64, 192, stages=3, resident=2),
+    Tile(64, 192, stages=3, resident=2, cached=True),
     Tile(64, 96, stages=2, resident=4, cached=True),
-    Tile(64, 32, stages=8, resident=2),
+    Tile(64, 32, stages=8, resident=2, cached=True),
 )
 PORTABLE_TILES = (Tile(128, 96, 3, 1, warpgroups=False), Tile(64, 32, 4, 2, warpgroups=False))
 
