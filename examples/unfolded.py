@@ -1,4 +1,5 @@
-"""A convolution with one bug, for docs/kernels.md to find: gpuconform run --kernels=examples/unfolded.py -k unfolded"""
+"""A convolution with one bug, for docs/kernels/registering.md to find: gpuconform run
+--kernels=examples/unfolded.py -k unfolded"""
 
 import torch
 

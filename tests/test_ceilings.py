@@ -5,10 +5,10 @@ The loads are short, so they cannot see a card that slows down only when it is h
 
 import pytest
 
-from gpuconform.ceilings.cases import ceilings, products_and_transfers, reads_over_a_bus
-from gpuconform.ceilings.judgement import exact_result, within_the_bus
-from gpuconform.ceilings.peaks import near_its_peak
-from gpuconform.ceilings.work import Transfer
+from gpuconform.workloads.ceilings.cases import ceilings, products_and_transfers, reads_over_a_bus
+from gpuconform.workloads.ceilings.judgement import exact_result, within_the_bus
+from gpuconform.workloads.ceilings.peaks import near_its_peak
+from gpuconform.workloads.ceilings.work import Transfer
 
 pytestmark = pytest.mark.workload("ceilings")
 

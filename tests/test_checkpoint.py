@@ -2,11 +2,11 @@
 
 import pytest
 
-from gpuconform.checkpoint.cases import layer_cases, same_bits, sampled, why_untaken
+from gpuconform.core.outcomes import Inconclusive
 from gpuconform.numerics.checks import within_bounds_with_digest
-from gpuconform.outcomes import Inconclusive
-from gpuconform.qgemm.subjects import subjects
+from gpuconform.operators.quantized_gemm.subjects import subjects
 from gpuconform.runner.collection import OfCheckpoint
+from gpuconform.workloads.checkpoint.cases import layer_cases, same_bits, sampled, why_untaken
 
 pytestmark = pytest.mark.workload("checkpoint")
 

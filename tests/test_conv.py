@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpuconform.conv.layers import checked_cases, timed_cases
-from gpuconform.conv.problems import problem, time_warm
-from gpuconform.conv.subjects import subjects, timed_subjects
 from gpuconform.numerics.checks import exact_answer, within_bounds_with_digest
+from gpuconform.operators.conv2d.layers import checked_cases, timed_cases
+from gpuconform.operators.conv2d.problems import problem, time_warm
+from gpuconform.operators.conv2d.subjects import subjects, timed_subjects
 
 pytestmark = pytest.mark.workload("conv")
 

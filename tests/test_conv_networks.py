@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpuconform.conv.networks.cases import network_cases
-from gpuconform.conv.networks.judgement import conforming_pass
-from gpuconform.conv.subjects import subjects
+from gpuconform.operators.conv2d.subjects import subjects
 from gpuconform.runner.collection import OfWeights
+from gpuconform.workloads.networks.cases import network_cases
+from gpuconform.workloads.networks.judgement import conforming_pass
 
 pytestmark = pytest.mark.workload("conv")
 

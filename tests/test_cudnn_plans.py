@@ -2,8 +2,14 @@
 
 import pytest
 
-from gpuconform.conv.cudnn_plans import plan_within_bounds, planned_cases, plans, storages, stored_problem
-from gpuconform.numerics.finding import Finding
+from gpuconform.core.finding import Finding
+from gpuconform.operators.conv2d.vendors.cudnn_plans import (
+    plan_within_bounds,
+    planned_cases,
+    plans,
+    storages,
+    stored_problem,
+)
 
 pytestmark = pytest.mark.workload("conv", suspect="library")
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuconform.qgemm.decode.cases import checked_cases, full_cases, generate, replayed_cases
-from gpuconform.qgemm.decode.judgement import conforming_logits, same_bits
+from gpuconform.workloads.decode.cases import checked_cases, full_cases, generate, replayed_cases
+from gpuconform.workloads.decode.judgement import conforming_logits, same_bits
 
 pytestmark = pytest.mark.workload("qgemm")
 

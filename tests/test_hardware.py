@@ -5,10 +5,10 @@ The runs are short, so they cannot see faults that need heat or sustained load.
 
 import pytest
 
-from gpuconform.hardware.atomics import loses_no_update
-from gpuconform.hardware.cases import atomic_cases, scalar_cases, tensor_cases
-from gpuconform.hardware.ieee import correctly_rounded
-from gpuconform.hardware.tensor_cores import matches_the_model
+from gpuconform.workloads.hardware.atomics import loses_no_update
+from gpuconform.workloads.hardware.cases import atomic_cases, scalar_cases, tensor_cases
+from gpuconform.workloads.hardware.ieee import correctly_rounded
+from gpuconform.workloads.hardware.tensor_cores import matches_the_model
 
 pytestmark = pytest.mark.workload("hardware")
 

@@ -5,9 +5,9 @@ The host counts those bytes, so no fault of a card can change them.
 
 import pytest
 
-from gpuconform.conv import memory as conv
-from gpuconform.qgemm.decode import memory as decode
-from gpuconform.spiking import memory as spiking
+from gpuconform.workloads import conv_workspace as conv
+from gpuconform.workloads.decode import memory as decode
+from gpuconform.workloads.spiking.checks import memory as spiking
 
 
 @pytest.mark.backends("cuda")

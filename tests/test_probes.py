@@ -2,14 +2,14 @@
 
 import pytest
 
-from gpuconform.probes import crossings, huge, memory, shapes, state, streams, values
-from gpuconform.runner.operators import (
+from gpuconform.operators.catalogue import (
     all_subjects,
     probed_subjects,
     spread_subjects,
     stretched_subjects,
     tiled_subjects,
 )
+from gpuconform.probes import crossings, huge, memory, shapes, state, streams, values
 
 pytestmark = pytest.mark.workload(None)
 every_subject = pytest.mark.over(subject=probed_subjects)

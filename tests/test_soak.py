@@ -6,7 +6,7 @@ It cannot see faults of the fp32, fp64 and special-function units, or in memory 
 import pytest
 
 from gpuconform.runner.collection import OfSoak
-from gpuconform.soak.case import soak_cases
+from gpuconform.workloads.soak.case import soak_cases
 
 pytestmark = [pytest.mark.workload("soak"), pytest.mark.alone]
 

@@ -6,7 +6,7 @@ The dynamics are chaotic, so one wrong last bit anywhere soon changes the spikes
 import pytest
 
 from gpuconform.measure.timer import time_calls
-from gpuconform.spiking.cases import (
+from gpuconform.workloads.spiking.checks.cases import (
     compared_networks,
     converging_networks,
     copied_networks,
@@ -18,13 +18,13 @@ from gpuconform.spiking.cases import (
     timed_networks,
     varied_networks,
 )
-from gpuconform.spiking.convergence import EPOCHS, learning_curve, reaches_criterion
-from gpuconform.spiking.engines import engine_on
-from gpuconform.spiking.gather import scatter_equals_gather
-from gpuconform.spiking.invariances import batches_agree, copies_agree, resuming_agrees
-from gpuconform.spiking.lockstep import bit_identical
-from gpuconform.spiking.published import reproduce_trace
-from gpuconform.spiking.volley import volley_sums
+from gpuconform.workloads.spiking.checks.convergence import EPOCHS, learning_curve, reaches_criterion
+from gpuconform.workloads.spiking.checks.gather import scatter_equals_gather
+from gpuconform.workloads.spiking.checks.invariances import batches_agree, copies_agree, resuming_agrees
+from gpuconform.workloads.spiking.checks.lockstep import bit_identical
+from gpuconform.workloads.spiking.checks.published import reproduce_trace
+from gpuconform.workloads.spiking.checks.volley import volley_sums
+from gpuconform.workloads.spiking.engines import engine_on
 
 pytestmark = pytest.mark.workload("spiking")
 

@@ -5,8 +5,9 @@ Cannot see an error that WGSL's accuracy rules allow.
 
 import pytest
 
-from gpuconform.spiking.engines import engine_on
-from gpuconform.spiking.intervals.cases import (
+from gpuconform.workloads.spiking.checks.invariances import batches_agree
+from gpuconform.workloads.spiking.engines import engine_on
+from gpuconform.workloads.spiking.intervals.cases import (
     robust_experiments,
     running_networks,
     sampled_networks,
@@ -14,8 +15,7 @@ from gpuconform.spiking.intervals.cases import (
     volley_conforms,
     volleys,
 )
-from gpuconform.spiking.intervals.judge import conforms
-from gpuconform.spiking.invariances import batches_agree
+from gpuconform.workloads.spiking.intervals.judge import conforms
 
 pytestmark = [pytest.mark.workload("spiking"), pytest.mark.backends("vulkan")]
 

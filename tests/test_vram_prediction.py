@@ -3,8 +3,8 @@
 import pytest
 
 from gpuconform.measure.readings import ALLOCATOR, NVML
-from gpuconform.vram import judgement
-from gpuconform.vram.jobs import (
+from gpuconform.workloads.vram import judgement
+from gpuconform.workloads.vram.jobs import (
     EAGER,
     LAZY,
     driver_parts,

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from gpuconform.cli import options
-from gpuconform.levels import Level
-from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.runner.suite import baseline_folders, command
 
 if TYPE_CHECKING:
@@ -58,12 +58,12 @@ def refresh(
     prune_unloaded: bool,
 ) -> None:
     """Measure in fresh processes, and merge the figures into this hardware's file."""
+    from gpuconform.core.files import make_folder
     from gpuconform.device.discovery import find_pins
-    from gpuconform.report.tables import print_changes, print_entries, print_problems
+    from gpuconform.report.terminal.tables import print_changes, print_entries, print_problems
     from gpuconform.results.acceptance import require_reason
     from gpuconform.results.baseline import merge_into, stored_baseline, stored_entries
     from gpuconform.results.entries import with_earlier_cards
-    from gpuconform.results.files import make_folder
     from gpuconform.results.pooling import pool, unmeasured
     from gpuconform.results.vetting import too_noisy
     from gpuconform.runner.children import interrupted_by_termination
@@ -73,9 +73,9 @@ def refresh(
     if reason is not None:
         require_reason(reason)
     if pin and add_cards:
-        raise Stop("--pin contradicts --pool; drop one of them")
+        raise FatalError("--pin contradicts --pool; drop one of them")
     if (pin or add_cards) and not find_pins(device, gpus)[0].uuid:
-        raise Stop(f"--{'pin' if pin else 'pool'} needs a GPU: cards are told apart by their UUIDs")
+        raise FatalError(f"--{'pin' if pin else 'pool'} needs a GPU: cards are told apart by their UUIDs")
     # An unusable folder should show before the measuring. So does an unreadable file, when the first process starts.
     folders = baseline_folders(baselines, must_exist=False)
     if not dry_run:
@@ -86,7 +86,7 @@ def refresh(
     # Minutes of measuring are kept even if the tests cannot be listed.
     try:
         listed, unlisted = list_measuring_tests(suite), None
-    except Stop as stop:
+    except FatalError as stop:
         listed, unlisted = [], stop
 
     prune = prune or prune_unloaded
@@ -106,7 +106,7 @@ def refresh(
     if worse and reason is None:
         problem = f"{worse} values got worse; look for a busy host or a sick card, or pass --reason=TEXT if it is meant"
         if not dry_run:
-            raise Stop(f"nothing was written: {problem}", ExitCode.FAILED)
+            raise FatalError(f"nothing was written: {problem}", ExitCode.FAILED)
         click.echo(f"Note: {problem}.")
 
     for new in steady:
@@ -133,7 +133,7 @@ def refresh(
         click.echo(f"gpuconform: {unlisted}", err=True)
     if refused and not dry_run:
         advice = "measure them again with -k on a quiet machine, or with more --processes"
-        raise Stop(f"{refused} entries were too noisy and were not written; {advice}", ExitCode.NOT_JUDGED)
+        raise FatalError(f"{refused} entries were too noisy and were not written; {advice}", ExitCode.NOT_JUDGED)
 
 
 def _worse_than_stored(new: "Baseline", run: "RunRecord", folders: Sequence[Path], named: bool) -> dict[str, str]:
@@ -165,7 +165,7 @@ def _say_where_kept(old: "Baseline", new: "Baseline", pruned: bool, path: Path) 
 @options.baselines
 def accept(run: Path, keyword: str | None, reason: str, dry_run: bool, baselines: Path | None) -> None:
     """Take a reviewed change in from RUN, a results.json or the folder that holds one. Needs no GPU."""
-    from gpuconform.report.tables import print_changes, print_problems
+    from gpuconform.report.terminal.tables import print_changes, print_problems
     from gpuconform.results.acceptance import accepted, differing, is_noisy, require_reason
     from gpuconform.results.baseline import merge_into, stored_baseline, stored_entries
     from gpuconform.results.record import read_run
@@ -176,7 +176,7 @@ def accept(run: Path, keyword: str | None, reason: str, dry_run: bool, baselines
     selected = differing(record) if keyword is None else matching(record, keyword)
     if not selected:
         wanted = "differs from its baseline" if keyword is None else f"matches -k {keyword!r}"
-        raise Stop(f"nothing was written: no test of {run} {wanted}", ExitCode.NOTHING_CHECKED)
+        raise FatalError(f"nothing was written: no test of {run} {wanted}", ExitCode.NOTHING_CHECKED)
     for new in accepted(record, selected, reason, lambda target: stored_entries(folders, *target)):
         print_changes(stored_entries(folders, new.hardware, new.card), new)
         if dry_run:
@@ -189,16 +189,16 @@ def accept(run: Path, keyword: str | None, reason: str, dry_run: bool, baselines
     print_problems(TOO_NOISY, noisy)
     if noisy and not dry_run:
         problem = f"{len(noisy)} times were too noisy and were not written; run those tests again on a quiet machine"
-        raise Stop(problem, ExitCode.NOT_JUDGED)
+        raise FatalError(problem, ExitCode.NOT_JUDGED)
 
 
 @baseline.command()
 @click.argument("file", type=click.Path(path_type=Path))
 def ship(file: Path) -> None:
     """For maintainers: mark the entries of FILE as ones that come with gpuconform, and are no user's own."""
-    from gpuconform.report.tables import print_entries
+    from gpuconform.core.files import write_file
+    from gpuconform.report.terminal.tables import print_entries
     from gpuconform.results.baseline import keep_previous, read_baseline
-    from gpuconform.results.files import write_file
     from gpuconform.results.vetting import shippable
 
     stored = read_baseline(file)
@@ -216,12 +216,12 @@ def ship(file: Path) -> None:
 @options.baselines
 def show(files: tuple[Path, ...], baselines: Path | None) -> None:
     """Print baseline FILES as tables; by default, all that a run could use."""
-    from gpuconform.report.tables import print_baseline
+    from gpuconform.report.terminal.tables import print_baseline
     from gpuconform.results.baseline import read_baseline
 
     paths = files or [path for folder in baseline_folders(baselines) for path in sorted(folder.glob("*.json"))]
     if not paths:
-        raise Stop(
+        raise FatalError(
             f"there is no baseline yet; `{command('baseline', 'refresh')}` records one", ExitCode.NOTHING_CHECKED
         )
     for path in paths:

@@ -21,7 +21,7 @@ def compare(old: Path, new: Path, markdown: bool, everything: bool) -> None:
     4 bad input, 5 nothing in common, 6 something could not be compared,
     7 NEW's runner was unfit.
     """
-    from gpuconform.report.comparison import as_markdown, print_comparison
+    from gpuconform.report.terminal.comparison import as_markdown, print_comparison
     from gpuconform.results.comparison import compare_runs
     from gpuconform.results.record import read_run
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from gpuconform.outcomes import ExitCode, escaped
+from gpuconform.core.outcomes import ExitCode, escaped
 
 DISTRIBUTIONS = {"pynvml": "nvidia-ml-py"}
 

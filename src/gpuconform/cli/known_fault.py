@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from gpuconform.cli import options
-from gpuconform.outcomes import ExitCode, Stop, Verdict, escaped
+from gpuconform.core.outcomes import ExitCode, FatalError, Verdict, escaped
 from gpuconform.runner.suite import ROOT, baseline_folders
 
 MAX_REASON_LENGTH = 2000
@@ -40,17 +40,17 @@ def add(
     from gpuconform.runner.refresh import matching
 
     if not reason.strip() or len(reason) > MAX_REASON_LENGTH or not reason.replace("\n", "").isprintable():
-        raise Stop(f"--reason must say what is wrong, in up to {MAX_REASON_LENGTH:,} printable characters")
+        raise FatalError(f"--reason must say what is wrong, in up to {MAX_REASON_LENGTH:,} printable characters")
     if name is not None and not re.fullmatch(r"[\w.-]{1,64}", name):
-        raise Stop(f"--name={escaped(name)}: use up to 64 letters, digits and '_.-'")
+        raise FatalError(f"--name={escaped(name)}: use up to 64 letters, digits and '_.-'")
     record, folder = read_run(run), baseline_folders(baselines, must_exist=False)[-1]
     chosen = record.tests if keyword is None else matching(record, keyword)
     if not (failed := [test for test in chosen if test.verdict is Verdict.FAILED]):
         which = "" if keyword is None else f" that matches -k {keyword!r}"
-        raise Stop(f"nothing was written: {run} has no failed test{which}", ExitCode.NOTHING_CHECKED)
+        raise FatalError(f"nothing was written: {run} has no failed test{which}", ExitCode.NOTHING_CHECKED)
     for test in failed:
         if why := why_not_recordable(record, test):
-            raise Stop(f"nothing was written: {escaped(test.id)} cannot be a known fault, since {why}")
+            raise FatalError(f"nothing was written: {escaped(test.id)} cannot be a known fault, since {why}")
     entry = entry_for(record, failed, reason, library and library.lower())
     for key, failures in entry["failures"].items():
         click.echo(escaped(f"{key}: {len(failures)}, such as {next(iter(failures))}"))

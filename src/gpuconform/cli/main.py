@@ -18,7 +18,7 @@ from gpuconform.cli.profile import profile
 from gpuconform.cli.report import report
 from gpuconform.cli.selftest import selftest
 from gpuconform.cli.vram import vram
-from gpuconform.outcomes import ExitCode, Stop, Unfit
+from gpuconform.core.outcomes import ExitCode, FatalError, Unfit
 from gpuconform.runner.suite import run_suite
 
 
@@ -30,7 +30,7 @@ def _our_exit_codes() -> Iterator[None]:
     except click.UsageError as error:
         error.show()
         sys.exit(ExitCode.BAD_INPUT)
-    except Stop as stop:
+    except FatalError as stop:
         click.echo(f"gpuconform: {stop}", err=True)
         sys.exit(stop.exit_code)
     except Unfit as reason:

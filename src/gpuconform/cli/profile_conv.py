@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 import click
 
 from gpuconform.cli import options, profiling
-from gpuconform.levels import Level
-from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import ExitCode, FatalError
 
 if TYPE_CHECKING:
-    from gpuconform.conv.profile_figures import Profile
     from gpuconform.device.discovery import Device
+    from gpuconform.profile.conv.figures import Profile
 
-LARGEST_BATCH, MOST_RUNS, MOST_SUBJECTS = 32, 100, 40
+MAX_BATCH, MAX_RUNS, MAX_SUBJECTS = 32, 100, 40
 
 
 @click.command()
@@ -32,10 +32,10 @@ LARGEST_BATCH, MOST_RUNS, MOST_SUBJECTS = 32, 100, 40
     metavar="LIST",
     help="Families (direct, im2col, fft, winograd), or the names or ids of subjects. By default all.",
 )
-@click.option("--batches", default="1,2,4,8", metavar="LIST", show_default=True, help=f"Each up to {LARGEST_BATCH}.")
+@click.option("--batches", default="1,2,4,8", metavar="LIST", show_default=True, help=f"Each up to {MAX_BATCH}.")
 @click.option(
     "--runs",
-    type=click.IntRange(1, MOST_RUNS),
+    type=click.IntRange(1, MAX_RUNS),
     default=1,
     show_default=True,
     help="Measure each time this often, and take the median. One run is already a median of several samples.",
@@ -48,13 +48,13 @@ def conv(
 
     Exits with 1 if a subject gave a wrong answer, raised or crashed; the others are timed all the same.
     """
-    sizes = profiling.whole_numbers("--batches", batches, LARGEST_BATCH)
+    sizes = profiling.whole_numbers("--batches", batches, MAX_BATCH)
     found = profiling.prepare(device, out)
 
-    from gpuconform.conv import profile as benchmark
-    from gpuconform.conv.profile_worker import Worker
-    from gpuconform.report.profile_exhibit import FILE_NAME
-    from gpuconform.results.files import clear_path
+    from gpuconform.core.files import clear_path
+    from gpuconform.profile.conv import plan as benchmark
+    from gpuconform.profile.conv.worker import Worker
+    from gpuconform.report.html.profile_exhibit import FILE_NAME
     from gpuconform.runner.kernels import load_subjects
 
     load = partial(load_subjects, kernels, found, Level.STANDARD)
@@ -62,10 +62,10 @@ def conv(
     choices = benchmark.choices(found)
     subjects = {s.id: s for word in profiling.chosen("--algorithms", algorithms, choices) for s in choices[word]}
     if kernels and all(subject.built_in for subject in subjects.values()):
-        raise Stop("no subject of --kernels would be timed: register one with gpuconform.conv2d, and select it")
-    if len(subjects) > MOST_SUBJECTS:
-        raise Stop(
-            f"{len(subjects)} subjects are more than the limit of {MOST_SUBJECTS}; choose some with --algorithms"
+        raise FatalError("no subject of --kernels would be timed: register one with gpuconform.conv2d, and select it")
+    if len(subjects) > MAX_SUBJECTS:
+        raise FatalError(
+            f"{len(subjects)} subjects are more than the limit of {MAX_SUBJECTS}; choose some with --algorithms"
         )
     chosen_nets = profiling.chosen("--nets", nets, benchmark.nets(found))
     profile = benchmark.planned(list(subjects.values()), chosen_nets, sizes, found)
@@ -81,8 +81,9 @@ def conv(
 
 
 def _report(profile: Profile, device: Device, runs: int, out: Path | None) -> None:
-    from gpuconform.conv.profile_conclusions import conclusions
-    from gpuconform.report import conv_exhibit, conv_profile
+    from gpuconform.profile.conv.conclusions import conclusions
+    from gpuconform.report.html import conv_exhibit
+    from gpuconform.report.terminal import conv_profile
 
     where = str(device.hardware) + ("" if device.is_gpu else ", shrunken layers")
     judged = conclusions(profile)
@@ -107,7 +108,9 @@ def _require_complete(profile: Profile) -> None:
 
     figures = profile.figures
     if exit_code := exit_code_of(found.verdict for found in figures.values()):
-        raise Stop("not everything could be timed; the last lines of the output say why", exit_code)
+        raise FatalError("not everything could be timed; the last lines of the output say why", exit_code)
     subjects = {subject.id for subject in profile.subjects}
     if not any(found.timed for (*_, name), found in figures.items() if name in subjects):
-        raise Stop("no subject takes any of these layers; choose other nets or algorithms", ExitCode.NOTHING_CHECKED)
+        raise FatalError(
+            "no subject takes any of these layers; choose other nets or algorithms", ExitCode.NOTHING_CHECKED
+        )

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 import click
 
 from gpuconform.cli import options, profiling
-from gpuconform.outcomes import ExitCode, Stop
-from gpuconform.qgemm.decode.switches import SWITCHES
-from gpuconform.qgemm.models import MODELS
+from gpuconform.core.outcomes import ExitCode, FatalError
+from gpuconform.kernels.decode.switches import SWITCHES
+from gpuconform.operators.quantized_gemm.models import MODELS
 
 if TYPE_CHECKING:
     from gpuconform.device.discovery import Device
-    from gpuconform.qgemm.decode.profile import LeftOut, Row
+    from gpuconform.profile.decode.plan import LeftOut, Row
 
 Table = list[list[str]]
 """The headings, and then the rows."""
 
-LARGEST_BATCH = 1024
+MAX_BATCH = 1024
 KERNEL_HEADINGS = ["name", "time (µs)", "count", "total (µs)", "share (%)"]
 
 
@@ -59,11 +59,11 @@ def decode(
 ) -> None:
     """Time language models that generate 128 tokens after a prompt of 128."""
     chosen_models = profiling.chosen("--models", models, MODELS)
-    chosen_batches = profiling.whole_numbers("--batches", batches, LARGEST_BATCH)
+    chosen_batches = profiling.whole_numbers("--batches", batches, MAX_BATCH)
     off = [] if switches == "none" else profiling.chosen("--switches", switches, SWITCHES)
 
-    from gpuconform.qgemm.decode import profile as benchmark
-    from gpuconform.qgemm.linear import KERNELS
+    from gpuconform.kernels.qgemm.linear import KERNELS
+    from gpuconform.profile.decode import plan as benchmark
 
     runs = benchmark.planned(chosen_models, profiling.chosen("--kernels", kernels, KERNELS), chosen_batches, off)
     found = profiling.prepare(device, out)
@@ -80,15 +80,15 @@ def decode(
         left_out = [result for result in results if isinstance(result, benchmark.LeftOut)]
         _report(rows, left_out, found, out, bits, group)
     if throttled := sum(result.throttled for result in left_out):
-        raise Stop(f"the GPU was throttled in {throttled} of {len(runs)} settings", ExitCode.UNFIT)
+        raise FatalError(f"the GPU was throttled in {throttled} of {len(runs)} settings", ExitCode.UNFIT)
     if not rows:
-        raise Stop("nothing could be timed; choose other models, kernels or batches", ExitCode.NOTHING_CHECKED)
+        raise FatalError("nothing could be timed; choose other models, kernels or batches", ExitCode.NOTHING_CHECKED)
 
 
 def _report(
     rows: Sequence[Row], left_out: Sequence[LeftOut], device: Device, out: Path | None, bits: int, group: int | None
 ) -> None:
-    from gpuconform.qgemm.decode import profile as benchmark
+    from gpuconform.profile.decode import plan as benchmark
 
     prompt, generated = benchmark.lengths(device)
     if out and rows:
@@ -107,7 +107,7 @@ def _report(
 
 
 def _print(rows: Sequence[Row]) -> None:
-    from gpuconform.report.tables import print_table
+    from gpuconform.report.terminal.tables import print_table
 
     def show(title: str, table: Table, left: int) -> None:
         if len(table) > 1:
@@ -123,7 +123,7 @@ def _print(rows: Sequence[Row]) -> None:
 
 
 def _write(rows: Sequence[Row], out: Path) -> None:
-    from gpuconform.report.tables import write_csv
+    from gpuconform.report.terminal.tables import write_csv
 
     kernels = [["model", "kernel", "batch", "without", *KERNEL_HEADINGS]]
     for row in rows:

@@ -9,7 +9,7 @@ from gpuconform.cli import options, profiling
 
 ROWS = [2**power for power in range(12)]
 CPU_ROWS = [1, 4, 16, 64, 128]
-MOST_ROWS = 16_384
+MAX_ROWS = 16_384
 
 
 @click.command()
@@ -18,11 +18,11 @@ MOST_ROWS = 16_384
 @click.option("--rows", metavar="LIST", help="The values of M. By default from 1 to 2048, and to 128 on the CPU.")
 def qgemm(device: str, out: Path | None, rows: str | None) -> None:
     """Time the int4 kernels beside their peers and the read floor, on Vicuna 7B's projections."""
-    chosen = None if rows is None else sorted(profiling.whole_numbers("--rows", rows, MOST_ROWS))
+    chosen = None if rows is None else sorted(profiling.whole_numbers("--rows", rows, MAX_ROWS))
     found = profiling.prepare(device, out)
 
-    from gpuconform.qgemm import profile as benchmark
-    from gpuconform.report import qgemm_profile as report
+    from gpuconform.profile.qgemm import plan as benchmark
+    from gpuconform.report.terminal import qgemm_profile as report
 
     timed: list[benchmark.Row] = []
     for step in benchmark.time_projections(chosen or (ROWS if found.is_gpu else CPU_ROWS), found, timed):

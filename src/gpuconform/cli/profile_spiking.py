@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 import click
 
 from gpuconform.cli import options, profiling
+from gpuconform.core.outcomes import FatalError, Verdict
 from gpuconform.device.discovery import Device, cpu_device, vulkan_on
 from gpuconform.device.vulkan import NoVulkan
-from gpuconform.outcomes import Stop, Verdict
 
 if TYPE_CHECKING:
-    from gpuconform.spiking.profile_figures import Profile
+    from gpuconform.profile.spiking.figures import Profile
 
-MOST_TRIALS = 1000
+MAX_TRIALS = 1000
 
 
 @click.command()
@@ -32,7 +32,7 @@ MOST_TRIALS = 1000
 )
 @click.option(
     "--trials",
-    type=click.IntRange(1, MOST_TRIALS),
+    type=click.IntRange(1, MAX_TRIALS),
     default=10,
     show_default=True,
     help="Timed trials of each network. Beside another back end, the CPU runs fewer if they are slow.",
@@ -42,13 +42,13 @@ def spiking(device: str, out: Path | None, networks: str | None, trials: int) ->
 
     Exits with 1 if a back end failed, and with 6 if a network was silent or ran away; the rest is timed all the same.
     """
-    from gpuconform.report import spiking_profile
-    from gpuconform.report.profile_exhibit import FILE_NAME
-    from gpuconform.results.files import clear_path
+    from gpuconform.core.files import clear_path
+    from gpuconform.profile.spiking import plan as benchmark
+    from gpuconform.profile.spiking.figures import BackEnd, Failure, Profile
+    from gpuconform.profile.spiking.process import time_back_ends
+    from gpuconform.report.html.profile_exhibit import FILE_NAME
+    from gpuconform.report.terminal import spiking_profile
     from gpuconform.results.record import exit_code_of
-    from gpuconform.spiking import profile as benchmark
-    from gpuconform.spiking.profile_figures import BackEnd, Failure, Profile
-    from gpuconform.spiking.profile_process import time_back_ends
 
     names = None if networks is None else profiling.chosen("--networks", networks, benchmark.NETWORKS)
     devices, missing = _back_ends(device, out)
@@ -70,7 +70,7 @@ def spiking(device: str, out: Path | None, networks: str | None, trials: int) ->
     spiking_profile.print_profile(profile)
     if problems := profile.problems():
         exit_code = exit_code_of(problem.verdict for problem in problems)
-        raise Stop("not every network gave a figure; the last lines of the output say why", exit_code)
+        raise FatalError("not every network gave a figure; the last lines of the output say why", exit_code)
 
 
 def _back_ends(choice: str, out: Path | None) -> tuple[list[Device], list[str]]:
@@ -89,7 +89,7 @@ def _announce(start: float, step: str) -> None:
 
 
 def _save(profile: Profile, out: Path) -> None:
-    from gpuconform.report import spiking_exhibit
+    from gpuconform.report.html import spiking_exhibit
 
     back_ends = list(map(asdict, profile.back_ends))
     for back_end, one in zip(back_ends, profile.back_ends, strict=True):
@@ -108,8 +108,9 @@ def _save(profile: Profile, out: Path) -> None:
 
 
 def _write_tables_and_plots(profile: Profile, out: Path) -> None:
-    from gpuconform.report import profile_raster, spiking_exhibit, spiking_profile
-    from gpuconform.results.files import write_bytes
+    from gpuconform.core.files import write_bytes
+    from gpuconform.report.html import profile_raster, spiking_exhibit
+    from gpuconform.report.terminal import spiking_profile
 
     spiking_profile.write_tables(profile, out)
     profiling.write_plots(out, spiking_exhibit.plots(profile))

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import Device, back_end_for, find_devices
-from gpuconform.outcomes import Stop
 
 if TYPE_CHECKING:
-    from gpuconform.report.profile_exhibit import Plot
+    from gpuconform.report.html.profile_exhibit import Plot
 
 out = click.option(
     "--out", type=click.Path(path_type=Path), metavar="DIR", help="Write profile.json, tables and plots here."
@@ -39,11 +39,11 @@ def chosen(option: str, text: str, known: Collection[str]) -> list[str]:
 
 def prepare(device: str, out: Path | None, on_vulkan: bool = False) -> Device:
     """Whatever would stop the command shows before the timing. `on_vulkan` says that it can run there."""
+    from gpuconform.core.files import make_folder
     from gpuconform.device.cuda import require_toolchain
-    from gpuconform.results.files import make_folder
 
     if device == "vulkan" and not on_vulkan:
-        raise Stop("--device=vulkan: this workload has no Vulkan form; use auto, cuda or cpu")
+        raise FatalError("--device=vulkan: this workload has no Vulkan form; use auto, cuda or cpu")
     (found,) = find_devices(back_end_for(device) if on_vulkan else device)
     if found.is_cuda:
         require_toolchain()
@@ -53,9 +53,9 @@ def prepare(device: str, out: Path | None, on_vulkan: bool = False) -> Device:
 
 
 def write_profile(out: Path, device: Device, content: Mapping[str, object], beside: Sequence[Device] = ()) -> None:
+    from gpuconform.core.files import write_file
     from gpuconform.device.stack import stack_of
-    from gpuconform.report.profile_exhibit import FILE_NAME, FORMAT_VERSION
-    from gpuconform.results.files import write_file
+    from gpuconform.report.html.profile_exhibit import FILE_NAME, FORMAT_VERSION
 
     about = {"format_version": FORMAT_VERSION, "device": asdict(device), "stack": stack_of([device, *beside])}
     write_file(out / FILE_NAME, about | dict(content))
@@ -63,8 +63,8 @@ def write_profile(out: Path, device: Device, content: Mapping[str, object], besi
 
 def write_plots(out: Path, plots: Mapping[str, Plot]) -> None:
     """Each under the stem of its file's name."""
-    from gpuconform.report.profile_plot import png
-    from gpuconform.results.files import write_bytes
+    from gpuconform.core.files import write_bytes
+    from gpuconform.report.html.profile_plot import png
 
     for stem, plot in plots.items():
         write_bytes(out / f"{stem}.png", png(plot))

@@ -29,8 +29,8 @@ def report(runs: tuple[Path, ...], out: Path, profiles: tuple[Path, ...]) -> Non
     Each RUN is a results.json, or a folder that holds one, in any order. Exits with 0 once the page is written,
     whatever the verdict on it.
     """
-    from gpuconform.report.page import write_page
-    from gpuconform.report.verdict import headline
+    from gpuconform.report.html.page import write_page
+    from gpuconform.report.terminal.verdict import headline
 
     click.echo(headline(write_page(runs, out, profiles)))
     click.echo(f"Wrote {click.format_filename(out)}")

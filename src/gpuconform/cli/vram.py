@@ -13,23 +13,23 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device.discovery import Device, cpu_device, find_devices
-from gpuconform.outcomes import ExitCode, Stop
-from gpuconform.vram.job import BUILT_IN, Attention, Job, Optimizer, Precision
+from gpuconform.workloads.vram.job import BUILT_IN, Attention, Job, Optimizer, Precision
 
 if TYPE_CHECKING:
-    from gpuconform.vram.card import Card
-    from gpuconform.vram.estimate import Estimate
-    from gpuconform.vram.prediction.predict import Prediction
-    from gpuconform.vram.user_config import UserConfig
+    from gpuconform.workloads.vram.card import Card
+    from gpuconform.workloads.vram.estimate import Estimate
+    from gpuconform.workloads.vram.prediction.predict import Prediction
+    from gpuconform.workloads.vram.user_config import UserConfig
 
-MOST_BATCH, LONGEST, MOST_TOKENS = 2**16, 2**20, 2**22
+MAX_BATCH, LONGEST, MAX_TOKENS = 2**16, 2**20, 2**22
 PLOT_NAME = "timeline.png"
 
 
 @click.command(context_settings={"show_default": True}, epilog=f"\b\nBuilt in: {', '.join(BUILT_IN)}")
 @click.argument("model")
-@click.option("--batch", type=click.IntRange(1, MOST_BATCH), default=1, metavar="N", help="Sequences at once.")
+@click.option("--batch", type=click.IntRange(1, MAX_BATCH), default=1, metavar="N", help="Sequences at once.")
 @click.option("--length", type=click.IntRange(1, LONGEST), default=512, metavar="N", help="Tokens in each.")
 @click.option(
     "--dtype",
@@ -76,17 +76,17 @@ def vram(
     MODEL is a built-in name, or a causal language model's config.json or its folder. Nothing is downloaded, and no
     code that the file names is run. For inference, pass --optimizer=none.
     """
-    from gpuconform.results.files import make_folder
-    from gpuconform.vram.architecture import attention_of, blamed_on, causal_part, offline_and_quiet
-    from gpuconform.vram.card import card_of
-    from gpuconform.vram.user_config import read_config
+    from gpuconform.core.files import make_folder
+    from gpuconform.workloads.vram.architecture import attention_of, blamed_on, causal_part, offline_and_quiet
+    from gpuconform.workloads.vram.card import card_of
+    from gpuconform.workloads.vram.user_config import read_config
 
-    if batch * length > MOST_TOKENS:
-        raise Stop(f"--batch={batch} times --length={length} is past the limit of {MOST_TOKENS:,} tokens")
+    if batch * length > MAX_TOKENS:
+        raise FatalError(f"--batch={batch} times --length={length} is past the limit of {MAX_TOKENS:,} tokens")
     if device and not measure:
-        raise Stop("--device says where --measure runs the job; add --measure, or drop --device")
+        raise FatalError("--device says where --measure runs the job; add --measure, or drop --device")
     if device == "cpu" and card is not None:
-        raise Stop("--card contradicts --device=cpu; drop one of them")
+        raise FatalError("--card contradicts --device=cpu; drop one of them")
     config, chosen_card = read_config(model), None if card is None else card_of(card)
     if out:
         make_folder(out)
@@ -121,17 +121,17 @@ def _device(choice: str | None) -> Device:
     (found,) = find_devices("cpu" if choice == "cpu" else "auto")
     if choice != "cpu" and not found.is_cuda:
         advice = "drop it for the prediction alone, or add --device=cpu to measure on the CPU"
-        raise Stop(f"--measure needs an NVIDIA GPU, and none is visible; {advice}", ExitCode.NOTHING_CHECKED)
+        raise FatalError(f"--measure needs an NVIDIA GPU, and none is visible; {advice}", ExitCode.NOTHING_CHECKED)
     return found
 
 
 def _estimated(config: UserConfig, job: Job, card: Card | None, device: Device | None) -> tuple[Estimate, Prediction]:
     from gpuconform.cli.vram_context import outside_bytes
-    from gpuconform.vram.architecture import blamed_on, checked_parameters
-    from gpuconform.vram.card import H100_CARD, card_in
-    from gpuconform.vram.estimate import estimate_of, fit_of, with_readings
-    from gpuconform.vram.prediction.chip import H100, chip_of
-    from gpuconform.vram.prediction.predict import predict
+    from gpuconform.workloads.vram.architecture import blamed_on, checked_parameters
+    from gpuconform.workloads.vram.card import H100_CARD, card_in
+    from gpuconform.workloads.vram.estimate import estimate_of, fit_of, with_readings
+    from gpuconform.workloads.vram.prediction.chip import H100, chip_of
+    from gpuconform.workloads.vram.prediction.predict import predict
 
     chip, target = (chip_of(device.torch), device.hardware.model) if device else (H100, "an H100")
     outside = outside_bytes() if chip else 0
@@ -145,14 +145,14 @@ def _estimated(config: UserConfig, job: Job, card: Card | None, device: Device |
         estimate = with_readings(estimate, job, prediction, device)
     if chip:
         card = card or (card_in(device) if device else H100_CARD)
-        most = min(MOST_BATCH, MOST_TOKENS // job.length)
+        most = min(MAX_BATCH, MAX_TOKENS // job.length)
         estimate = replace(estimate, fit=fit_of(job, prediction, chip, card, outside, most))
     return estimate, prediction
 
 
 def _show(estimate: Estimate, as_json: bool) -> None:
-    from gpuconform.report.profile_exhibit import FORMAT_VERSION
-    from gpuconform.report.vram_estimate import print_estimate
+    from gpuconform.report.html.profile_exhibit import FORMAT_VERSION
+    from gpuconform.report.terminal.vram_estimate import print_estimate
 
     if as_json:
         click.echo(json.dumps({"format_version": FORMAT_VERSION} | asdict(estimate), indent=1))
@@ -162,9 +162,9 @@ def _show(estimate: Estimate, as_json: bool) -> None:
 
 def _write(out: Path, estimate: Estimate, prediction: Prediction, device: Device) -> None:
     from gpuconform.cli.profiling import write_profile
-    from gpuconform.report.vram_exhibit import exhibit_of
-    from gpuconform.report.vram_timeline import png
-    from gpuconform.results.files import write_bytes
+    from gpuconform.core.files import write_bytes
+    from gpuconform.report.html.vram_exhibit import exhibit_of
+    from gpuconform.report.html.vram_timeline import png
 
     exhibit = exhibit_of(estimate, prediction)
     write_profile(out, device, asdict(estimate) | {"exhibit": asdict(exhibit)})

@@ -2,8 +2,8 @@
 
 import math
 
+from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import Hardware
-from gpuconform.outcomes import Stop
 from gpuconform.results.baseline import file_name, read_baseline
 from gpuconform.runner.suite import ROOT
 
@@ -20,5 +20,5 @@ def outside_bytes() -> int:
             for part in ("context-nvml", "workspaces-nvml", "workspaces-allocator")
         )
     except KeyError as missing:
-        raise Stop(f"{BASELINE}: entry {missing} is missing, which gives the memory of a context") from missing
+        raise FatalError(f"{BASELINE}: entry {missing} is missing, which gives the memory of a context") from missing
     return context + libraries - math.ceil(workspaces / SEGMENT_GRAIN_BYTES) * SEGMENT_GRAIN_BYTES

@@ -1,10 +1,10 @@
-"""The one table of what depends on the kind of card. docs/cards.md says where its figures come from."""
+"""The one table of what depends on the kind of card. docs/reference/cards.md says where its figures come from."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.core.outcomes import ExitCode, FatalError
 
 KIB, MIB = 2**10, 2**20
 
@@ -100,7 +100,7 @@ def architecture_of(capability: tuple[int, int]) -> Architecture:
     if capability < OLDEST.capability:
         found, oldest = replace(OLDEST, capability=capability).name, f"{OLDEST.name} ({OLDEST.family})"
         message = f"this GPU is {found}, and the oldest architecture that can be judged is {oldest}"
-        raise Stop(message, ExitCode.NOT_JUDGED)
+        raise FatalError(message, ExitCode.NOT_JUDGED)
     if known := next((row for row in ARCHITECTURES if row.capability == capability), None):
         return known
     # torch chooses its workspace by the major version alone.

@@ -30,7 +30,7 @@ __device__ inline void arrive_expecting(Barrier& barrier, int bytes) {
 
 // A thread gives up waiting after some seconds in all, so that a copy that never ends is an error and not a hang.
 // It must trap only once no wgmma runs: a way out among them makes the compiler run them one by one.
-constexpr int MOST_TRIES = 1 << 22, NANOSECONDS_A_TRY = 1000;
+constexpr int MAX_TRIES = 1 << 22, NANOSECONDS_A_TRY = 1000;
 
 // For the barrier to complete for the `round`-th time, from 0. A whole warp waits, and its vote shows the compiler
 // that it stays together, which keeps the addresses of a loop in uniform registers.

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device import launching
 from gpuconform.device.architectures import Architecture, architecture_of
 from gpuconform.device.cache import cache_dir, write_atomically
-from gpuconform.outcomes import ExitCode, Stop
 
 Argument = torch.Tensor | np.ndarray[Any, Any] | int | None
 
@@ -115,7 +115,7 @@ def require_toolchain() -> None:
         from cuda.core import Program  # noqa: F401
     except ImportError as error:
         extra = f"cuda{(torch.version.cuda or '13').split('.')[0]}"
-        raise Stop(
+        raise FatalError(
             f"CUDA kernels cannot be run: {str(error).strip().splitlines()[0]}. "
             f"Install gpuconform with its [{extra}] extra.",
             ExitCode.UNFIT,

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device import driver, nvml, vulkan
 from gpuconform.device.architectures import architecture_of
-from gpuconform.outcomes import ExitCode, Stop
 
 if TYPE_CHECKING:
     import torch
@@ -145,7 +145,7 @@ def pinned_device(pin: Pin) -> Device:
     if pin.vulkan:
         return _vulkan_device(pin.index)
     if pin.uuid and _usable_gpu_count() == 0:
-        raise Stop(f"{pin.uuid} is lost: CUDA no longer finds it", ExitCode.UNFIT)
+        raise FatalError(f"{pin.uuid} is lost: CUDA no longer finds it", ExitCode.UNFIT)
     return replace(_cuda_device(0) if pin.uuid else cpu_device(), index=pin.index, uuid=pin.uuid)
 
 
@@ -181,24 +181,24 @@ def _vulkan_device(index: int | None) -> Device:
 
 def _require_consistent(choice: str, gpus: str | None) -> None:
     if gpus is not None and not re.fullmatch(r"all|\d{1,4}(,\d{1,4})*", gpus):
-        raise Stop(f"--gpus={gpus}: expected 'all' or indexes such as 0,2")
+        raise FatalError(f"--gpus={gpus}: expected 'all' or indexes such as 0,2")
     if choice == "cpu" and gpus is not None:
-        raise Stop("--gpus contradicts --device=cpu; drop one of them")
+        raise FatalError("--gpus contradicts --device=cpu; drop one of them")
 
 
 def _indexes(gpus: str | None, count: int, seer: str = "CUDA") -> list[int]:
     indexes = list(range(count)) if gpus == "all" else sorted({int(index) for index in (gpus or "0").split(",")})
     if max(indexes) >= count:
-        raise Stop(f"--gpus={gpus}: there is no GPU {max(indexes)}; {seer} sees {count}, numbered from 0")
+        raise FatalError(f"--gpus={gpus}: there is no GPU {max(indexes)}; {seer} sees {count}, numbered from 0")
     return indexes
 
 
-def no_gpu(choice: str = "auto") -> Stop:
+def no_gpu(choice: str = "auto") -> FatalError:
     """The end of a run that needs a GPU and has none."""
     if choice == "vulkan":
         return vulkan.NoVulkan("nothing was checked: Vulkan has only a software driver here, which `-m gpu` leaves out")
     where = ALL_HIDDEN if _gpus_are_hidden() else NO_CARD
-    return Stop(f"nothing was checked: {where} (`gpuconform run` judges the CPU forms)", ExitCode.NOTHING_CHECKED)
+    return FatalError(f"nothing was checked: {where} (`gpuconform run` judges the CPU forms)", ExitCode.NOTHING_CHECKED)
 
 
 def cpu_device() -> Device:
@@ -216,7 +216,7 @@ def _usable_gpu_count() -> int:
 
     # ROCm's torch calls AMD's GPUs "cuda" too.
     if torch.version.hip and not _gpus_are_hidden():
-        raise Stop(
+        raise FatalError(
             f"nothing was checked: torch {torch.__version__} is for ROCm and {WRONG_TORCH}. "
             "Pass --device=vulkan to judge an AMD GPU, or --device=cpu to judge the CPU forms.",
             ExitCode.UNFIT if _has_nvidia_card() else ExitCode.NOTHING_CHECKED,
@@ -232,7 +232,7 @@ def _usable_gpu_count() -> int:
             cause = "CUDA lists no device"
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[0]
-    raise Stop(
+    raise FatalError(
         f"this machine has an NVIDIA card, but it cannot be used: {cause}. "
         "Repair the driver or the install, or pass --device=cpu to judge the CPU forms.",
         ExitCode.UNFIT,

@@ -6,7 +6,7 @@ import torch
 
 from gpuconform.device.driver import answer
 
-LONGEST_NAME = 240
+MAX_NAME_LENGTH = 240
 
 
 @functools.cache
@@ -34,4 +34,4 @@ def kernel_names(graph: torch.cuda.CUDAGraph) -> tuple[str, ...]:
 
 
 def readable(mangled: bytes) -> str:
-    return torch._C._demangle(mangled.decode(errors="replace")).removeprefix("void ")[:LONGEST_NAME]
+    return torch._C._demangle(mangled.decode(errors="replace")).removeprefix("void ")[:MAX_NAME_LENGTH]

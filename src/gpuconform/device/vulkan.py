@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.core.outcomes import ExitCode, FatalError
 
 if TYPE_CHECKING:
     import wgpu
@@ -20,7 +20,7 @@ GPU_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU")
 """In order of preference. An adapter that does not say what it is must not pass for a GPU."""
 
 
-class NoVulkan(Stop):
+class NoVulkan(FatalError):
     """There is no adapter to judge. The message says what is missing."""
 
     def __init__(self, message: str) -> None:
@@ -30,7 +30,7 @@ class NoVulkan(Stop):
 def adapter_of(device: Device) -> wgpu.GPUAdapter:
     adapter = adapter_at(device.index)
     if model_of(adapter) != device.hardware.model:
-        raise Stop(f"{device.id} is no longer {device.hardware}, but {model_of(adapter)}", ExitCode.UNFIT)
+        raise FatalError(f"{device.id} is no longer {device.hardware}, but {model_of(adapter)}", ExitCode.UNFIT)
     return adapter
 
 
@@ -39,7 +39,7 @@ def adapter_at(index: int | None) -> wgpu.GPUAdapter:
     if index is None:
         return software_adapter()
     if index >= len(adapters := gpu_adapters()):
-        raise Stop(f"vulkan{index} is lost: Vulkan no longer finds it", ExitCode.UNFIT)
+        raise FatalError(f"vulkan{index} is lost: Vulkan no longer finds it", ExitCode.UNFIT)
     return adapters[index]
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import pydantic
 
 import gpuconform
+from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device.cache import cache_dir, cache_home
 from gpuconform.device.discovery import Device
 from gpuconform.device.stack import GPU_PACKAGES, HOST_PACKAGES
@@ -21,7 +22,6 @@ from gpuconform.health.advice import Sign
 from gpuconform.health.judgement import REPORT, SENSORS, findings_of
 from gpuconform.health.recording import Recording
 from gpuconform.health.watch import Watch
-from gpuconform.outcomes import ExitCode, Stop
 from gpuconform.results.lookup import Absence, DeviceBaselines
 from gpuconform.results.record import HealthFinding, critical, gravest_first
 from gpuconform.runner.suite import baseline_folders, command
@@ -110,7 +110,7 @@ def _baselines(machine: Machine) -> Iterator[Sign]:
             baselines = DeviceBaselines(baseline_folders(None), device, machine.told("stack"))
             if not baselines.expected:
                 lacking.setdefault(baselines.absence("any test"), []).append(str(device.index))
-        except Stop as stop:
+        except FatalError as stop:
             yield Sign("critical", str(stop), "Restore that file, or move it away and record it anew.")
     for absence, indexes in lacking.items():
         refresh = command("baseline", "refresh", f"--gpus={','.join(indexes)}")

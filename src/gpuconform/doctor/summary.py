@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from gpuconform.core.outcomes import ExitCode, escaped
 from gpuconform.doctor.examination import MACHINE, Examination
 from gpuconform.health.recording import Recording
-from gpuconform.outcomes import ExitCode, escaped
-from gpuconform.report.verdict import health_lines
+from gpuconform.report.terminal.verdict import health_lines
 
 HEADLINES = {
     ExitCode.CONFORMS: "READY",

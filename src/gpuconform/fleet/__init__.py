@@ -1,1 +1,1 @@
-"""Screening many nodes: one Slurm job each, and their results merged. See docs/fleet.md."""
+"""Screening many nodes: one Slurm job each, and their results merged. See docs/fleet/slurm.md."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpuconform.core.outcomes import ExitCode
 from gpuconform.fleet.findings import FleetFinding
 from gpuconform.fleet.members import Member, table_of
-from gpuconform.outcomes import ExitCode
 
 LIBRARY_PICKS = re.compile(r"\[(?:cudnn|inductor)[.-]")
 """Subjects whose kernel a library picks at run time, as by the workspace that is free, so healthy cards may differ."""

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
+from gpuconform.core.outcomes import ExitCode
 from gpuconform.fleet.findings import FleetFinding
 from gpuconform.fleet.members import Member
 from gpuconform.fleet.summary import names_in, short_name
-from gpuconform.outcomes import ExitCode
 
 
 def missing_tests(members: Sequence[Member]) -> Iterator[FleetFinding]:

@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from gpuconform.core.outcomes import SUSPECTS, ExitCode, Suspect
 from gpuconform.fleet.findings import FleetFinding
 from gpuconform.fleet.members import Member
 from gpuconform.fleet.summary import names_in, short_name
-from gpuconform.outcomes import SUSPECTS, ExitCode, Suspect
 
 
 def software_failures(members: Sequence[Member], kind: str) -> Iterator[FleetFinding]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuconform.outcomes import ExitCode
+from gpuconform.core.outcomes import ExitCode
 
 FORMAT_VERSION = 1
 MAX_AGE_DAYS = 7

@@ -6,24 +6,24 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from gpuconform.core.outcomes import FatalError, escaped
 from gpuconform.fleet.summary import RunSummary, stored_summary, summarize
-from gpuconform.outcomes import Stop, escaped
 from gpuconform.results.record import FILE_NAME
 
-FILES_FOR_A_POOL, MOST_READERS = 32, 4
+FILES_FOR_A_POOL, MAX_READERS = 32, 4
 
 
 def gather(sources: Sequence[Path]) -> dict[Path, RunSummary | str]:
     """Each results file in or under `sources`, with its run or else why it has none."""
     for source in sources:
         if not os.path.lexists(source):
-            raise Stop(escaped(f"{source}: no such file or folder"))
+            raise FatalError(escaped(f"{source}: no such file or folder"))
     found: dict[Path, RunSummary | str] = {}
     seen: set[str] = set()
     paths = [path for source in sources for path in _search(source, seen, found)]
     found |= {path: run for path in paths if (run := stored_summary(path))}
     whole = [path for path in paths if path not in found]
-    readers = min(MOST_READERS, len(os.sched_getaffinity(0)))
+    readers = min(MAX_READERS, len(os.sched_getaffinity(0)))
     if readers == 1 or len(whole) < FILES_FOR_A_POOL:
         found.update(zip(whole, map(_read, whole), strict=True))
     else:
@@ -57,7 +57,7 @@ def _search(source: Path, seen: set[str], unreadable: dict[Path, RunSummary | st
 def _read(path: Path) -> RunSummary | str:
     try:
         return summarize(path)
-    except Stop as stop:
+    except FatalError as stop:
         return str(stop)
 
 

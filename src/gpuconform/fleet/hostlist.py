@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuconform.outcomes import Stop, escaped
-from gpuconform.reading import read_bytes
+from gpuconform.core.outcomes import FatalError, escaped
+from gpuconform.core.reading import read_bytes
 
-MOST_NODES = 100_000
+MAX_NODES = 100_000
 # What a shell, a path and scontrol all take for one plain word.
 PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
 HEADINGS = ("nodelist", "nodename", "hostnames", "hostname", "node", "host", "name", "nodes", "hosts")
@@ -39,10 +39,10 @@ def nodes_in(given: str) -> list[str]:
     lines = {number: line.partition("#")[0] for number, line in enumerate(text.splitlines(), 1)}
     try:
         if "\0" in text:
-            raise Stop("not text in UTF-8; save it as that, and not as UTF-16 or a workbook")
+            raise FatalError("not text in UTF-8; save it as that, and not as UTF-16 or a workbook")
         return expand(" ".join(_hostlists({number: line for number, line in lines.items() if line.strip(' \t,;"')})))
-    except (Stop, csv.Error) as error:
-        raise Stop(f"{escaped(given) if is_file else 'the list of nodes'}: {error}") from error
+    except (FatalError, csv.Error) as error:
+        raise FatalError(f"{escaped(given) if is_file else 'the list of nodes'}: {error}") from error
 
 
 def _hostlists(lines: dict[int, str]) -> Iterator[str]:
@@ -63,7 +63,7 @@ def _hostlists(lines: dict[int, str]) -> Iterator[str]:
         return
     for number, line in itertools.islice(lines.items(), 1, None):
         if len(row := cells(line, len(header) - 1)) != len(header):
-            raise Stop(f"line {number} has {len(row)} columns, and the header {len(header)}")
+            raise FatalError(f"line {number} has {len(row)} columns, and the header {len(header)}")
         # The output of several commands, joined, repeats the header.
         if line != first:
             yield row[column]
@@ -74,10 +74,10 @@ def _require_no_table(lines: dict[int, str]) -> None:
     rows = {number: _ITEM.findall(line) for number, line in lines.items()}
     for number, row in rows.items():
         if heading := next((item for item in row if item.casefold() in HEADINGS), None):
-            raise Stop(f"line {number} has the heading '{heading}'; put # before any lines above the header")
+            raise FatalError(f"line {number} has the heading '{heading}'; put # before any lines above the header")
     for item, count in Counter(item for row in rows.values() for item in set(row[1:])).most_common(1):
         if count > 1:
-            raise Stop(f"'{escaped(item[:80])}' is on {count:,} lines, as in a column. {_AS_A_TABLE}")
+            raise FatalError(f"'{escaped(item[:80])}' is on {count:,} lines, as in a column. {_AS_A_TABLE}")
 
 
 def expand(hostlist: str) -> list[str]:
@@ -94,7 +94,7 @@ def expand(hostlist: str) -> list[str]:
                 raise _bad(item, "a node's name has letters, digits and '_.-', and ranges are written as [01-08,12]")
             _require_few(len(nodes), item)
     if not nodes:
-        raise Stop("the node list is empty")
+        raise FatalError("the node list is empty")
     return list(dict.fromkeys(nodes))
 
 
@@ -110,9 +110,9 @@ def _numbers(ranges: str, item: str) -> list[str]:
 
 
 def _require_few(count: int, item: str) -> None:
-    if count > MOST_NODES:
-        raise _bad(item, f"more than the limit of {MOST_NODES:,} nodes")
+    if count > MAX_NODES:
+        raise _bad(item, f"more than the limit of {MAX_NODES:,} nodes")
 
 
-def _bad(item: str, why: str) -> Stop:
-    return Stop(f"node list, at '{escaped(item[:80])}': {why}")
+def _bad(item: str, why: str) -> FatalError:
+    return FatalError(f"node list, at '{escaped(item[:80])}': {why}")

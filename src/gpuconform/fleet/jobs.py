@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from gpuconform.core.files import make_folder
+from gpuconform.core.outcomes import ExitCode, FatalError, escaped
 from gpuconform.device.discovery import ALL_HIDDEN, NO_CARD, WRONG_TORCH
 from gpuconform.fleet import slurm
 from gpuconform.fleet.findings import FleetFinding, Topic
 from gpuconform.fleet.names import NodeNames
 from gpuconform.fleet.request import LOG_NAME, Request
 from gpuconform.fleet.slurm import Node, SlurmError
-from gpuconform.outcomes import ExitCode, Stop, escaped
-from gpuconform.results.files import make_folder
 from gpuconform.results.record import FILE_NAME
 
-SHORTEST_POLL_S, LONGEST_POLL_S = 0.25, 15.0
+MIN_POLL_S, MAX_POLL_S = 0.25, 15.0
 SHARED_FOLDER_LAG_S = 60.0
 """NFS may hide another machine's new file for this long."""
 
@@ -44,9 +44,9 @@ def chosen_nodes(names: Sequence[str], partition: str | None) -> list[Node]:
     known, where = slurm.list_nodes(partition), f" in partition {escaped(partition)}" if partition else ""
     names = list(dict.fromkeys(map(NodeNames(known).spelling_of, names)))
     if unknown := [name for name in names if name not in known]:
-        raise Stop(f"Slurm lists no node {', '.join(unknown[:5])}{' and more' * (len(unknown) > 5)}{where}")
+        raise FatalError(f"Slurm lists no node {', '.join(unknown[:5])}{' and more' * (len(unknown) > 5)}{where}")
     if not known:
-        raise Stop(f"Slurm lists no node{where}")
+        raise FatalError(f"Slurm lists no node{where}")
     return [known[name] for name in names or known]
 
 
@@ -89,13 +89,13 @@ class Screening:
                 refusals.append(error)
                 self._note(node, f"no job was sent: {error}", at_fault=False)
         if refusals and not self._jobs:
-            raise Stop(f"Slurm took no job: {refusals[0]}")
+            raise FatalError(f"Slurm took no job: {refusals[0]}")
         self._say(escaped(f"Jobs sent: {len(self._jobs):,}, named {self.name}, with results in {self.folder}"))
 
     def _wait(self) -> None:
         began, said = time.monotonic(), ""
         while self._jobs:
-            time.sleep(min(LONGEST_POLL_S, max(SHORTEST_POLL_S, (time.monotonic() - began) / 20)))
+            time.sleep(min(MAX_POLL_S, max(MIN_POLL_S, (time.monotonic() - began) / 20)))
             try:
                 states, absent = slurm.job_states(self.name), (FORGOTTEN, "")
             except SlurmError as error:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuconform.core.outcomes import ExitCode
 from gpuconform.fleet.findings import FleetFinding, Topic
 from gpuconform.fleet.summary import DeviceSummary, Figures, RunSummary, names_in
-from gpuconform.outcomes import ExitCode
 
 
 @dataclass

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpuconform.core.outcomes import CUT_SHORT, ExitCode, Verdict
 from gpuconform.fleet import coverage, failures, peers
 from gpuconform.fleet.bits import odd_bits
 from gpuconform.fleet.findings import MAX_AGE_DAYS, Fleet, FleetFinding, Kind
@@ -14,7 +15,6 @@ from gpuconform.fleet.members import Member
 from gpuconform.fleet.names import NodeNames
 from gpuconform.fleet.speed import odd_speeds
 from gpuconform.fleet.summary import RunSummary, Tally
-from gpuconform.outcomes import CUT_SHORT, ExitCode, Verdict
 from gpuconform.results.record import FILE_NAME, exit_code_of
 
 PRECEDENCE = (ExitCode.FAILED, ExitCode.UNFIT, ExitCode.NOT_JUDGED, ExitCode.CONFORMS)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gpuconform.outcomes import Stop, escaped
+from gpuconform.core.outcomes import FatalError, escaped
 
 
 class NodeNames:
@@ -20,12 +20,12 @@ class NodeNames:
         return [other for other in candidates if all(map(str.__eq__, labels, _labels(other)))]
 
     def spelling_of(self, name: str) -> str:
-        """Spell a name as these names do, if they have it. Raises Stop if it could be either of two nodes."""
+        """Spell a name as these names do, if they have it. Raises FatalError if it could be either of two nodes."""
         if name in (aliases := self.aliases(name)) or not aliases:
             return name
         longest = max(aliases, key=len)
         if others := set(aliases) - set(self.aliases(longest)):
-            raise Stop(escaped(f"the node {name} could be {longest} or {min(others)}; name it in full"))
+            raise FatalError(escaped(f"the node {name} could be {longest} or {min(others)}; name it in full"))
         return aliases[0]
 
 

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from gpuconform.core.outcomes import ExitCode
 from gpuconform.fleet.findings import FleetFinding
 from gpuconform.fleet.members import Member
-from gpuconform.outcomes import ExitCode
 
 Setup = tuple[tuple[str, str], ...]
 

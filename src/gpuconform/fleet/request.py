@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuconform.core.outcomes import FatalError, escaped
 from gpuconform.fleet.slurm import Node
-from gpuconform.outcomes import Stop, escaped
 
 LOG_NAME = "slurm.log"
 OUR_SBATCH_OPTIONS = (
@@ -31,14 +31,16 @@ class Request:
         for option in self.sbatch_options:
             name = option.partition("=")[0]
             if not name.startswith("--") or " " in name:
-                raise Stop(escaped(f"--sbatch={option}: give one long option each time, as in --sbatch=--account=ops"))
+                raise FatalError(
+                    escaped(f"--sbatch={option}: give one long option each time, as in --sbatch=--account=ops")
+                )
             # sbatch takes any prefix of an option for the whole.
             if any(ours.startswith(name) for ours in OUR_SBATCH_OPTIONS):
-                raise Stop(escaped(f"--sbatch={option}: `fleet run` decides that itself; see its --help"))
+                raise FatalError(escaped(f"--sbatch={option}: `fleet run` decides that itself; see its --help"))
         if self._given("--out") is not None:
-            raise Stop("each node's --out is chosen for it; give --out before the `--`")
+            raise FatalError("each node's --out is chosen for it; give --out before the `--`")
         if "\\" in str(self.out.absolute()):
-            raise Stop(escaped(f"--out={self.out}: Slurm cannot write a log to a path with a backslash"))
+            raise FatalError(escaped(f"--out={self.out}: Slurm cannot write a log to a path with a backslash"))
 
     @property
     def takes_all_gpus(self) -> bool:

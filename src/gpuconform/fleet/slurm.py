@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpuconform.outcomes import Stop, escaped
+from gpuconform.core.outcomes import FatalError, escaped
 
 PROGRAMS = ("sinfo", "sbatch", "squeue", "scancel", "scontrol")
 COMMAND_LIMIT_S = 60
@@ -17,7 +17,7 @@ _DISTURBING = ("SINFO_", "SQUEUE_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY_INX
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|inval|unknown|future|\*")
 
 
-class SlurmError(Stop):
+class SlurmError(FatalError):
     """A command failed or gave no answer."""
 
 
@@ -35,7 +35,7 @@ class Node:
 
 def require_slurm() -> None:
     if missing := [program for program in PROGRAMS if not shutil.which(program)]:
-        raise Stop(
+        raise FatalError(
             f"`fleet run` needs Slurm, and the PATH lacks {', '.join(missing)}. Run it on a login node; or run "
             "`gpuconform run --gpus=all --out=DIR` on each node by other means, and then `gpuconform fleet merge`"
         )

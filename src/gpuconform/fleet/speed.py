@@ -1,4 +1,4 @@
-"""Which GPUs are slower than their kind, by enough to matter and by too much to be chance. See docs/fleet.md."""
+"""Which GPUs are slower than their kind, by enough to matter and by too much to be chance. See docs/fleet/slurm.md."""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from gpuconform.core.outcomes import ExitCode
 from gpuconform.fleet.findings import FleetFinding
 from gpuconform.fleet.members import Member, table_of
-from gpuconform.outcomes import ExitCode
 from gpuconform.results.entries import MAD_TO_DEVIATION
 from gpuconform.results.latency import CHANCE_OF_NOISE, MODEL_FLOOR
 
@@ -21,14 +21,14 @@ TRANSFERS = ("ceilings/latency/host-to-device ", "ceilings/latency/device-to-hos
 TRANSFER_FLOOR = 0.5
 """Healthy hosts differ by 26% in a transfer's time. A link of half the width or speed doubles it."""
 
-LEAST_SPREAD, WORTH_IN_CARDS = 0.015, 6
+MIN_SPREAD, WORTH_IN_CARDS = 0.015, 6
 """The standard deviation of cards within 5% of each other, since a few can agree closely by chance; and its weight."""
 
 MAD_EFFICIENCY = 0.37
 """A median deviation of n values is as sure as a standard deviation of 0.37 n."""
 
-FEWEST_TO_BLAME, FEWEST_TO_CLEAR = 3, 32
-FEWEST_TESTS_FOR_WHOLE_CARD = 5
+MIN_TO_BLAME, MIN_TO_CLEAR = 3, 32
+MIN_TESTS_FOR_WHOLE_CARD = 5
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def odd_speeds(members: Sequence[Member], fleet_size: int) -> tuple[list[FleetFi
     logs = np.log(np.where(table.held, table.values, np.nan))
     floors = np.array([TRANSFER_FLOOR if name.startswith(TRANSFERS) else MODEL_FLOOR for name in table.names])
     tests = _standing(logs, table.votes, floors, chance / len(table.names))
-    enough = table.held.sum(axis=1) >= FEWEST_TESTS_FOR_WHOLE_CARD
+    enough = table.held.sum(axis=1) >= MIN_TESTS_FOR_WHOLE_CARD
     overall = np.where(enough[:, None], _low_median(tests.excess.T)[:, None], np.nan)
     cards = _standing(overall, table.votes, WHOLE_CARD_FLOOR, chance)
 
@@ -86,12 +86,10 @@ def _standing(
     """A suspect is slow by enough to matter, among too few cards to know their spread."""
     counts = np.isfinite(logs[votes]).sum(axis=0)
     excess = logs - _low_median(logs[votes])
-    spread = np.fmax(max(LEAST_SPREAD, _noise(excess[votes])), MAD_TO_DEVIATION * _low_median(abs(excess[votes])))
+    spread = np.fmax(max(MIN_SPREAD, _noise(excess[votes])), MAD_TO_DEVIATION * _low_median(abs(excess[votes])))
     effect, evidence = np.log1p(floor), -special.stdtrit(WORTH_IN_CARDS + MAD_EFFICIENCY * counts, chance) * spread
-    limit = np.where(counts < FEWEST_TO_BLAME, np.inf, np.maximum(effect, evidence))
-    return _Standing(
-        excess, excess > limit, excess > np.where(counts < FEWEST_TO_CLEAR, effect, limit), excess < -limit
-    )
+    limit = np.where(counts < MIN_TO_BLAME, np.inf, np.maximum(effect, evidence))
+    return _Standing(excess, excess > limit, excess > np.where(counts < MIN_TO_CLEAR, effect, limit), excess < -limit)
 
 
 def _noise(excess: NDArray[np.float64]) -> float:

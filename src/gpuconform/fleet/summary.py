@@ -17,15 +17,15 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from gpuconform.core.files import write_bytes
+from gpuconform.core.outcomes import ExitCode, FatalError, Suspect, Verdict
+from gpuconform.core.reading import MAX_FILE_BYTES, read_bytes
 from gpuconform.device.discovery import Device
-from gpuconform.outcomes import ExitCode, Stop, Suspect, Verdict
-from gpuconform.reading import LARGEST_FILE_BYTES, read_bytes
 from gpuconform.results import record
-from gpuconform.results.files import write_bytes
 
 FILE_NAME = "results.summary.json"
 FORMAT_VERSION = 2
-LONGEST_EXAMPLE = 300
+MAX_EXAMPLE_LENGTH = 300
 # A time that was inconclusive, or taken on an unfit runner, says nothing of the card. One with no baseline does.
 _TIMED = (Verdict.CONFORMS, Verdict.FAILED, Verdict.NO_BASELINE, Verdict.NOT_APPLICABLE)
 
@@ -133,13 +133,13 @@ class _Results(_Run, kw_only=True):
 
 
 def summarize(path: Path) -> RunSummary:
-    """From the results file itself. Raises Stop if that does not read."""
+    """From the results file itself. Raises FatalError if that does not read."""
     return _summary_of(path, _content(path))
 
 
 def write_summary(path: Path) -> None:
     """Beside a results file. It only saves time, so a run does not fail for want of it."""
-    with contextlib.suppress(Stop, OSError):
+    with contextlib.suppress(FatalError, OSError):
         content = _content(path)
         store_summary(path, _summary_of(path, content), hashlib.sha256(content).hexdigest())
 
@@ -162,14 +162,14 @@ def stored_summary(path: Path) -> RunSummary | None:
         untouched = stored.results_modified_ns == status.st_mtime_ns
         if untouched or stored.results_sha256 == hashlib.sha256(_content(path)).hexdigest():
             return stored.run
-    except (Stop, OSError, ValueError, RecursionError, zlib.error, msgspec.DecodeError):
+    except (FatalError, OSError, ValueError, RecursionError, zlib.error, msgspec.DecodeError):
         pass
     return None
 
 
 @functools.lru_cache(maxsize=64)
 def names_in(packed: bytes) -> list[str]:
-    return msgspec.json.decode(zlib.decompressobj().decompress(packed, LARGEST_FILE_BYTES), type=list[str])
+    return msgspec.json.decode(zlib.decompressobj().decompress(packed, MAX_FILE_BYTES), type=list[str])
 
 
 def short_name(test: str) -> str:
@@ -193,9 +193,9 @@ def _content(path: Path) -> bytes:
     try:
         # Reading a pipe would never end.
         if not stat.S_ISREG(path.stat().st_mode):
-            raise Stop(f"{path}: not a regular file")
+            raise FatalError(f"{path}: not a regular file")
     except OSError as error:
-        raise Stop(f"{path}: cannot be read: {error.strerror}") from error
+        raise FatalError(f"{path}: cannot be read: {error.strerror}") from error
     return read_bytes(path)
 
 
@@ -204,21 +204,21 @@ def _summary_of(path: Path, content: bytes) -> RunSummary:
         encoding = json.detect_encoding(content)
         run = msgspec.json.decode(content if encoding == "utf-8" else content.decode(encoding), type=_Results)
     except msgspec.ValidationError as error:
-        raise Stop(f"{path}: not a results file that this gpuconform reads: {error}") from error
+        raise FatalError(f"{path}: not a results file that this gpuconform reads: {error}") from error
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise Stop(f"{path}: corrupt or truncated: {error}") from error
+        raise FatalError(f"{path}: corrupt or truncated: {error}") from error
     if not 1 <= run.format_version <= record.FORMAT_VERSION:
         known = f"this gpuconform reads 1 to {record.FORMAT_VERSION}"
-        raise Stop(f"{path}: field format_version is {run.format_version}, but {known}")
+        raise FatalError(f"{path}: field format_version is {run.format_version}, but {known}")
     if not run.devices or len({device.id for device in run.devices}) < len(run.devices):
-        raise Stop(f"{path}: field devices is empty, or names one twice")
+        raise FatalError(f"{path}: field devices is empty, or names one twice")
     by_device = defaultdict(list)
     for test in run.tests:
         by_device[test.device].append(test)
     try:
         devices = [_device_summary(device, by_device.pop(device.id, [])) for device in run.devices]
     except (ValueError, OverflowError) as error:
-        raise Stop(f"{path}: corrupt: a digest, a share or a time is not a number of its kind") from error
+        raise FatalError(f"{path}: corrupt: a digest, a share or a time is not a number of its kind") from error
     elsewhere = _tally([test for tests in by_device.values() for test in tests])
     common = {name: getattr(run, name) for name in _Run.__struct_fields__}
     return RunSummary(**common, devices=devices, elsewhere=elsewhere)
@@ -247,7 +247,7 @@ def _device_summary(device: Device, tests: Sequence[_Test]) -> DeviceSummary:
             for fault in _known_faults(test):
                 known[fault].append(name)
         if test.verdict is Verdict.FAILED and test.suspect is not None and test.suspect != "card":
-            software[name] = SoftwareFailure(test.suspect, (test.reason or "no reason given")[:LONGEST_EXAMPLE])
+            software[name] = SoftwareFailure(test.suspect, (test.reason or "no reason given")[:MAX_EXAMPLE_LENGTH])
         else:
             tallied.append(test)
     return DeviceSummary(
@@ -285,4 +285,4 @@ def _tally(tests: Sequence[_Test]) -> Tally:
     wanted = [verdict for verdict in counts if verdict.unjudged or verdict is Verdict.FAILED]
     firsts = [next(test for test in tests if test.verdict is verdict) for verdict in wanted]
     examples = {test.verdict: f"{short_name(test.id)}: {test.reason or 'no reason given'}" for test in firsts}
-    return Tally(dict(counts), {verdict: text[:LONGEST_EXAMPLE] for verdict, text in examples.items()})
+    return Tally(dict(counts), {verdict: text[:MAX_EXAMPLE_LENGTH] for verdict, text in examples.items()})

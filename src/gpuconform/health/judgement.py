@@ -1,4 +1,4 @@
-"""From a recording to findings. See docs/health.md."""
+"""From a recording to findings. See docs/fleet/health.md."""
 
 from collections.abc import Callable, Iterator
 

@@ -13,7 +13,7 @@ from gpuconform.health.recording import Reading, Recording, Sample
 
 Sensors = dict[str, Callable[[Any], Any]]
 
-MOST_EVENTS = 1000
+MAX_EVENTS = 1000
 """For one sample. A kernel that faults on every multiprocessor raises hundreds, and the rest wait for the next."""
 
 NO_VALUE = (2**32 - 1, 2**64 - 1)
@@ -93,7 +93,7 @@ class Recorder:
             return {"events": self._deaf}
         xids: list[int] = []
         try:
-            for _ in range(MOST_EVENTS):
+            for _ in range(MAX_EVENTS):
                 event = nv.nvmlEventSetWait_v2(self._events, 0)
                 xids += [event.eventData] if event.eventType == nv.nvmlEventTypeXidCriticalError else []
         except nv.NVMLError as error:

@@ -8,9 +8,9 @@ import os
 import time
 from collections.abc import Callable
 
+from gpuconform.core.outcomes import Inconclusive, NoAnswer, NotApplicable, Unfit
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
-from gpuconform.outcomes import Inconclusive, NoAnswer, NotApplicable, Unfit
 
 RELEASE_WAIT_S = 3.0
 NVML_PAGE_BYTES = 2**21

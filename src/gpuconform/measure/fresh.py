@@ -19,7 +19,7 @@ from unittest.mock import patch
 
 T = TypeVar("T")
 
-MOST_POOLED = 12
+MAX_POOLED = 12
 
 
 class _Process:
@@ -74,7 +74,7 @@ def in_fresh_process_with(environment: Mapping[str, str | None], function: Calla
 
 def pool_without_gpus(tasks: int) -> ProcessPoolExecutor:
     """For work on the host. Its processes see no GPU, so none can disturb NVML's readings with a context."""
-    count = max(1, min(tasks, len(os.sched_getaffinity(0)) - 1, MOST_POOLED))
+    count = max(1, min(tasks, len(os.sched_getaffinity(0)) - 1, MAX_POOLED))
     return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), initializer=_hide_gpus)
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from gpuconform.core.outcomes import Inconclusive
 from gpuconform.device.discovery import Device
 from gpuconform.measure.memory import LiveTensors
 from gpuconform.measure.readings import ALLOCATOR
-from gpuconform.outcomes import Inconclusive
 
 TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 

@@ -9,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from gpuconform.core.outcomes import Unfit
 from gpuconform.device.discovery import Device
 from gpuconform.measure.driver_memory import DriverMemory
 from gpuconform.measure.readings import ALLOCATOR, NVML, Reading
-from gpuconform.outcomes import Unfit
 
 
 class Meter(Protocol):

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from gpuconform.core.finding import Finding
 from gpuconform.measure.ledger import Change, Ledger
-from gpuconform.numerics.finding import Finding
 
 T = TypeVar("T")
 
-MOST_NAMED = 4
+MAX_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -49,5 +49,5 @@ def usage_of(call: Callable[[], T], ledger: Ledger) -> tuple[T, Usage]:
 def _held_after(changes: list[Change]) -> str:
     last = {change.key: change for change in changes}
     kinds = Counter((change.size_bytes, change.origin) for change in last.values() if change.size_bytes > 0)
-    largest = sorted(kinds.items(), key=lambda kind: -kind[1] * kind[0][0])[:MOST_NAMED]
+    largest = sorted(kinds.items(), key=lambda kind: -kind[1] * kind[0][0])[:MAX_NAMED]
     return " | ".join(f"{count} × {size:,} bytes, {origin}" for (size, origin), count in largest) or "no new tensor"

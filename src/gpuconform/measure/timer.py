@@ -1,4 +1,4 @@
-"""The project's one timer: device time of warmed-up calls, without launch cost. See docs/latency.md."""
+"""The project's one timer: device time of warmed-up calls, without launch cost. See docs/methods/timing.md."""
 
 import math
 import time
@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import torch
 
+from gpuconform.core.outcomes import Unfit
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
 from gpuconform.device.graphs import capture_stream, kernel_names
 from gpuconform.measure.readings import Timing
-from gpuconform.outcomes import Unfit
 
 Call = Callable[[], object]
 
@@ -20,9 +20,9 @@ SAMPLES_OF_LONG_CALLS = 3
 LONG_CALL_US = 50_000
 GPU_SAMPLE_US = 500
 CPU_SAMPLE_US = 10_000
-MOST_ROUNDS = 128
+MAX_ROUNDS = 128
 CACHES_TO_CYCLE = 6
-MOST_DROPPED = 14
+MAX_DROPPED = 14
 
 
 def time_calls(calls: Sequence[Call], device: Device) -> Timing:
@@ -55,7 +55,7 @@ def unthrottled(sample_us: Callable[[], float], slowdown: Callable[[], str | Non
         time.sleep(max(0, rested - time.perf_counter()))
         if not (before or after):
             kept.append(elapsed_us)
-        elif (dropped := dropped + 1) > MOST_DROPPED:
+        elif (dropped := dropped + 1) > MAX_DROPPED:
             raise Unfit(f"the GPU was throttled while it was timed: {after or before}")
         before = after
     return Timing(tuple(kept), dropped)
@@ -70,7 +70,7 @@ def _time_on_gpu(calls: Sequence[Call], device: Device) -> Timing:
         graph = _capture(calls, 1)
         kernels, round_us = kernel_names(graph), _replay_us(graph)
         time.sleep(round_us / 1e6)
-        rounds = min(MOST_ROUNDS, math.ceil(GPU_SAMPLE_US / max(round_us, 1.0)))
+        rounds = min(MAX_ROUNDS, math.ceil(GPU_SAMPLE_US / max(round_us, 1.0)))
         count = SAMPLES if round_us < LONG_CALL_US else SAMPLES_OF_LONG_CALLS
         if rounds > 1:
             graph = _capture(calls, rounds)

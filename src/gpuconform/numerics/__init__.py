@@ -1,1 +1,1 @@
-"""Declared arithmetic, the error bounds that follow from it, and the checks. See docs/bounds.md."""
+"""Declared arithmetic, the error bounds that follow from it, and the checks. See docs/methods/bounds.md."""

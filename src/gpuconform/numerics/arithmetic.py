@@ -7,7 +7,7 @@ Operands = Literal["exact", "unrounded", "tf32", "3xtf32"]
 Sums = Literal["fp32", "16-bit"]
 Bias = Literal["in-sum", "after-rounding"]
 
-LARGEST_WINOGRAD_TILE = 12
+MAX_WINOGRAD_TILE = 12
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,8 @@ class Winograd:
     filter_size: int | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.tile, int) or not 2 <= self.tile <= LARGEST_WINOGRAD_TILE:
-            raise ValueError(
-                f"Winograd(tile={self.tile!r}): give the outputs along a side, 2 to {LARGEST_WINOGRAD_TILE}"
-            )
+        if not isinstance(self.tile, int) or not 2 <= self.tile <= MAX_WINOGRAD_TILE:
+            raise ValueError(f"Winograd(tile={self.tile!r}): give the outputs along a side, 2 to {MAX_WINOGRAD_TILE}")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""From declared arithmetic to error bounds. docs/bounds.md derives each term.
+"""From declared arithmetic to error bounds. docs/methods/bounds.md derives each term.
 
 An output's *budget* is the root of the sum of the squares of the largest error that each rounding on the
 way to it can make. The last rounding, to the output's dtype, is not in it: checks take that out exactly.
@@ -18,7 +18,7 @@ FALSE_ALARM_CHANCE = 1e-9
 """Of one check on a sound subject."""
 
 FP32_ROUNDOFF = 2.0**-24
-SMALLEST_BUDGET = 2.0**-149
+MIN_BUDGET = 2.0**-149
 FP32_SMALLEST_NORMAL = 2.0**-126
 OPERAND_TRUNCATION = {"tf32": 2.0**-10, "3xtf32": 2.0**-20}
 """Of each operand. Split into two TF32 numbers, it keeps twice the bits."""
@@ -53,7 +53,7 @@ def rounding_budget(
     else:
         budget = _squared_budget(reference, arithmetic, dtype, on_gpu, averaged).sqrt_()
     require_finite(budget, "error budget")
-    return budget.clamp_min(SMALLEST_BUDGET)
+    return budget.clamp_min(MIN_BUDGET)
 
 
 def _squared_budget(
@@ -70,7 +70,7 @@ def _squared_budget(
     operands = _operand_error(reference, arithmetic, dtype) ** 2
     squared = sums * partial_sums + operands * products
     # Below the normal range a rounding's error no longer shrinks with the value, and products may all vanish.
-    squared.add_(squares.sign(), alpha=(reference.terms * SMALLEST_BUDGET / 2) ** 2)
+    squared.add_(squares.sign(), alpha=(reference.terms * MIN_BUDGET / 2) ** 2)
 
     # A library that chooses among algorithms rounds operands only in the direct ones.
     transformed_operands = 0.0 if isinstance(arithmetic.transform, tuple) else operands

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import torch
 
+from gpuconform.core.finding import Finding
 from gpuconform.numerics.arithmetic import Arithmetic
 from gpuconform.numerics.audit import on_host, sampled_positions
 from gpuconform.numerics.bounds import element_factor, half_ulp, mean_square_allowance, rounding_budget
 from gpuconform.numerics.exact import is_exact_on_integers
-from gpuconform.numerics.finding import Finding
 from gpuconform.numerics.reference import Reference, WrongReference, require_finite
-from gpuconform.subjects import Subject
+from gpuconform.operators.subjects import Subject
 
 DIGEST_MULTIPLIER = 0x2545F4914F6CDD1D
 

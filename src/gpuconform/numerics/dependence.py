@@ -1,4 +1,5 @@
-"""Finding the operands on which rounding errors are not independent. docs/bounds.md derives what follows for a budget.
+"""Finding the operands on which rounding errors are not independent. docs/methods/bounds.md derives what follows
+for a budget.
 
 What adding a product to a partial sum loses depends only on the product and on the sum's exponent, and what rounding
 an operand loses only on the operand. Equal numbers therefore make equal errors, which add up in step.

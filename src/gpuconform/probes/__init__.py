@@ -1,1 +1,1 @@
-"""Generic probes: each exposes one kind of fault, in any subject of any operator. See docs/probes.md."""
+"""Generic probes: each exposes one kind of fault, in any subject of any operator. See docs/methods/probes.md."""

@@ -5,11 +5,11 @@ import random
 from dataclasses import replace
 from typing import Any
 
-from gpuconform.probes.bench import Bench
-from gpuconform.probes.covering import Space
+from gpuconform.operators.covering import Space
+from gpuconform.operators.definition import Operands
 from gpuconform.probes.layouts import FAMILIES, layouts_of
 from gpuconform.probes.memory import guarded
-from gpuconform.probes.operator import Operands
+from gpuconform.probes.runner import ProbeRunner
 
 MIXED = "each its own"
 VIEWS = (
@@ -22,7 +22,7 @@ LAYOUTS_OF_MODELS = ("channels-last", "with axes 1 and 2 swapped")
 """Whole models keep their tensors in these, so kernels have paths for them alone."""
 
 
-def crossed_views(bench: Bench) -> None:
+def crossed_views(bench: ProbeRunner) -> None:
     """Several operands are views at once, under each tile tail and each parameter, with gradients and without."""
     for case, (family, only_shared) in _crossed(bench, bench.cases.for_views, VIEWS):
         trial = bench.sharpest(case)
@@ -34,13 +34,13 @@ def crossed_views(bench: Bench) -> None:
             bench.put(trial, layouts, also_forward=True)
 
 
-def crossed_values(bench: Bench) -> None:
+def crossed_values(bench: ProbeRunner) -> None:
     """Each pattern of extreme values meets each code path, with gradients and without.
 
     A subject that is thinned pays for new shapes and not for new values, so it meets every pattern on a few shapes.
     """
     patterns, space = bench.operator.patterns(bench.subject), bench.cases.for_values
-    if bench.thinning > 1:
+    if bench.case_stride > 1:
         pairs = list(itertools.product(bench.fitted(space.diagonal()), patterns))
     else:
         pairs = _crossed(bench, space, list(patterns))
@@ -49,23 +49,23 @@ def crossed_values(bench: Bench) -> None:
             bench.put(replace(trial, label=label), also_forward=True)
 
 
-def degenerate_shapes(bench: Bench) -> None:
+def degenerate_shapes(bench: ProbeRunner) -> None:
     """Sizes of 1, and outputs that no operand reaches. Those are easily left unwritten, so fresh memory is NaN."""
-    for case in bench.fitted(bench.cases.degenerate.cases(bench.strength))[:: bench.thinning]:
+    for case in bench.fitted(bench.cases.degenerate.cases(bench.strength))[:: bench.case_stride]:
         trial = bench.sharpest(case)
         guarded(bench, trial)
         if bench.subject.differentiable:
             guarded(bench, replace(trial.forward_only(), label=f"{trial.label}, no gradient"))
 
 
-def _crossed(bench: Bench, space: Space[Any], values: Any) -> list[tuple[Any, Any]]:
+def _crossed(bench: ProbeRunner, space: Space[Any], values: Any) -> list[tuple[Any, Any]]:
     """A subject that is thinned still meets every one of the `values`."""
     rows = list(space.crossed_with(values, bench.strength))
     by_value = [[case for case, its_value in rows if its_value == value] for value in values]
     kept = (
         (case, value)
         for turn, (value, cases) in enumerate(zip(values, by_value, strict=True))
-        for case in cases[turn % min(bench.thinning, len(cases)) :: bench.thinning]
+        for case in cases[turn % min(bench.case_stride, len(cases)) :: bench.case_stride]
     )
     return list(dict.fromkeys((fitted, value) for case, value in kept if (fitted := bench.fit(case))))
 

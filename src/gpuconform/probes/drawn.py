@@ -9,14 +9,14 @@ from unittest.mock import patch
 
 import pydantic
 
+from gpuconform.core.finding import Finding
+from gpuconform.core.outcomes import FatalError
 from gpuconform.device.cache import cache_dir
-from gpuconform.numerics.finding import Finding
-from gpuconform.outcomes import Stop
-from gpuconform.probes.bench import Bench
 from gpuconform.probes.layouts import layouts_of
+from gpuconform.probes.runner import ProbeRunner
 
 EXAMPLES = 100
-LARGEST_CHOICE = 1023
+MAX_CHOICE = 1023
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Failed(Exception):
     pass
 
 
-def drawn_cases(bench: Bench) -> Example | None:
+def drawn_cases(bench: ProbeRunner) -> Example | None:
     """Judges every example, so that all failures are on record. Returns the smallest failing one that was found."""
     explore(bench, lambda example: replay(bench, example))
     if not bench.failures:
@@ -58,7 +58,7 @@ def drawn_cases(bench: Bench) -> Example | None:
     return example
 
 
-def explore(bench: Bench, judge: Callable[[Example], None]) -> None:
+def explore(bench: ProbeRunner, judge: Callable[[Example], None]) -> None:
     import hypothesis
     from hypothesis import strategies
 
@@ -66,7 +66,7 @@ def explore(bench: Bench, judge: Callable[[Example], None]) -> None:
 
     @hypothesis.seed(bench.seed)
     @hypothesis.settings(
-        max_examples=max(1, EXAMPLES // bench.thinning**2),
+        max_examples=max(1, EXAMPLES // bench.case_stride**2),
         deadline=None,
         database=None,
         derandomize=False,
@@ -85,10 +85,10 @@ def explore(bench: Bench, judge: Callable[[Example], None]) -> None:
         layouts, operands = {}, bench.random(case).operands
         for name in list(operands)[: integer(0, 1) * len(operands)]:
             choices = [None, *layouts_of(operands[name])]
-            if layout := choices[integer(0, LARGEST_CHOICE) % len(choices)]:
+            if layout := choices[integer(0, MAX_CHOICE) % len(choices)]:
                 layouts[name] = layout
         fields = {name: value for name, value in asdict(case).items() if name != "name"}
-        judge(Example(fields, integer(0, LARGEST_CHOICE), bool(integer(0, 1)), layouts))
+        judge(Example(fields, integer(0, MAX_CHOICE), bool(integer(0, 1)), layouts))
 
     # A fault that comes and goes makes Hypothesis give up shrinking, and is a failure all the same.
     with suppress(_Failed, hypothesis.errors.Flaky), _without_harvested_constants():
@@ -107,21 +107,21 @@ def _without_harvested_constants() -> AbstractContextManager[object]:
     return patch.object(providers, "_get_local_constants", lambda *_: providers._local_constants)
 
 
-def read_example(text: str, bench: Bench) -> Example:
+def read_example(text: str, bench: ProbeRunner) -> Example:
     problem = f"--example is no example of {bench.operator.name}"
     try:
         example = pydantic.TypeAdapter(Example).validate_json(text)
         operands = bench.random(pydantic.TypeAdapter(bench.operator.case_type).validate_python(example.case)).operands
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise Stop(f"{problem}: {' > '.join(map(str, first['loc'])) or 'the text'}: {first['msg']}") from None
+        raise FatalError(f"{problem}: {' > '.join(map(str, first['loc'])) or 'the text'}: {first['msg']}") from None
     for name, layout in example.layouts.items():
         if name not in operands or layout not in layouts_of(operands[name]):
-            raise Stop(f"{problem}: it has no operand {name!r} that can be {layout!r}")
+            raise FatalError(f"{problem}: it has no operand {name!r} that can be {layout!r}")
     return example
 
 
-def replay(bench: Bench, example: Example) -> None:
+def replay(bench: ProbeRunner, example: Example) -> None:
     case: Any = pydantic.TypeAdapter(bench.operator.case_type).validate_python(example.case)
     seed, bench.seed = bench.seed, example.seed
     try:

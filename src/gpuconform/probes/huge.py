@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from gpuconform.core.finding import Finding
+from gpuconform.core.outcomes import Inconclusive, NotApplicable
 from gpuconform.device.discovery import Device
 from gpuconform.device.faults import is_out_of_memory
 from gpuconform.numerics.checks import malformed
-from gpuconform.numerics.finding import Finding
-from gpuconform.outcomes import Inconclusive, NotApplicable
-from gpuconform.probes.bench import Bench
-from gpuconform.probes.operator import OUTPUT, Stretch, Trial
+from gpuconform.operators.definition import OUTPUT, LargeCase, Trial
+from gpuconform.probes.runner import ProbeRunner
 
 WRAP = 2**31
 INTERMEDIATE_ELEMENTS = 2**28
@@ -27,7 +27,7 @@ ELEMENTS_AT_ONCE = 2**27
 STRIDE_ALIGNMENT = 256
 
 
-def huge_operands(bench: Bench) -> None:
+def huge_operands(bench: ProbeRunner) -> None:
     """A small case repeated along one axis, past the largest of 2^32 and 2^31, in elements or bytes, that can be had.
 
     A size that does not fit in memory, or that the subject refuses, gives way to the next smaller one.
@@ -47,7 +47,7 @@ def huge_operands(bench: Bench) -> None:
                 break
 
 
-def distant_elements(bench: Bench) -> None:
+def distant_elements(bench: ProbeRunner) -> None:
     """Each operand in turn is a view whose elements lie far apart along one axis, summed axes too.
 
     Only those elements are touched, so this takes little time, and on the host little memory.
@@ -71,7 +71,7 @@ def _label(name: str, elements: int) -> str:
     return f"{name} past 2^{round(math.log2(elements))} elements"
 
 
-def _stretched(case: Any, stretch: Stretch[Any], periods: int) -> Any:
+def _stretched(case: Any, stretch: LargeCase[Any], periods: int) -> Any:
     """A field that is a pair has the last two axes of the output."""
     value, axis = getattr(case, stretch.field), stretch.axes[OUTPUT]
     if isinstance(value, tuple):
@@ -80,7 +80,7 @@ def _stretched(case: Any, stretch: Stretch[Any], periods: int) -> Any:
 
 
 def _is_judged(
-    bench: Bench, stretch: Stretch[Any], small: Trial[Any], huge: Trial[Any], periods: int, elements: int
+    bench: ProbeRunner, stretch: LargeCase[Any], small: Trial[Any], huge: Trial[Any], periods: int, elements: int
 ) -> bool:
     for _ in bench.attempt(huge):
         with bench.blame(may_refuse=elements > INTERMEDIATE_ELEMENTS), _bounded_memory(bench.device):
@@ -104,7 +104,7 @@ def _is_judged(
     return False
 
 
-def _is_judged_when_spread(bench: Bench, trial: Trial[Any], name: str, axis: int, elements: int) -> bool:
+def _is_judged_when_spread(bench: ProbeRunner, trial: Trial[Any], name: str, axis: int, elements: int) -> bool:
     for _ in bench.attempt(trial):
         with bench.blame(may_refuse=True):
             try:
@@ -139,7 +139,7 @@ def _spread(tensor: torch.Tensor, axis: int, elements: int) -> torch.Tensor:
     return room.as_strided(rows.shape, (stride, *rows.stride()[1:])).copy_(rows).movedim(0, axis)
 
 
-def _judge(bench: Bench, small: Trial[Any], output: Any, axis: int, periods: int) -> None:
+def _judge(bench: ProbeRunner, small: Trial[Any], output: Any, axis: int, periods: int) -> None:
     """All periods have one answer. Judge the first, the last, and the one that differs most from the first."""
     references = bench.references(small)
     shape = [length * periods if i == axis else length for i, length in enumerate(references[OUTPUT].value.shape)]

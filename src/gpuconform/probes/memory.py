@@ -10,9 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpuconform.device.discovery import Device
-from gpuconform.probes.bench import Bench, same_bits
+from gpuconform.operators.definition import Trial
 from gpuconform.probes.layouts import POISON
-from gpuconform.probes.operator import Trial
+from gpuconform.probes.runner import ProbeRunner, same_bits
 
 GUARD_BYTES = 4096
 M_PERTURB = -6
@@ -58,22 +58,22 @@ class Guards(TorchDispatchMode):
         return result
 
 
-def foreign_memory(bench: Bench) -> None:
+def foreign_memory(bench: ProbeRunner) -> None:
     """The answer is right when all fresh memory is NaN, and nothing outside outputs and workspaces is written."""
     if bench.device.is_gpu:
         torch.cuda.empty_cache()
-    tails, combinations = bench.cases.tails[:: bench.thinning], bench.cases.combinations[:: bench.thinning]
+    tails, combinations = bench.cases.tails[:: bench.case_stride], bench.cases.combinations[:: bench.case_stride]
     for case in bench.fitted([*bench.cases.typical, *tails[3::7], *combinations[::4]]):
         guarded(bench, bench.sharpest(case))
 
 
-def guarded(bench: Bench, trial: Trial[Any]) -> None:
+def guarded(bench: ProbeRunner, trial: Trial[Any]) -> None:
     for _ in bench.attempt(trial):
         with bench.blame():
             _guarded_call(bench, trial)
 
 
-def _guarded_call(bench: Bench, trial: Trial[Any]) -> None:
+def _guarded_call(bench: ProbeRunner, trial: Trial[Any]) -> None:
     guards = Guards()
     with _poisoned_heap(bench.device):
         placed = {name: guards.around(name, tensor) for name, tensor in bench.place(trial.operands).items()}

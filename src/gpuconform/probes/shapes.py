@@ -2,35 +2,35 @@
 
 from dataclasses import replace
 
-from gpuconform.probes.bench import Bench
+from gpuconform.operators.definition import PAST_THE_GRID, longest_axis
 from gpuconform.probes.layouts import layouts_of
-from gpuconform.probes.operator import PAST_THE_GRID, longest_axis
+from gpuconform.probes.runner import ProbeRunner
 
 MAX_ELEMENTS_WITH_GRADIENTS = 2**22
 
 
-def typical_cases(bench: Bench) -> None:
+def typical_cases(bench: ProbeRunner) -> None:
     for case in bench.fitted(bench.cases.typical):
         bench.put(bench.random(case))
         bench.put(bench.sharpest(case))
 
 
-def several_tiles(bench: Bench) -> None:
+def several_tiles(bench: ProbeRunner) -> None:
     for case in bench.fitted(bench.cases.several_tiles):
         bench.put(bench.sharpest(case))
 
 
-def tile_tails(bench: Bench) -> None:
-    for case in bench.fitted(bench.cases.tails)[:: bench.thinning]:
+def tile_tails(bench: ProbeRunner) -> None:
+    for case in bench.fitted(bench.cases.tails)[:: bench.case_stride]:
         bench.put(bench.sharpest(case))
 
 
-def parameter_combinations(bench: Bench) -> None:
-    for case in bench.fitted(bench.cases.combinations)[:: bench.thinning]:
+def parameter_combinations(bench: ProbeRunner) -> None:
+    for case in bench.fitted(bench.cases.combinations)[:: bench.case_stride]:
         bench.put(bench.random(case))
 
 
-def past_the_grid(bench: Bench) -> None:
+def past_the_grid(bench: ProbeRunner) -> None:
     changes = [{}, *bench.cases.other_paths] if bench.strength > 2 else [{}]
     cases = (replace(case, **change) for change in changes for case in bench.cases.past_the_grid)
     for case in bench.fitted(dict.fromkeys(cases)):
@@ -39,9 +39,9 @@ def past_the_grid(bench: Bench) -> None:
             bench.put(trial if bench.operator.elements(case) <= MAX_ELEMENTS_WITH_GRADIENTS else trial.forward_only())
 
 
-def views(bench: Bench) -> None:
+def views(bench: ProbeRunner) -> None:
     """Each operand alone in each layout."""
-    for case in bench.fitted(bench.cases.typical[:2])[:: bench.thinning]:
+    for case in bench.fitted(bench.cases.typical[:2])[:: bench.case_stride]:
         trial = bench.sharpest(case)
         bench.put(trial)
         for name, tensor in trial.operands.items():

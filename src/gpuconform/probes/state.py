@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from gpuconform.probes.bench import Bench, same_bits
-from gpuconform.probes.operator import OUTPUT, Trial
+from gpuconform.operators.definition import OUTPUT, Trial
+from gpuconform.probes.runner import ProbeRunner, same_bits
 
 REPEATS_WHEN_SMALL, REPEATS_WHEN_FULL = 200, 30
 
 
-def repeats(bench: Bench) -> None:
+def repeats(bench: ProbeRunner) -> None:
     """A race shows as a change of bits. Gradients, often summed by atomics, need only stay within their bounds."""
     runs = [(case, REPEATS_WHEN_SMALL) for case in bench.fitted(bench.cases.typical[:2])]
     full = bench.cases.filling_a_gpu if bench.device.is_gpu else bench.cases.long_sums[0]
@@ -20,7 +20,7 @@ def repeats(bench: Bench) -> None:
                 _repeat(bench, trial, count)
 
 
-def state_across_calls(bench: Bench) -> None:
+def state_across_calls(bench: ProbeRunner) -> None:
     """Nothing of one call may reach the next: no cached operand, no stale plan, no reused output."""
     for case in bench.fitted(bench.cases.typical[:3]):
         trial = replace(bench.random(case), label="operands changed in place between calls")
@@ -32,7 +32,7 @@ def state_across_calls(bench: Bench) -> None:
         bench.put(trial)
 
 
-def _repeat(bench: Bench, trial: Trial[Any], count: int) -> None:
+def _repeat(bench: ProbeRunner, trial: Trial[Any], count: int) -> None:
     placed, references = bench.place(trial.operands), bench.references(trial)
     prepared = bench.prepare(trial, placed)
     first = bench.call(trial, placed, prepared)
@@ -51,7 +51,7 @@ def _repeat(bench: Bench, trial: Trial[Any], count: int) -> None:
         bench.require("repeats bitwise", not unequal, f"gave other bits in {unequal} calls: {advice}")
 
 
-def _change_in_place(bench: Bench, trial: Trial[Any]) -> None:
+def _change_in_place(bench: ProbeRunner, trial: Trial[Any]) -> None:
     """A second set of packed operands is in use all the while. Then calls interleave, and the batch changes."""
     other, placed = bench.random(trial.case, "other"), bench.place(trial.operands)
     other_placed = bench.place(other.operands)

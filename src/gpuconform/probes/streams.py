@@ -10,14 +10,14 @@ import torch
 from gpuconform.device.driver import answer
 from gpuconform.device.faults import context_is_lost
 from gpuconform.device.graphs import capture_stream
-from gpuconform.probes.bench import Bench, Call, SubjectRaised
-from gpuconform.probes.operator import Operands, Outputs, Trial
+from gpuconform.operators.definition import Operands, Outputs, Trial
+from gpuconform.probes.runner import Call, ProbeRunner, SubjectRaised
 
 DELAY_CYCLES = 40_000_000
 """About 20 ms, which is far longer than the host takes to launch a subject that it has called before."""
 
 
-def side_stream(bench: Bench) -> None:
+def side_stream(bench: ProbeRunner) -> None:
     """The subject is called on a stream of its caller's. Work on any other runs too early, or too late."""
     side, default = capture_stream(bench.device.torch), torch.cuda.default_stream()
     for label, delayed in (
@@ -40,7 +40,7 @@ def side_stream(bench: Bench) -> None:
                     bench.judge(trial, seen)
 
 
-def graph_replay(bench: Bench) -> None:
+def graph_replay(bench: ProbeRunner) -> None:
     """A captured call is replayed on new values. A subject that cannot be captured is listed, and not failed."""
     side = capture_stream(bench.device.torch)
     for trial in _trials(bench, "replayed in a graph"):
@@ -58,18 +58,18 @@ def graph_replay(bench: Bench) -> None:
                 _replay(bench, trial, graph[0], placed, outputs)
 
 
-def _trials(bench: Bench, label: str) -> list[Trial[Any]]:
+def _trials(bench: ProbeRunner, label: str) -> list[Trial[Any]]:
     """Few rows and many, since each may take another path."""
-    cases = bench.fitted(bench.cases.typical)[: None if bench.thinning == 1 else 2]
+    cases = bench.fitted(bench.cases.typical)[: None if bench.case_stride == 1 else 2]
     return [replace(bench.random(case), label=label) for case in cases]
 
 
-def _with_other_values(bench: Bench, trial: Trial[Any], label: str) -> Trial[Any]:
+def _with_other_values(bench: ProbeRunner, trial: Trial[Any], label: str) -> Trial[Any]:
     others = bench.random(trial.case, label).operands
     return replace(trial, operands=others | {name: trial.operands[name] for name in bench.operator.packed})
 
 
-def _warmed_up(bench: Bench, trial: Trial[Any], stream: torch.cuda.Stream) -> tuple[Operands, Call]:
+def _warmed_up(bench: ProbeRunner, trial: Trial[Any], stream: torch.cuda.Stream) -> tuple[Operands, Call]:
     """Plans and workspaces are made on other values, so that no stale memory holds the right answer."""
     other = _with_other_values(bench, trial, "warm-up")
     placed = bench.place(other.operands)
@@ -82,7 +82,7 @@ def _warmed_up(bench: Bench, trial: Trial[Any], stream: torch.cuda.Stream) -> tu
     return placed, prepared
 
 
-def _refill(bench: Bench, placed: Operands, values: Operands) -> None:
+def _refill(bench: ProbeRunner, placed: Operands, values: Operands) -> None:
     for name in placed.keys() - bench.operator.packed:
         placed[name].data.copy_(values[name])
 
@@ -107,7 +107,7 @@ def _captured(stream: torch.cuda.Stream) -> Iterator[list[Any]]:
     graph.append(captured)
 
 
-def _replay(bench: Bench, trial: Trial[Any], graph: Any, placed: Operands, outputs: Outputs) -> None:
+def _replay(bench: ProbeRunner, trial: Trial[Any], graph: Any, placed: Operands, outputs: Outputs) -> None:
     from cuda.bindings import driver
 
     (executable,) = answer(driver.cuGraphInstantiate(graph, 0))

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from gpuconform.probes.bench import Bench
+from gpuconform.operators.definition import OUTPUT, UPSTREAM, Trial
 from gpuconform.probes.crossings import crossed_values
-from gpuconform.probes.operator import OUTPUT, UPSTREAM, Trial
+from gpuconform.probes.runner import ProbeRunner
 
 
-def every_bit(bench: Bench) -> None:
+def every_bit(bench: ProbeRunner) -> None:
     """In a short sum nothing hides a dropped low bit."""
     for case in bench.fitted(bench.cases.short_sums):
         trial = bench.random(case)
@@ -20,19 +20,19 @@ def every_bit(bench: Bench) -> None:
                 bench.put(bench.sharpest(case, wide=name))
 
 
-def long_sums(bench: Bench) -> None:
+def long_sums(bench: ProbeRunner) -> None:
     for case in bench.fitted(bench.cases.long_sums):
         bench.put(bench.sharpest(case))
         bench.put(bench.random(case))
 
 
-def extreme_values(bench: Bench) -> None:
+def extreme_values(bench: ProbeRunner) -> None:
     crossed_values(bench)
     for trial in bench.operator.extremes(bench.subject, bench.fit, bench.draws("extremes")):
         bench.put(trial)
 
 
-def nan_footprint(bench: Bench) -> None:
+def nan_footprint(bench: ProbeRunner) -> None:
     """One value that is not finite spoils every output that depends on it, and no other."""
     for case in bench.fitted(bench.cases.typical[:4]):
         operands = bench.random(case).forward_only().operands
@@ -43,7 +43,7 @@ def nan_footprint(bench: Bench) -> None:
                 _follow(bench, Trial(case, operands), name, tuple(index), float(poison))
 
 
-def crosstalk(bench: Bench) -> None:
+def crosstalk(bench: ProbeRunner) -> None:
     """Every other sample is huge, or NaN. Those between must come out as if they were alone."""
     carrier, power = bench.operator.carrier, 9 if bench.subject.dtype == torch.float16 else 20
     for case in bench.fitted([*bench.cases.many_rows[: None if bench.device.is_gpu else 1], *bench.cases.typical]):
@@ -62,7 +62,7 @@ def crosstalk(bench: Bench) -> None:
                         bench.compare(got, reference, exact=False)
 
 
-def _follow(bench: Bench, start: Trial[object], name: str, index: tuple[int, ...], poison: float) -> None:
+def _follow(bench: ProbeRunner, start: Trial[object], name: str, index: tuple[int, ...], poison: float) -> None:
     def holding(value: float) -> Trial[object]:
         changed = start.operands[name].clone()
         changed[index] = value

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from gpuconform.outcomes import CUT_SHORT, ExitCode, Stop, Verdict
+from gpuconform.core.outcomes import CUT_SHORT, ExitCode, FatalError, Verdict
 from gpuconform.results.baseline import Baseline, Entry, Provenance
 from gpuconform.results.entries import entry_of
 from gpuconform.results.gate import BASELINE, GATE_CHECKS, is_too_loose
@@ -33,7 +33,7 @@ def differing(run: RunRecord) -> list[CheckRecord]:
 def accepted(
     run: RunRecord, selected: Sequence[CheckRecord], reason: str, stored: Callable[[Target], Mapping[str, Entry]]
 ) -> list[Baseline]:
-    """A pinned time stays pinned, and a noisy one is left out. Raises Stop if the tests cannot be trusted."""
+    """A pinned time stays pinned, and a noisy one is left out. Raises FatalError if the tests cannot be trusted."""
     _require_sound(run, selected)
     devices = {device.id: device for device in run.devices}
     pooled: dict[Target, dict[str, list[Measured]]] = defaultdict(lambda: defaultdict(list))
@@ -61,16 +61,16 @@ def is_noisy(test: CheckRecord) -> bool:
 
 def require_reason(reason: str) -> None:
     if not any(character.isprintable() and not character.isspace() for character in reason):
-        raise Stop("--reason is empty; say why the new figures are right, for whoever reads the baseline later")
+        raise FatalError("--reason is empty; say why the new figures are right, for whoever reads the baseline later")
     try:
         reason.encode()
     except UnicodeEncodeError as error:
-        raise Stop(f"--reason is not valid UTF-8, at character {error.start + 1}") from error
+        raise FatalError(f"--reason is not valid UTF-8, at character {error.start + 1}") from error
 
 
 def _require_sound(run: RunRecord, selected: Sequence[CheckRecord]) -> None:
     if run.exit_code in CUT_SHORT:
-        raise Stop(f"nothing was written: the run was cut short, with exit code {run.exit_code}", run.exit_code)
+        raise FatalError(f"nothing was written: the run was cut short, with exit code {run.exit_code}", run.exit_code)
     measuring = [test for test in selected if test.measurement]
     unhealthy = {finding.device for finding in critical(run.health)}
     refuse([test for test in measuring if test.device in unhealthy], "ran on a GPU of critical health", ExitCode.UNFIT)
@@ -103,7 +103,7 @@ def _require_sound(run: RunRecord, selected: Sequence[CheckRecord]) -> None:
     unchecked = [replace(test, reason=advice) for test in _unchecked(run, measuring)]
     refuse(unchecked, "timed a subject whose values the run did not check", ExitCode.NOT_JUDGED)
     if not measuring:
-        raise Stop("nothing was written: no selected test measured time or memory", ExitCode.NOTHING_CHECKED)
+        raise FatalError("nothing was written: no selected test measured time or memory", ExitCode.NOTHING_CHECKED)
 
 
 def _failed_only_its_baseline(test: CheckRecord) -> bool:

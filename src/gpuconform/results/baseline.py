@@ -10,9 +10,9 @@ from typing import Annotated
 import filelock
 import pydantic
 
+from gpuconform.core.files import make_folder, read_file, write_bytes, write_file
+from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import Device, Hardware
-from gpuconform.outcomes import Stop
-from gpuconform.results.files import make_folder, read_file, write_bytes, write_file
 from gpuconform.results.record import Unit
 
 FORMAT_VERSION = 1
@@ -100,9 +100,11 @@ def read_baseline(path: Path) -> Baseline:
     baseline = read_file(path, Baseline, FORMAT_VERSION)
     for key, entry in baseline.entries.items():
         if entry.provenance not in baseline.provenance:
-            raise Stop(f"{path}: field entries > {key} > provenance: {entry.provenance!r} is not in the file's table")
+            raise FatalError(
+                f"{path}: field entries > {key} > provenance: {entry.provenance!r} is not in the file's table"
+            )
         if entry.unit == "us" and min((entry.value, *entry.cards.values())) <= 0:
-            raise Stop(f"{path}: field entries > {key} > value: a time must be greater than 0")
+            raise FatalError(f"{path}: field entries > {key} > value: a time must be greater than 0")
     return baseline
 
 
@@ -150,7 +152,7 @@ def merge_into(
                 keep_previous(path)
             write_file(path, replace(new, entries=entries, provenance=provenance))
     except OSError as error:
-        raise Stop(f"{path}: cannot be written: {error.strerror}") from error
+        raise FatalError(f"{path}: cannot be written: {error.strerror}") from error
     return path
 
 
@@ -161,9 +163,11 @@ def stored_baseline(folder: Path, hardware: Hardware, card: str | None = None) -
         return Baseline(hardware, {}, {}, card)
     baseline = read_baseline(path)
     if baseline.hardware != hardware:
-        raise Stop(f"{path}: field hardware says {baseline.hardware}, but the file's name is that of {hardware}")
+        raise FatalError(f"{path}: field hardware says {baseline.hardware}, but the file's name is that of {hardware}")
     if baseline.card != card:
-        raise Stop(f"{path}: field card says {baseline.card!r}, but the file's name is that of {card or 'no one card'}")
+        raise FatalError(
+            f"{path}: field card says {baseline.card!r}, but the file's name is that of {card or 'no one card'}"
+        )
     return baseline
 
 

@@ -1,4 +1,4 @@
-"""What got worse or better from one run to another. See docs/compare.md."""
+"""What got worse or better from one run to another. See docs/fleet/comparing.md."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Literal
 
-from gpuconform.outcomes import CUT_SHORT, ExitCode, Verdict
+from gpuconform.core.outcomes import CUT_SHORT, ExitCode, Verdict
 from gpuconform.results.comparison_pairs import Pair, pair_tests
 from gpuconform.results.gate import figure
 from gpuconform.results.latency import changed_kernels
@@ -16,7 +16,7 @@ from gpuconform.results.record import CheckRecord, HealthFinding, Measurement, R
 ERROR_FACTOR = 2
 """An error has changed once it has doubled or halved, which is one bit of accuracy."""
 
-LEAST_SHARE = 0.05
+MIN_SHARE = 0.05
 """Errors within this share of the bound from each other are equal: near zero, a ratio says nothing."""
 
 RANKS = {Verdict.CONFORMS: 0, Verdict.KNOWN_FAULT: 1, Verdict.FAILED: 2}
@@ -168,7 +168,7 @@ def _errors(name: str, old: CheckRecord | None, new: CheckRecord, same_inputs: b
             yield Change("error", Direction.WORSE, *shown, f"{check}: not a number", math.inf)
         elif was is not None and math.isnan(was):
             yield Change("error", Direction.NOT_JUDGED, *shown, f"{check}: OLD's is not a number")
-        elif was is not None and max(was, now) > max(ERROR_FACTOR * min(was, now), min(was, now) + LEAST_SHARE):
+        elif was is not None and max(was, now) > max(ERROR_FACTOR * min(was, now), min(was, now) + MIN_SHARE):
             direction = Direction.WORSE if now > was else Direction.BETTER
             yield Change("error", direction if same_inputs else Direction.CHANGED, *shown, check, abs(now - was))
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import Device
-from gpuconform.outcomes import Stop
 from gpuconform.results.record import CheckRecord, RunRecord
 
 # A card's index changes with CUDA_VISIBLE_DEVICES, so it counts only where the UUID and the hardware leave a choice.
@@ -58,7 +58,7 @@ def _by_key(which: str, run: RunRecord, places: dict[str, int]) -> dict[tuple[in
     for test in run.tests:
         key = _key(test, places)
         if key in tests:
-            raise Stop(f"{which}: field tests: {test.id!r} appears twice")
+            raise FatalError(f"{which}: field tests: {test.id!r} appears twice")
         tests[key] = test
     return tests
 

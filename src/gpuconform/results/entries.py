@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.results.baseline import Baseline, Entry, Provenance, stored_baseline
 from gpuconform.results.gate import SPREADS_IN_TOLERANCE, figure, is_too_loose
 from gpuconform.results.latency import CARD_FLOOR, MODEL_FLOOR
@@ -53,12 +53,14 @@ def with_earlier_cards(folders: Sequence[Path], new: Baseline) -> Baseline:
         old, old_source = earlier[key]
         if differing := [name for name in KERNEL_LIBRARIES if old_source.stack.get(name) != source.stack.get(name)]:
             problem = f"{key} was measured on another version of {', '.join(differing)}"
-            raise Stop(f"nothing was written: {problem}; refresh one card without --pool first")
+            raise FatalError(f"nothing was written: {problem}; refresh one card without --pool first")
         if abs(entry.value - old.value) > old.tolerance and not entry.host_dependent:
             problem = (
                 f"{key} is {figure(entry.value, entry.unit)} here, and {figure(old.value, old.unit)} on the others"
             )
-            raise Stop(f"nothing was written: a card that is off must not be pooled, and {problem}", ExitCode.FAILED)
+            raise FatalError(
+                f"nothing was written: a card that is off must not be pooled, and {problem}", ExitCode.FAILED
+            )
         cards = _cards(old, old_source) | _cards(entry, source)
         value, spread = statistics.median(cards.values()), max(old.spread, entry.spread)
         tolerance = (

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from gpuconform.core.finding import Finding
+from gpuconform.core.outcomes import Inconclusive, NoAnswer, NoBaseline, NotApplicable, Unfit
 from gpuconform.device.discovery import Device
 from gpuconform.measure import readings
 from gpuconform.measure.readings import ALLOCATOR, NVML, Timing
-from gpuconform.numerics.finding import Finding
-from gpuconform.outcomes import Inconclusive, NoAnswer, NoBaseline, NotApplicable, Unfit
 from gpuconform.results import latency
 from gpuconform.results.baseline import Entry, Expected
 from gpuconform.results.lookup import Absence

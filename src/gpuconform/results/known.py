@@ -12,13 +12,13 @@ import pydantic
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from gpuconform.core.files import validated
+from gpuconform.core.finding import CRASH, Finding
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import FatalError
+from gpuconform.core.reading import read_bytes
 from gpuconform.device.discovery import Device
 from gpuconform.device.stack import STACK_NAMES
-from gpuconform.levels import Level
-from gpuconform.numerics.finding import CRASH, Finding
-from gpuconform.outcomes import Stop
-from gpuconform.reading import read_bytes
-from gpuconform.results.files import validated
 
 FILE_NAME = "known-faults.toml"
 FORMAT_VERSION = 1
@@ -135,7 +135,7 @@ def parse_known_faults(path: Path, content: bytes) -> dict[str, KnownFault]:
     try:
         document = tomllib.loads(content.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        raise Stop(f"{path}: not TOML in UTF-8: {error}") from error
+        raise FatalError(f"{path}: not TOML in UTF-8: {error}") from error
     file = validated(path, document, _File, FORMAT_VERSION)
     return {name: replace(f, recorded_on=f.recorded_on or file.recorded_on) for name, f in file.fault.items()}
 
@@ -149,7 +149,7 @@ def read_known_faults(folders: Sequence[Path], test_folders: Collection[Path] = 
         for name, fault in parse_known_faults(path, read_bytes(path)).items():
             if test_folders and (unknown := [test for test in fault.shown_by if test not in tests]):
                 problem = f"there is no test {unknown[0]!r}; give the name of a test function, with no parameters"
-                raise Stop(f"{path}: field fault > {name} > shown_by: {problem}")
+                raise FatalError(f"{path}: field fault > {name} > shown_by: {problem}")
             faults[name] = fault
     return faults
 

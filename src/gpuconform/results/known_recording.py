@@ -12,12 +12,12 @@ import filelock
 import tomli_w
 from packaging.version import InvalidVersion, Version
 
+from gpuconform.core.files import make_folder, write_bytes
+from gpuconform.core.finding import CRASH, Finding
+from gpuconform.core.outcomes import FatalError
+from gpuconform.core.reading import read_bytes
 from gpuconform.device.stack import STACK_NAMES
-from gpuconform.numerics.finding import CRASH, Finding
-from gpuconform.outcomes import Stop
-from gpuconform.reading import read_bytes
 from gpuconform.results import known
-from gpuconform.results.files import make_folder, write_bytes
 from gpuconform.results.gate import BASELINE
 from gpuconform.results.record import CheckRecord, RunRecord, critical
 
@@ -75,14 +75,14 @@ def add_entry(folder: Path, shipped: Path, name: str | None, entry: dict[str, An
         with filelock.FileLock(path.with_suffix(".lock")):
             taken = known.read_known_faults([shipped, folder])
             if name in taken:
-                raise Stop(f"there is a known fault {name} already; choose another --name")
+                raise FatalError(f"there is a known fault {name} already; choose another --name")
             name = name or _free_name(entry["subjects"][0], list(taken))
             before = read_bytes(path) if path.exists() else f"format_version = {known.FORMAT_VERSION}\n".encode()
             content = before + f"\n{tomli_w.dumps({'fault': {name: entry}})}".encode()
             known.parse_known_faults(path, content)
             write_bytes(path, content)
     except OSError as error:
-        raise Stop(f"{path}: cannot be written: {error.strerror}") from error
+        raise FatalError(f"{path}: cannot be written: {error.strerror}") from error
     return path, name
 
 
@@ -95,7 +95,7 @@ def _version_of(library: str, run: RunRecord) -> str:
         return Version(run.stack.get(library, "") if library in STACK_NAMES else "").base_version
     except InvalidVersion:
         names = ", ".join(name for name in STACK_NAMES if run.stack.get(name, "unknown") != "unknown")
-        raise Stop(f"the run holds no version of {library!r}; give --library one of {names}") from None
+        raise FatalError(f"the run holds no version of {library!r}; give --library one of {names}") from None
 
 
 def _free_name(subject: str, taken: Sequence[str]) -> str:

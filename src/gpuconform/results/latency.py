@@ -1,4 +1,4 @@
-"""When a time differs from its baseline. See docs/latency.md."""
+"""When a time differs from its baseline. See docs/methods/timing.md."""
 
 import math
 import statistics

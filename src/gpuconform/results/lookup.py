@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from gpuconform.core.outcomes import FatalError, Verdict, escaped
 from gpuconform.device.discovery import Device
-from gpuconform.outcomes import Stop, Verdict, escaped
 from gpuconform.results.baseline import Baseline, Expected, expected_of, read_baseline
 from gpuconform.results.record import CheckRecord, RunRecord
 
@@ -98,5 +98,5 @@ def other_versions(key: str, then: Mapping[str, str], now: Mapping[str, str]) ->
 def _readable_baselines(folders: Sequence[Path]) -> Iterator[Baseline]:
     """The folder may hold other JSON. This device's own file has been read by now, with any error reported."""
     for path in (path for folder in folders for path in sorted(folder.glob("*.json")) if path.is_file()):
-        with suppress(Stop):
+        with suppress(FatalError):
             yield read_baseline(path)

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.device.discovery import Hardware
-from gpuconform.outcomes import ExitCode, Stop, Verdict
+from gpuconform.operators.subjects import DTYPE_NAMES
 from gpuconform.results.baseline import Baseline, Entry, Provenance
 from gpuconform.results.entries import ByCard, entry_of
 from gpuconform.results.gate import MEASURED_ON_HOST
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord
-from gpuconform.subjects import DTYPE_NAMES
 
 NAMED_IN_A_REFUSAL = 5
 PRECISIONS = {*DTYPE_NAMES.values(), "tf32"}
@@ -39,9 +39,11 @@ def require_sound(run: RunRecord) -> None:
     code = run.exit_code or ExitCode.NOT_JUDGED
     refuse([test for test in run.tests if test.verdict.unjudged], "got no verdict", code)
     if run.exit_code not in (ExitCode.CONFORMS, ExitCode.NOTHING_CHECKED):
-        raise Stop(f"nothing was written: the run ended with exit code {run.exit_code}", run.exit_code)
+        raise FatalError(f"nothing was written: the run ended with exit code {run.exit_code}", run.exit_code)
     if not _measured(run):
-        raise Stop("nothing was written: no test that measures time or memory was selected", ExitCode.NOTHING_CHECKED)
+        raise FatalError(
+            "nothing was written: no test that measures time or memory was selected", ExitCode.NOTHING_CHECKED
+        )
 
 
 def pool(
@@ -53,14 +55,16 @@ def pool(
     for run in runs:
         require_sound(run)
         if different := (_measured(run).keys() ^ _measured(first).keys()) - _left_to(first, run):
-            raise Stop(f"nothing was written: not every process measured {min(different)[1]}", ExitCode.NOT_JUDGED)
+            raise FatalError(
+                f"nothing was written: not every process measured {min(different)[1]}", ExitCode.NOT_JUDGED
+            )
         devices = {device.id: device for device in run.devices}
         for (name, key), measurement in _measured(run).items():
             if measurement.unit == "us" or not pin:
                 device = devices[name]
                 pooled[device.hardware, device.uuid if pin else None][key][device.uuid or name].append(measurement)
     if not pooled:
-        raise Stop("nothing was written: only times are pinned, and none was selected", ExitCode.NOTHING_CHECKED)
+        raise FatalError("nothing was written: only times are pinned, and none was selected", ExitCode.NOTHING_CHECKED)
 
     marked = (test for test in first.tests if any(finding.check == MEASURED_ON_HOST for finding in test.findings))
     on_host, baselines = {test.measurement.key for test in marked if test.measurement}, []
@@ -98,7 +102,7 @@ def refuse(tests: Sequence[CheckRecord], problem: str, code: ExitCode, among: st
     if tests:
         # repr keeps the control characters of a user's message away from the terminal.
         lines = (repr(f"{test.id}: {test.reason or test.verdict}")[1:-1] for test in tests[:NAMED_IN_A_REFUSAL])
-        raise Stop("\n  ".join((f"nothing was written: {len(tests)} of {among} {problem}", *lines)), code)
+        raise FatalError("\n  ".join((f"nothing was written: {len(tests)} of {among} {problem}", *lines)), code)
 
 
 def _measured(run: RunRecord) -> dict[tuple[str, str], Measurement]:

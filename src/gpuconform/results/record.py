@@ -7,10 +7,10 @@ from typing import Literal
 
 import pydantic
 
+from gpuconform.core.files import read_file
+from gpuconform.core.finding import Finding
+from gpuconform.core.outcomes import ExitCode, Suspect, Verdict
 from gpuconform.device.discovery import Device
-from gpuconform.numerics.finding import Finding
-from gpuconform.outcomes import ExitCode, Suspect, Verdict
-from gpuconform.results.files import read_file
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.json"

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import Device
-from gpuconform.outcomes import Stop
 from gpuconform.results.baseline import Baseline, Entry, Expected
 from gpuconform.results.gate import MAX_TIME_TOLERANCE, figure, is_too_loose
 from gpuconform.results.record import Measurement, RunRecord
@@ -52,7 +52,7 @@ def worse(new: Baseline, device: Device, held_to: Mapping[str, Expected]) -> dic
 def shippable(stored: Baseline) -> Baseline:
     """Its steady entries, marked as shipped."""
     if stored.card or not all(source.cards for source in stored.provenance.values()):
-        raise Stop("only the baseline of a GPU model can be shipped, and not that of a CPU or of a pinned card")
+        raise FatalError("only the baseline of a GPU model can be shipped, and not that of a CPU or of a pinned card")
     entries = {k: e for k, e in stored.entries.items() if e.unit != "us" or e.spread <= MAX_SHIPPED_SPREAD * e.value}
     provenance = {key: replace(source, shipped=True) for key, source in stored.provenance.items()}
     return replace(stored, entries=entries, provenance=provenance)

@@ -10,14 +10,14 @@ from datetime import UTC, datetime
 import pytest
 
 import gpuconform
+from gpuconform.core.files import write_file
+from gpuconform.core.outcomes import CUT_SHORT, ExitCode, FatalError, Verdict
 from gpuconform.device.discovery import Device
-from gpuconform.outcomes import CUT_SHORT, ExitCode, Stop, Verdict
-from gpuconform.report.verdict import headline, health_lines, memory_lines, verdict_lines
-from gpuconform.results.files import write_file
+from gpuconform.report.terminal.verdict import headline, health_lines, memory_lines, verdict_lines
 from gpuconform.results.record import CheckRecord, HealthFinding, RunRecord, critical, exit_code_of
 from gpuconform.runner.evidence import record_in
 from gpuconform.runner.monitor import Monitor
-from gpuconform.runner.roster import Roster
+from gpuconform.runner.roster import CollectedTests
 from gpuconform.runner.settings import Settings
 
 SAVE_EVERY_S = 5.0
@@ -46,7 +46,7 @@ class Audit:
         session.config.add_cleanup(self._monitor.end)
         self._monitor.start(session.config.option.device, session.config.option.gpus)
 
-    def enrol(self, roster: Roster) -> None:
+    def enrol(self, roster: CollectedTests) -> None:
         self._devices |= {device.id: device for device in roster.devices}
         self._monitor.follow(list(self._devices.values()))
         self._stack |= roster.stack
@@ -107,7 +107,7 @@ class Audit:
                 write_file(self._settings.results_path, run)
             for export in exports:
                 export(run)
-        except Stop as stop:
+        except FatalError as stop:
             pytest.exit(str(stop), ExitCode.FAILED if run.exit_code is ExitCode.FAILED else stop.exit_code)
 
     def _run(self, exit_code: ExitCode, health: tuple[HealthFinding, ...]) -> RunRecord:

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from gpuconform.core.outcomes import Suspect
 from gpuconform.device.discovery import BACK_ENDS, Device
-from gpuconform.outcomes import Suspect
 from gpuconform.runner.settings import CHECKPOINT_TESTS, NETWORK_TESTS, SOAK_TESTS, Settings
 
 DEFAULT_BACK_ENDS = ("cpu", "cuda")
@@ -121,7 +121,7 @@ def spikes_on_a_gpu(item: pytest.Item) -> bool:
 
 def judges_a_layer(item: pytest.Item) -> bool:
     """Whether it brings a layer of the checkpoint to a subject that takes it."""
-    from gpuconform.checkpoint.cases import why_declined
+    from gpuconform.workloads.checkpoint.cases import why_declined
 
     chosen = vars(item)["callspec"].params if item.nodeid.startswith(CHECKPOINT_TESTS) else {}
     return "subject" in chosen and why_declined(chosen["subject"], chosen["case"]) is None
@@ -129,7 +129,7 @@ def judges_a_layer(item: pytest.Item) -> bool:
 
 def judged_weights(item: pytest.Item) -> object:
     """The file of `--weights` that it brings to a subject that takes a layer, if any."""
-    from gpuconform.conv.networks.judgement import takes_a_layer
+    from gpuconform.workloads.networks.judgement import takes_a_layer
 
     chosen = vars(item)["callspec"].params if item.nodeid.startswith(NETWORK_TESTS) else {}
     return chosen["case"].file if chosen and takes_a_layer(chosen["subject"], chosen["case"]) else None

@@ -16,21 +16,21 @@ from typing import Any
 
 import pytest
 
+from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Pin
-from gpuconform.outcomes import ExitCode, Stop
 from gpuconform.runner.audit import Audit
 from gpuconform.runner.outputs import WORKER_VARIABLE
-from gpuconform.runner.pulse import Meeting
-from gpuconform.runner.roster import Roster
+from gpuconform.runner.pulse import Barrier
+from gpuconform.runner.roster import CollectedTests
 from gpuconform.runner.scheduling import Node, SeatScheduling
 from gpuconform.runner.suite import with_paths_attached
 from gpuconform.runner.worker import INPUT_KEY, hang_limit_s, read_note
 
-MOST_RESTARTS = 10_000
+MAX_RESTARTS = 10_000
 """Each costs a test, so they cannot go on for ever. A worker that dies before any test ends the run."""
 
-MOST_SHARING, CORES_EACH, BYTES_EACH = 6, 2, 12 * 2**30
+MAX_SHARING, CORES_EACH, BYTES_EACH = 6, 2, 12 * 2**30
 
 
 def wants_workers(config: pytest.Config) -> bool:
@@ -47,7 +47,7 @@ def default_workers(config: pytest.Config, pins: Sequence[Pin]) -> int:
     in_part = option.keyword or option.recording == "measurements" or all(".py" in path for path in config.args)
     if not uuid or option.gpus or in_part:
         return len(pins)
-    return max(1, min(MOST_SHARING, _cores() // CORES_EACH, (nvml.free_bytes(uuid) or 0) // BYTES_EACH))
+    return max(1, min(MAX_SHARING, _cores() // CORES_EACH, (nvml.free_bytes(uuid) or 0) // BYTES_EACH))
 
 
 class Controller:
@@ -56,17 +56,17 @@ class Controller:
     def __init__(self, config: pytest.Config, pins: Sequence[Pin], audit: Audit) -> None:
         option = config.option
         if option.dist not in ("no", "load") or set(option.tx) - {"popen"}:
-            raise Stop("--dist and --tx do not apply: the suite places tests itself. Use -n and --gpus.")
+            raise FatalError("--dist and --tx do not apply: the suite places tests itself. Use -n and --gpus.")
         workers = max(len(option.tx) or default_workers(config, pins), len(pins))
         option.dist, option.tx = "load", ["popen"] * workers
-        option.maxworkerrestart = option.maxworkerrestart or str(MOST_RESTARTS)
+        option.maxworkerrestart = option.maxworkerrestart or str(MAX_RESTARTS)
         # Workers parse the command line anew, by when the folder of `--out` exists.
         given = config.invocation_params
         config.invocation_params = replace(given, args=tuple(with_paths_attached(list(map(str, given.args)))))
         self._config, self._pins, self._audit = config, pins, audit
         self._folder = tempfile.TemporaryDirectory(prefix="gpuconform-")
         config.add_cleanup(self._folder.cleanup)
-        self._rosters: dict[Node, Roster] = {}
+        self._rosters: dict[Node, CollectedTests] = {}
         self._started: dict[str, float] = {}
         self._finished: set[str] = set()
 
@@ -110,13 +110,13 @@ class Controller:
         note = read_note(self._note_path(node))
         if note and note.stop:
             message, exit_code = note.stop
-            raise Stop(message, ExitCode(exit_code) if exit_code in list(ExitCode) else ExitCode.INTERRUPTED)
+            raise FatalError(message, ExitCode(exit_code) if exit_code in list(ExitCode) else ExitCode.INTERRUPTED)
         if error == "keyboard-interrupt":
             raise KeyboardInterrupt
         if error and node not in self._rosters:
             pin = self._pins[self._seat_of(node)]
             device = pin.uuid or ("Vulkan" if pin.vulkan else "the CPU")
-            raise Stop(f"the worker for {device} {self._ending(node)} before any test: {error}", ExitCode.FAILED)
+            raise FatalError(f"the worker for {device} {self._ending(node)} before any test: {error}", ExitCode.FAILED)
 
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
         limit_s, now = hang_limit_s(self._config), time.monotonic()
@@ -131,7 +131,7 @@ class Controller:
     def pytest_keyboard_interrupt(self) -> None:
         """SIGTERM reaches only this process, and xdist would let a soak go on for some seconds."""
         with suppress(OSError):
-            Meeting(Path(self._folder.name), len(self._pins)).end()
+            Barrier(Path(self._folder.name), len(self._pins)).end()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -142,7 +142,7 @@ class Controller:
         except Interrupted as reason:
             # xdist ends a run with -x as if it had been interrupted.
             raise session.Failed(str(reason)) from None
-        except Stop as stop:
+        except FatalError as stop:
             self._audit.stopped = stop.exit_code
             pytest.exit(str(stop), stop.exit_code)
 

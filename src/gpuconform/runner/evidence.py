@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 import pydantic
 import pytest
 
-from gpuconform.numerics.finding import CRASH, FIXED, Finding
-from gpuconform.outcomes import JudgeError, NoAnswer, Suspect, Unfit, Verdict
+from gpuconform.core.finding import CRASH, FIXED, Finding
+from gpuconform.core.outcomes import JudgeError, NoAnswer, Suspect, Unfit, Verdict
 from gpuconform.results.gate import Gate
 from gpuconform.results.known import Expectations, key_of_test
 from gpuconform.results.record import CheckRecord, Measurement
@@ -18,7 +18,7 @@ from gpuconform.runner.collection import Claim, claim_of
 from gpuconform.runner.settings import SETTINGS
 
 RECORDS = pydantic.TypeAdapter(CheckRecord)
-LONGEST_REASON = 2000
+MAX_REASON_LENGTH = 2000
 MAX_FAILURES_SHOWN = 3
 JUDGING_MODULES = re.compile(r"gpuconform\.(numerics\..*|.*\.reference)")
 
@@ -111,7 +111,7 @@ def _attribute(error: Exception, claim: Claim, evidence: Evidence) -> None:
     else:
         if subject := claim.parameters.get("subject"):
             error.add_note(f"raised while the subject {subject} was judged")
-        words = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"[:LONGEST_REASON]
+        words = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"[:MAX_REASON_LENGTH]
         evidence.findings.append(evidence.expectations.excuse(Finding(CRASH if lost else "raised", failure=words)))
         if evidence.findings[-1].known_fault:
             pytest.xfail(f"known fault: {evidence.known_faults}")
@@ -186,4 +186,6 @@ def verdict_of(report: pytest.TestReport) -> tuple[Verdict, str | None]:
     if report.skipped:
         return Verdict.NOT_RUN, "skipped without a typed reason"
     crash = getattr(report.longrepr, "reprcrash", None)
-    return Verdict.FAILED, (crash.message if crash else str(report.longrepr)).removeprefix("Failed: ")[:LONGEST_REASON]
+    return Verdict.FAILED, (crash.message if crash else str(report.longrepr)).removeprefix("Failed: ")[
+        :MAX_REASON_LENGTH
+    ]

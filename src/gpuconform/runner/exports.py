@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from gpuconform.core.files import write_bytes
 from gpuconform.fleet.summary import write_summary
-from gpuconform.report.junit import junit_xml
-from gpuconform.results.files import write_bytes
+from gpuconform.report.export.junit import junit_xml
 from gpuconform.results.record import RunRecord
 from gpuconform.runner.outputs import claim_allure, claim_file, claim_results
 
@@ -29,7 +29,7 @@ def take_exports(config: pytest.Config) -> list[Callable[[RunRecord], None]]:
         config.option.xmlpath = None
         exports.append(partial(_write_junit, claim_file(Path(junit), claims)))
     if folder := config.getoption("allure_report_dir", None):
-        from gpuconform.report.allure import write_results
+        from gpuconform.report.export.allure import write_results
 
         _silence_allure_pytest(config)
         exports.append(partial(write_results, claim_allure(Path(folder), config.option.clean_alluredir, claims)))

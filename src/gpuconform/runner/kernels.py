@@ -9,12 +9,16 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device.discovery import Device
-from gpuconform.levels import Level
-from gpuconform.outcomes import ExitCode, Stop
-from gpuconform.subjects import DEVICE_KINDS, Subject, registered
+from gpuconform.operators.subjects import DEVICE_KINDS, Subject, registered
 
-BUILT_IN = ("gpuconform.conv.subjects", "gpuconform.qgemm.subjects", "gpuconform.sdpa.subjects")
+BUILT_IN = (
+    "gpuconform.operators.conv2d.subjects",
+    "gpuconform.operators.quantized_gemm.subjects",
+    "gpuconform.operators.attention.subjects",
+)
 ENTRY_POINTS = "gpuconform.kernels"
 
 
@@ -22,17 +26,17 @@ def load_subjects(sources: Sequence[str], device: Device, level: Level) -> None:
     for module in BUILT_IN:
         importlib.import_module(module)
     if device.is_cuda and level == Level.DEEP:
-        importlib.import_module("gpuconform.conv.subjects").register_inductor()
+        importlib.import_module("gpuconform.operators.conv2d.subjects").register_inductor()
     for source in dict.fromkeys(sources):
         subjects = _load(f"--kernels={source}", partial(_import, source))
         if not subjects:
-            raise Stop(
+            raise FatalError(
                 f"--kernels={source} registers no subject; decorate a function with gpuconform.conv2d or the like"
             )
         # The built-in subjects would otherwise make a green run in which the user's own never ran.
         if not any(device.kind in subject.devices for subject in subjects):
             problem = f"no subject of --kernels={source} lists {device.kind!r} among its devices"
-            raise Stop(f"nothing was checked: {problem}", ExitCode.NOTHING_CHECKED)
+            raise FatalError(f"nothing was checked: {problem}", ExitCode.NOTHING_CHECKED)
     for entry_point in metadata.entry_points(group=ENTRY_POINTS):
         _load(f"the {ENTRY_POINTS} entry point {entry_point.name} = {entry_point.value}", entry_point.load)
 
@@ -64,7 +68,7 @@ def _load(name: str, load: Callable[[], object]) -> list[Subject]:
     def everything() -> list[Subject]:
         return [subject for kind in DEVICE_KINDS for subject in registered(None, kind)]
 
-    from gpuconform import torch_state
+    from gpuconform.device import torch_state
 
     before = set(map(id, everything()))
     changes: torch_state.Changes = {}
@@ -75,7 +79,7 @@ def _load(name: str, load: Callable[[], object]) -> list[Subject]:
         ours = (str(Path(__file__).parents[1]), "<frozen", str(Path(importlib.__file__).parent))
         theirs = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
         where = f" at {theirs[0].filename}:{theirs[0].lineno}" if theirs else ""
-        raise Stop(f"{name} failed to import{where}: {type(error).__name__}: {error}") from error
+        raise FatalError(f"{name} failed to import{where}: {type(error).__name__}: {error}") from error
     subjects = [subject for subject in everything() if id(subject) not in before]
     for subject in subjects:
         subject.torch_changes.update(changes)

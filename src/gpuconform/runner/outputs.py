@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
+from gpuconform.core.files import clear_path, make_folder
+from gpuconform.core.outcomes import FatalError
 from gpuconform.fleet import summary
-from gpuconform.outcomes import Stop
-from gpuconform.results.files import clear_path, make_folder
 from gpuconform.results.record import FILE_NAME
 
 WORKER_VARIABLE = "GPUCONFORM_WORKER"
@@ -42,13 +42,13 @@ def discard_earlier(arguments: Sequence[str]) -> None:
         parser.add_argument(*names, nargs="?")
     given, _ = parser.parse_known_args(arguments)
     # A run that gets far enough to claim them for itself reports any error.
-    with suppress(Stop, OSError), ExitStack() as claims:
+    with suppress(FatalError, OSError), ExitStack() as claims:
         if given.out is not None and Path(given.out, FILE_NAME).exists():
             claim_results(Path(given.out), claims)
-    with suppress(Stop, OSError), ExitStack() as claims:
+    with suppress(FatalError, OSError), ExitStack() as claims:
         if given.junitxml and Path(given.junitxml).is_file():
             claim_file(Path(given.junitxml), claims)
-    with suppress(Stop, OSError), ExitStack() as claims:
+    with suppress(FatalError, OSError), ExitStack() as claims:
         if given.alluredir and Path(given.alluredir).is_dir():
             claim_allure(Path(given.alluredir), False, claims)
 
@@ -65,7 +65,7 @@ def claim_file(path: Path, claims: ExitStack) -> Path:
 
 
 def claim_allure(folder: Path, clean: bool, claims: ExitStack) -> Path:
-    from gpuconform.report.allure import begin_results
+    from gpuconform.report.export.allure import begin_results
 
     claims.enter_context(_locked(folder, "allure", folder))
     return begin_results(folder, clean)
@@ -79,7 +79,7 @@ def _locked(folder: Path, name: str, output: Path) -> Iterator[None]:
         try:
             fcntl.flock(held.enter_context((folder / f".{name}.lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Stop(f"{output}: another run is writing it; wait for that run, or give each its own") from None
+            raise FatalError(f"{output}: another run is writing it; wait for that run, or give each its own") from None
         except OSError:
             # Lustre may be mounted without locks. A folder that cannot be written shows with the output itself.
             pass

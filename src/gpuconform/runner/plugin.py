@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from gpuconform import vram
+from gpuconform.core.outcomes import ExitCode, FatalError, escaped
 from gpuconform.device.discovery import Pin, back_end_for, find_devices, find_pins, no_gpu, pinned_device
 from gpuconform.measure import fresh
-from gpuconform.outcomes import ExitCode, Stop, escaped
 from gpuconform.runner import collection, evidence
 from gpuconform.runner.audit import Audit
 from gpuconform.runner.children import follow_parent, interrupted_by_termination
@@ -20,6 +19,7 @@ from gpuconform.runner.selection import selection_of
 from gpuconform.runner.settings import CEILING_NOTE, NOTE_TOPICS, SETTINGS, add_options, on_devices, read_settings
 from gpuconform.runner.torch_changes import naming_changes
 from gpuconform.runner.worker import WORKER, Worker
+from gpuconform.workloads import vram
 
 AUDIT = "gpuconform-audit"
 LISTING_OPTIONS = ("collectonly", "showfixtures", "show_fixtures_per_test", "setuponly", "setupplan")
@@ -37,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
     else:
         try:
             _configure_controller(config)
-        except Stop as stop:
+        except FatalError as stop:
             pytest.exit(str(stop), stop.exit_code)
     config.option.keyword = collection.spellable(config.option.keyword)
 
@@ -54,7 +54,7 @@ def _configure_controller(config: pytest.Config) -> None:
         raise no_gpu(choice)
     if not pins[0].is_gpu and settings.soak_s and choice == "auto":
         problem = "--soak needs a GPU, and none was found; add --device=cpu to soak the CPU"
-        raise Stop(f"nothing was checked: {problem}", ExitCode.NOTHING_CHECKED)
+        raise FatalError(f"nothing was checked: {problem}", ExitCode.NOTHING_CHECKED)
     if not lists:
         config.pluginmanager.register(audit, AUDIT)
         config.add_cleanup((handlers := ExitStack()).close)
@@ -63,7 +63,7 @@ def _configure_controller(config: pytest.Config) -> None:
         config.pluginmanager.register(Controller(config, pins, audit), "gpuconform-controller")
         return
     if settings.soak_s and len(pins) > 1 and not lists:
-        raise Stop("--soak loads all devices at once, which takes a worker for each; drop -n0, -s and --pdb")
+        raise FatalError("--soak loads all devices at once, which takes a worker for each; drop -n0, -s and --pdb")
     option.tx = []
     if pins[0].uuid and not lists:
         _start_spares(config)
@@ -78,7 +78,7 @@ def _configure_worker(config: pytest.Config) -> None:
     try:
         settings = replace(read_settings(config, controls=False), workers_apart=worker.devices)
         config.stash[SETTINGS] = on_devices(settings, [pinned_device(worker.pin)], config.rootpath)
-    except Stop as stop:
+    except FatalError as stop:
         worker.stop(str(stop), stop.exit_code)
 
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-LONGEST_WAIT_S = 600.0
+MAX_WAIT_S = 600.0
 POLL_S = 0.05
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Barrier:
     """Where the workers of a run's `devices` wait for each other, and learn that the run has ended."""
 
     folder: Path
@@ -34,7 +34,7 @@ class Meeting:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Watchdog:
     """Turns the limit on a whole test into one on the time between two beats. Tracebacks go to `descriptor`.
 
     A worker also has a `meeting`, and a `note` whose age tells the controller a hang from a crash.
@@ -43,7 +43,7 @@ class Pulse:
     limit_s: float
     exits: bool
     descriptor: int
-    meeting: Meeting | None = None
+    meeting: Barrier | None = None
     note: Path | None = None
 
     def beat(self) -> None:
@@ -61,7 +61,7 @@ class Pulse:
         if self.meeting is None:
             return True
         self.meeting.arrive(index)
-        deadline = time.monotonic() + LONGEST_WAIT_S
+        deadline = time.monotonic() + MAX_WAIT_S
         while not self.meeting.all_have_arrived and time.monotonic() < deadline:
             self.beat()
             time.sleep(POLL_S)

@@ -11,8 +11,8 @@ import pydantic
 import pytest
 from _pytest.mark.expression import Expression
 
-from gpuconform.levels import Level
-from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.results.pooling import Listed, require_sound
 from gpuconform.results.record import FILE_NAME, CheckRecord, RunRecord, read_run
 from gpuconform.runner.children import as_child, run_child
@@ -24,7 +24,7 @@ MARKERS = ("workload", "over", "claim")
 
 
 def measure(arguments: Sequence[str], processes: int) -> list[RunRecord]:
-    """Only the first process checks numerics. Raises Stop at the first run that must not become a baseline."""
+    """Only the first process checks numerics. Raises FatalError at the first run that must not become a baseline."""
     runs = []
     for number in range(1, processes + 1):
         print(f"Process {number} of {processes}: {'numerics and ' if number == 1 else ''}measurements", flush=True)
@@ -33,7 +33,9 @@ def measure(arguments: Sequence[str], processes: int) -> list[RunRecord]:
             status = run_child([*RUN, *own, *arguments])
             if not Path(folder, FILE_NAME).exists():
                 code = ExitCode(status) if 0 < status <= max(ExitCode) else ExitCode.INTERNAL_ERROR
-                raise Stop(f"nothing was written: process {number} ended with status {status} and no results", code)
+                raise FatalError(
+                    f"nothing was written: process {number} ended with status {status} and no results", code
+                )
             runs.append(read_run(Path(folder, FILE_NAME)))
         require_sound(runs[-1])
     return runs
@@ -51,7 +53,7 @@ def list_measuring_tests(arguments: Sequence[str]) -> list[Listed]:
         if ended.returncode or not path.exists():
             said = (ended.stderr.strip() or ended.stdout.strip()).rpartition("\n")[2]
             problem = f"listing the tests ended with status {ended.returncode}: {said}"
-            raise Stop(f"orphaned entries were not looked for: {problem}", ExitCode.INTERNAL_ERROR)
+            raise FatalError(f"orphaned entries were not looked for: {problem}", ExitCode.INTERNAL_ERROR)
         return LISTING.validate_json(path.read_bytes())
 
 
@@ -73,7 +75,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 def matching(run: RunRecord, keyword: str) -> list[CheckRecord]:
     """The tests that `-k` would have selected, by pytest's own parser."""
     if not keyword.strip():
-        raise Stop("-k is empty; name the tests, or leave it out to take all that differ from their baseline")
+        raise FatalError("-k is empty; name the tests, or leave it out to take all that differ from their baseline")
     gpus = {device.id for device in run.devices if device.is_gpu}
 
     def matches(expression: Expression, test: CheckRecord) -> bool:
@@ -82,7 +84,7 @@ def matching(run: RunRecord, keyword: str) -> list[CheckRecord]:
 
         def holds(part: str, /, **arguments: object) -> bool:
             if arguments:
-                raise Stop(f"-k {keyword!r}: a name takes no arguments")
+                raise FatalError(f"-k {keyword!r}: a name takes no arguments")
             return any(part.lower() in word.lower() for word in words)
 
         return expression.evaluate(holds)
@@ -90,5 +92,5 @@ def matching(run: RunRecord, keyword: str) -> list[CheckRecord]:
     try:
         expression = Expression.compile(spellable(keyword.lstrip()))
     except SyntaxError as error:
-        raise Stop(f"-k {keyword!r}: at column {error.offset}: {error.msg}") from error
+        raise FatalError(f"-k {keyword!r}: at column {error.offset}: {error.msg}") from error
     return [test for test in run.tests if matches(expression, test)]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from gpuconform.core.outcomes import Inconclusive, Unfit, Verdict
 from gpuconform.measure.readings import Timing
-from gpuconform.outcomes import Inconclusive, Unfit, Verdict
 from gpuconform.results.record import FILE_NAME, CheckRecord, read_run
 from gpuconform.runner.children import as_child
 from gpuconform.runner.collection import claim_of, times

@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from gpuconform.core.outcomes import Verdict
 from gpuconform.device.discovery import Device
 from gpuconform.device.stack import stack_of
-from gpuconform.outcomes import Verdict
 from gpuconform.results.record import CheckRecord
 from gpuconform.runner.collection import claim_of, measures
 from gpuconform.runner.settings import SETTINGS
 
 
 @dataclass(frozen=True)
-class Roster:
+class CollectedTests:
     """`tests` holds each one's record for as long as it has not run. Those in `alone` must not share a device."""
 
     devices: tuple[Device, ...] = ()
@@ -23,7 +23,7 @@ class Roster:
     left_out: tuple[str, ...] = ()
 
 
-def roster_of(session: pytest.Session) -> Roster:
+def roster_of(session: pytest.Session) -> CollectedTests:
     settings, tests = session.config.stash[SETTINGS], []
     for item in session.items:
         if claim := claim_of(item):
@@ -35,4 +35,4 @@ def roster_of(session: pytest.Session) -> Roster:
     # The verdict must not name a back end on which no test was selected.
     kinds = {claim.device.kind for claim in map(claim_of, session.items) if claim} or {settings.devices[0].kind}
     devices = tuple(device for device in settings.devices if device.kind in kinds)
-    return Roster(devices, stack_of(devices), tuple(tests), alone, settings.left_out)
+    return CollectedTests(devices, stack_of(devices), tuple(tests), alone, settings.left_out)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuconform.outcomes import ExitCode, Stop
+from gpuconform.core.outcomes import ExitCode, FatalError
 
 Node = Any
 CHUNK = 8
@@ -68,7 +68,7 @@ class SeatScheduling:
         first, last = (deque(i for i, test in enumerate(ids) if (test in alone) == waits) for waits in (False, True))
         seat = self._seats.setdefault(self._seat_of(node), _Seat(ids, first, last))
         if seat.ids != ids:
-            raise Stop("two workers of one device collected different tests", ExitCode.INTERNAL_ERROR)
+            raise FatalError("two workers of one device collected different tests", ExitCode.INTERNAL_ERROR)
         seat.given[node] = []
 
     def mark_test_complete(self, node: Node, item_index: int, duration: float = 0) -> None:

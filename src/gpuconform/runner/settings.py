@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import DEVICE_CHOICES, Device, vulkan_on
 from gpuconform.device.stack import stack_of
 from gpuconform.device.vulkan import NoVulkan
-from gpuconform.levels import Level
-from gpuconform.outcomes import Stop
+from gpuconform.operators.subjects import registered
 from gpuconform.results.known import KnownFault, describe_run, faults_on, read_known_faults
 from gpuconform.results.lookup import DeviceBaselines
 from gpuconform.results.record import FILE_NAME
 from gpuconform.runner.durations import duration_s
 from gpuconform.runner.kernels import absolute, load_subjects
 from gpuconform.runner.suite import ROOT, baseline_folders, command
-from gpuconform.subjects import registered
 
 if TYPE_CHECKING:
-    from gpuconform.checkpoint.layers import Checkpoint
-    from gpuconform.conv.networks.weights_file import WeightsFile
+    from gpuconform.workloads.checkpoint.layers import Checkpoint
+    from gpuconform.workloads.networks.weights_file import WeightsFile
 
 CHECKPOINT_TESTS = "tests/test_checkpoint.py::"
 CHECKPOINT_NOTE = "checkpoint"
@@ -115,14 +115,14 @@ def add_options(parser: pytest.Parser) -> None:
 
 
 def read_settings(config: pytest.Config, controls: bool) -> Settings:
-    """This and `on_devices` raise Stop if the run cannot start."""
+    """This and `on_devices` raise FatalError if the run cannot start."""
     option = config.option
     results_path = option.out.resolve() / FILE_NAME if option.out is not None and controls else None
     baselines, kernels = option.baselines and option.baselines.resolve(), tuple(map(absolute, option.kernels))
     baseline_folders(baselines, must_exist=not option.recording)
     checkpoint, *others = dict.fromkeys(option.checkpoint or [None])
     if others:
-        raise Stop("--checkpoint is given more than once; a run judges one checkpoint")
+        raise FatalError("--checkpoint is given more than once; a run judges one checkpoint")
     level, weights = Level[option.level.upper()], tuple(dict.fromkeys(option.weights or ()))
     every = option.device == "auto" and level > Level.SMOKE and not option.recording
     settings = Settings(level, option.seed, baselines, results_path, option.recording, kernels, checkpoint, weights)
@@ -161,8 +161,8 @@ def _with_vulkan(cards: Sequence[Device]) -> tuple[list[Device], tuple[str, ...]
 
 
 def _checkpoint(path: Path, device: Device, level: Level) -> "Checkpoint":
-    from gpuconform.checkpoint.cases import require_takers
-    from gpuconform.checkpoint.layers import read_checkpoint
+    from gpuconform.workloads.checkpoint.cases import require_takers
+    from gpuconform.workloads.checkpoint.layers import read_checkpoint
 
     checkpoint = read_checkpoint(path)
     require_takers(checkpoint, registered("qgemm", device.kind, level), level)
@@ -170,7 +170,7 @@ def _checkpoint(path: Path, device: Device, level: Level) -> "Checkpoint":
 
 
 def _weights(paths: Sequence[Path]) -> tuple["WeightsFile", ...]:
-    from gpuconform.conv.networks.weights_file import read_weights
+    from gpuconform.workloads.networks.weights_file import read_weights
 
     return read_weights(paths)
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuconform.outcomes import Stop
+from gpuconform.core.outcomes import FatalError
 
 PACKAGE = Path(__file__).resolve().parents[1]
 INSTALLED = (PACKAGE / "_suite").is_dir()
@@ -22,7 +22,7 @@ def baseline_folders(chosen: Path | None, must_exist: bool = True) -> list[Path]
     if chosen is not None:
         # A mistyped folder would otherwise switch off every gate that waits for a baseline.
         if not chosen.is_dir() and (must_exist or chosen.exists()):
-            raise Stop(f"--baselines={chosen}: no such folder; `{command('baseline', 'refresh')}` can make one")
+            raise FatalError(f"--baselines={chosen}: no such folder; `{command('baseline', 'refresh')}` can make one")
         return [chosen]
     if not INSTALLED:
         return [ROOT / "baselines"]

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpuconform.numerics.finding import TORCH_CHANGED, Finding
+from gpuconform.core.finding import TORCH_CHANGED, Finding
+from gpuconform.operators.subjects import Subject
 from gpuconform.runner.evidence import evidence_of
-from gpuconform.subjects import Subject
 
 
 @contextmanager

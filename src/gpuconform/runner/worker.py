@@ -15,8 +15,8 @@ from gpuconform.device.cache import write_atomically
 from gpuconform.device.discovery import Pin
 from gpuconform.measure import fresh
 from gpuconform.runner.collection import soaks
-from gpuconform.runner.pulse import Meeting
-from gpuconform.runner.roster import Roster, roster_of
+from gpuconform.runner.pulse import Barrier
+from gpuconform.runner.roster import CollectedTests, roster_of
 
 INPUT_KEY = "gpuconform"
 WORKER = "gpuconform-worker"
@@ -27,7 +27,7 @@ class Note:
     """`stop` is the message and the exit code of a worker that cannot go on."""
 
     pid: int
-    roster: Roster = field(default_factory=Roster)
+    roster: CollectedTests = field(default_factory=CollectedTests)
     stop: tuple[str, int | None] | None = None
 
 
@@ -57,7 +57,7 @@ class Worker:
         self.leads: bool = given["leads"]
         self.devices: int = given["devices"]
         self.note_path, self._note = Path(given["note"]), Note(os.getpid())
-        self.meeting = Meeting(self.note_path.parent, self.devices)
+        self.meeting = Barrier(self.note_path.parent, self.devices)
         self._tell()
         # pytest watches each test for a hang, but not the imports before them.
         if limit_s := hang_limit_s(config):

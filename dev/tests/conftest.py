@@ -1,0 +1,82 @@
+"""Fixtures of the self-tests, none of which needs a GPU."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from gpuconform.device.discovery import Device, Hardware, cpu_device
+
+ROOT = Path(__file__).parents[2]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """A shell starts a background job with SIGINT ignored, and the runs that tests interrupt would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return cpu_device()
+
+
+@pytest.fixture(scope="session")
+def h100():
+    """The description of a GPU, for code that only looks at it."""
+    return Device("cuda", Hardware("NVIDIA H100 80GB HBM3", None, 700), 0, "GPU-0", "sm_90")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in a subprocess that sees no GPU, by default in an empty folder."""
+
+    def run(*arguments, cwd=tmp_path):
+        # Several of these run at once, and torch's idle threads would spin on the others' cores.
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "200", "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(
+            command, cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=600
+        )
+
+    return run
+
+
+@pytest.fixture
+def cli(python):
+    return lambda *arguments: python("-m", "gpuconform", *arguments)
+
+
+@pytest.fixture
+def small_suite(tmp_path, python):
+    """Runs the real plugin and fixtures on the given tests."""
+
+    def run(tests, *arguments):
+        for name in ("conftest.py", "pytest.ini"):
+            shutil.copy(ROOT / name, tmp_path)
+        shutil.copytree(ROOT / "fixtures", tmp_path / "fixtures", dirs_exist_ok=True)
+        (tmp_path / "tests").mkdir(exist_ok=True)
+        header = """
+            import os, pytest
+            from gpuconform.core.finding import Finding
+            from gpuconform.core.outcomes import *
+            pytestmark = pytest.mark.workload("toy")
+            def test_sound(check): check(Finding("sound", 0.25))
+        """
+        (tmp_path / "tests" / "test_toy.py").write_text(textwrap.dedent(header) + textwrap.dedent(tests))
+        return python("-m", "pytest", "--out=out", *arguments)
+
+    return run

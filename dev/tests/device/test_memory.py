@@ -1,0 +1,86 @@
+"""The meters, the VRAM protocol, and the fresh process that it runs in on a GPU."""
+
+import os
+
+import pytest
+import torch
+
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import Inconclusive, Unfit
+from gpuconform.measure import driver_memory, fresh
+from gpuconform.measure.memory import metered
+from gpuconform.measure.readings import ALLOCATOR, NVML
+from gpuconform.workloads.vram import SLOW_IMPORTS, protocol
+from gpuconform.workloads.vram.case import PARTS, models
+from gpuconform.workloads.vram.model import build_model, train_step
+
+
+def test_live_tensors_counts_each_storage_once_until_it_is_freed(cpu):
+    with metered(cpu) as meter:
+        kept = torch.zeros(1000)
+        view = kept[10:]
+        torch.ones(500)
+        del kept
+        assert (meter.peak(), meter.settled()) == ({ALLOCATOR: 6000}, {ALLOCATOR: 4000})
+        del view
+        assert meter.settled() == {ALLOCATOR: 0}
+
+
+def test_phi_has_the_published_number_of_parameters(h100):
+    (case,) = models(h100, Level.STANDARD)
+    built = sum(parameter.numel() for parameter in build_model(case.settings, torch.device("meta")).parameters())
+    assert built == case.closed_forms(0)["gradients"] // 4 == 1_418_270_720
+
+
+def test_a_fresh_process_measures_the_same_as_this_one(cpu):
+    (case,) = models(cpu, Level.STANDARD)
+    fresh.start_spares(1, SLOW_IMPORTS)
+    there = fresh.in_fresh_process(protocol.footprint_here, case, cpu)
+    assert there == protocol.measure_footprint(case, cpu)
+    assert set(there.parts) == {*PARTS, "leftover"}
+    peaks = [there.bytes_of(part, ALLOCATOR) for part in ("peak_step1", "peak_step2")]
+    assert 0 < peaks[1] - peaks[0] <= there.bytes_of("optimizer_state", ALLOCATOR)
+
+
+def test_a_tensor_leaked_each_step_is_left_over(cpu, monkeypatch):
+    leaked = []
+
+    def leaky_step(*arguments):
+        leaked.append(torch.zeros(25))
+        return train_step(*arguments)
+
+    monkeypatch.setattr(protocol, "train_step", leaky_step)
+    assert protocol.measure_footprint(*models(cpu, Level.STANDARD), cpu).bytes_of("leftover", ALLOCATOR) == 200
+
+
+def test_a_spare_process_serves_only_if_it_began_with_the_wanted_variables(monkeypatch):
+    monkeypatch.setenv("SETTING", "early")
+    fresh.start_spares(1, ())
+    monkeypatch.setenv("WITNESS", "late")
+    assert fresh.in_fresh_process_with({"SETTING": None}, os.getenv, "SETTING") is None
+    assert fresh.in_fresh_process_with({"SETTING": "early"}, os.getenv, "WITNESS") is None
+
+
+def test_a_fresh_process_passes_on_its_exception_and_its_death():
+    with pytest.raises(ValueError, match="invalid literal"):
+        fresh.in_fresh_process(int, "x")
+    with pytest.raises(RuntimeError, match="died, status 3"):
+        fresh.in_fresh_process(os._exit, 3)
+
+
+def test_nvml_is_not_trusted_when_another_process_moved_memory(h100, monkeypatch):
+    readings = iter([0])
+    monkeypatch.setattr(driver_memory.nvml, "used_bytes", lambda uuid: next(readings, 2**26))
+    monkeypatch.setattr(driver_memory, "RELEASE_WAIT_S", 0.1)
+    monkeypatch.setattr(protocol, "require_room", lambda *_: None)
+    parts = {"context": {ALLOCATOR: 0, NVML: 5}, "weights": {ALLOCATOR: 4, NVML: 9}}
+    monkeypatch.setattr(protocol, "in_fresh_process_with", lambda *_: protocol.Footprint(parts, 0))
+    footprint = protocol.measure_footprint(*models(h100, Level.STANDARD), h100)
+    assert footprint.bytes_of("weights", ALLOCATOR) == 4
+    with pytest.raises(Unfit, match=r"\+64 MiB"):
+        footprint.bytes_of("weights", NVML)
+
+
+def test_an_unreadable_meter_is_not_a_pass():
+    with pytest.raises(Inconclusive):
+        protocol.Footprint({"weights": {ALLOCATOR: 4}}, 0).bytes_of("weights", NVML)

@@ -1,0 +1,151 @@
+"""Each kind of card collects every test, and is given only kernels that it can launch."""
+
+import re
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import emulator
+import pytest
+import torch
+from kinds_of_card import CARDS, needs_ampere
+
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import ExitCode, FatalError, NotApplicable
+from gpuconform.device.architectures import ARCHITECTURES, OLDEST, architecture_named, architecture_of
+from gpuconform.device.cuda import Source
+from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.mutants.catalogue import MUTANTS
+from gpuconform.numerics.draws import HOST, Draws
+from gpuconform.operators.conv2d import subjects as conv
+from gpuconform.operators.conv2d.case import ConvInputs
+from gpuconform.operators.conv2d.layers import LAYERS
+from gpuconform.operators.quantized_gemm import subjects as qgemm
+from gpuconform.operators.quantized_gemm import vendor
+from gpuconform.operators.quantized_gemm.case import QgemmCase, random_weights
+from gpuconform.workloads.hardware.cases import scalar_cases, tensor_cases
+from gpuconform.workloads.hardware.ieee import correctly_rounded
+from gpuconform.workloads.hardware.tensor_cores import matches_the_model
+from gpuconform.workloads.soak.kernels import CudaKernels
+
+UNKNOWN = architecture_of((13, 0))
+each_kind = pytest.mark.parametrize("architecture", [*ARCHITECTURES, UNKNOWN], ids=lambda row: row.name)
+
+
+@contextmanager
+def launches_on(architecture):
+    """Every tensor passes for a GPU's. A launch is held to the card's limits and listed, and does nothing."""
+    launched = []
+
+    def launch(source, kernel, blocks, threads, *_, shared_bytes=0, cluster=1, **__):
+        assert 0 < blocks < 2**31, kernel
+        assert 0 < threads <= min(1024, architecture.threads_per_multiprocessor), kernel
+        assert shared_bytes <= architecture.block_shared_bytes, kernel
+        assert architecture.has_wgmma or (source.target, cluster) == (None, 1), kernel
+        assert architecture != OLDEST or not needs_ampere(source), kernel
+        launched.append(source.name)
+
+    with (
+        emulator.emulated(architecture.capability),
+        patch.object(Source, "launch", launch),
+        patch.object(torch.Tensor, "is_cuda", True),
+        patch.object(torch.cuda, "current_stream"),
+        patch("gpuconform.kernels.qgemm.hopper.tensor_map"),
+    ):
+        yield launched
+
+
+def convolve(subject, case):
+    shapes = case.x_shape, case.weight_shape, (case.out_channels,)
+    operands = (torch.empty(shape, dtype=subject.dtype, device="meta") for shape in shapes)
+    subject.function(*ConvInputs(*operands, case.stride, case.padding, case.dilation, case.groups))
+
+
+def test_every_kind_of_card_collects_the_tests_of_an_h100(python, root, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(root / "dev/tests/support"), prepend=":")
+    listed = python("-m", "pytest", "-pkinds_of_card", "--device=cuda", "--co", "-qq", cwd=root)
+    assert listed.returncode == 0, listed.stdout[-2000:]
+    tests = defaultdict(set)
+    for test, index, case in re.findall(r"^(tests/\S+)\[cuda(\d+)(.*)\]$", listed.stdout, re.M):
+        # A small card gets smaller models for its memory tests.
+        tests[CARDS[int(index)].architecture].add((test, "" if "test_vram" in test else case))
+    assert len(tests["sm_90"]) > 1000
+    assert {row.name: tests[row.name] ^ tests["sm_90"] for row in ARCHITECTURES} == {name: set() for name in tests}
+
+
+@each_kind
+def test_every_layer_has_a_plan_that_fits(architecture, h100):
+    declined = set()
+    with launches_on(architecture) as launched:
+        for subject in (one for one in conv.subjects(h100, Level.DEEP) if isinstance(one.function, Algorithm)):
+            try:
+                for case in (layer for layer in LAYERS if not (subject.supports and subject.supports(layer))):
+                    convolve(subject, case)
+            except NotApplicable:
+                declined.add(subject.id)
+    assert declined == ({"implicit-fp16", "implicit-bf16"} if architecture == OLDEST else set())
+    assert {"direct_tiled.cu", "fused_fft.cu", "winograd_tuned.cu"} <= set(launched)
+    assert ("strips.cu" in launched) == (architecture.name == "sm_90")
+
+
+@each_kind
+def test_every_quantized_product_fits_or_is_not_applicable(architecture, h100):
+    ours, ran = qgemm.fusing_subjects(h100, Level.DEEP), {}
+    for subject in ours:
+        weights = random_weights(QgemmCase(1, 256, 256, 128, subject.bits), subject.dtype, Draws(0, "", HOST))
+        with launches_on(architecture) as launched:
+            try:
+                product = subject.function(weights)
+            except NotApplicable:
+                continue
+            for rows in (1, 16, 64, 128):
+                product(torch.zeros(rows, 256, dtype=subject.dtype))
+        ran[subject.id] = set(launched)
+    expected = {
+        "sm_75": (r"(auto|gemv|dequant).*-fp16", {"gemv.cu"}),
+        "sm_90": (r".*", {"narrow.cu", "wgmma.cu"}),
+    }.get(architecture.name, (r"(?!wgmma).*", {"gemm.cu"}))
+    assert list(ran) == [subject.id for subject in ours if re.fullmatch(expected[0], subject.id)]
+    assert ran["auto-fp16"] == expected[1]
+
+
+@each_kind
+def test_the_soaks_product_fits(architecture):
+    a = torch.empty(128, 64)
+    with launches_on(architecture) as launched:
+        CudaKernels(HOST).multiply(a, a, a, torch.empty(1, 1))
+    assert launched == ["products.cu"]
+
+
+def test_what_turing_lacks_is_not_applicable(h100):
+    weights = random_weights(QgemmCase(1, 256, 256, 128), torch.bfloat16, Draws(0, "", HOST))
+    to_bf16 = next(case for case in scalar_cases(h100, Level.DEEP) if "bf16" in case.id)
+    with launches_on(OLDEST):
+        with pytest.raises(NotApplicable, match=r"int4 kernel needs compute capability 8\.0"):
+            vendor.int4(weights)
+        with pytest.raises(NotApplicable, match="bf16"):
+            correctly_rounded(to_bf16, HOST, 0)
+        with pytest.raises(NotApplicable, match="this GPU is sm_75"):
+            matches_the_model(tensor_cases(h100, Level.DEEP)[0], HOST, 0)
+
+
+def test_the_selftest_leaves_out_faults_in_what_a_card_cannot_run(h100):
+    def left_out(**changes):
+        card = replace(h100, **changes)
+        return {one.name for one in MUTANTS.values() if one.on != "vulkan" and not one.is_tried_with(card)}
+
+    tensor_cores = {"mma.cu-one-multiprocessor-flips-a-bit"}
+    assert left_out() == set()
+    assert left_out(architecture="sm_80") == tensor_cores
+    assert left_out(architecture=UNKNOWN.name) == tensor_cores | {"matrix-fp16-at-half-speed"}
+    on_turing = {name.partition("-")[0] for name in left_out(architecture="sm_75")}
+    assert on_turing == {"mma.cu", "gemm.cu", "ieee.cu"}
+    instance = replace(h100.hardware, mig_profile="1g.10gb")
+    assert left_out(hardware=instance) == {"memory-read-at-half-speed", "host-to-device-at-half-speed"}
+
+
+def test_a_card_older_than_turing_is_refused():
+    with pytest.raises(FatalError, match=r"this GPU is sm_70, and the oldest .* is sm_75") as stop:
+        architecture_named("sm_70")
+    assert stop.value.exit_code == ExitCode.NOT_JUDGED

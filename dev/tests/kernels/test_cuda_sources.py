@@ -1,0 +1,101 @@
+"""Every CUDA source compiles for each architecture from Turing to Blackwell. NVRTC needs no GPU."""
+
+import functools
+import io
+from itertools import cycle
+
+import pytest
+import torch
+from cuda.core import Program, ProgramOptions
+from kinds_of_card import COMPILED_FOR, needs_ampere
+
+from gpuconform.device.cuda import Source, compile_cubin
+from gpuconform.kernels.conv.spatial import direct, direct_tiled, im2col, implicit, strips, vectors
+from gpuconform.kernels.conv.transforms import fft, fused_fft, winograd
+from gpuconform.kernels.conv.transforms.winograd_tuned import WINOGRAD4
+from gpuconform.kernels.decode import sources as decoder
+from gpuconform.kernels.qgemm.dequant import Dequant
+from gpuconform.kernels.qgemm.gemm import Gemm
+from gpuconform.kernels.qgemm.gemv import Gemv
+from gpuconform.kernels.qgemm.packing import Format
+from gpuconform.kernels.qgemm.plans import TILES, strip_for
+from gpuconform.mutants.cuda import MUTATIONS
+from gpuconform.operators.conv2d.layers import layers_of
+from gpuconform.profile.qgemm.peers import floor_source
+from gpuconform.workloads.ceilings import work as ceilings
+from gpuconform.workloads.hardware.sources import all_sources
+from gpuconform.workloads.soak.kernels import patterns_source, products_source
+from gpuconform.workloads.spiking.engines import cuda_source
+from gpuconform.workloads.spiking.schedule import model_program
+
+INT4 = [Format(0, False), Format(32, True), Format(64, True), Format(128, False)]
+OTHERS = [Format(32, True, 8), Format(64, False, 4, torch.bfloat16), Format(128, True, 8, torch.bfloat16)]
+SOURCES = [
+    *(algorithm.source() for algorithm in (direct, im2col, fft, winograd, vectors)),
+    *fused_fft.sources(),
+    *direct_tiled.sources(),
+    *WINOGRAD4.sources(),
+    *map(implicit.Tile.source, implicit.PORTABLE_TILES, (torch.float16, torch.bfloat16)),
+    *(Dequant.source(format_) for format_ in (INT4[-1], *OTHERS)),
+    floor_source(),
+    *(strip_for(m, 4096, f, 132).source(f) for m, f in zip(cycle((1, 16)), [INT4[-1], INT4[-1], *OTHERS])),
+    # Each kernel meets every format and every block, but not every pair of them.
+    *(
+        kernel.source(kernel.block_for(m, format_.bits), format_, fused=format_ in OTHERS)
+        for kernel in (Gemv, Gemm)
+        for m, format_ in zip(cycle((1, 16, 128)), OTHERS + INT4)
+    ),
+    cuda_source(model_program()),
+    *all_sources(),
+    *decoder.all_sources(),
+    ceilings.source(),
+    patterns_source(),
+    products_source(stages=2),
+    products_source(),
+]
+FILES = {source.name: [variant for variant in SOURCES if variant.name == source.name] for source in SOURCES}
+OLDEST, *LATER = COMPILED_FOR
+unmutated_cubin = functools.cache(compile_cubin)
+FOR_HOPPER = [tile.source(INT4[-1]) for tile in TILES] + [t.source(f) for t, f in zip(TILES, OTHERS, strict=False)]
+FOR_HOPPER += map(implicit.Tile.source, implicit.HOPPER_TILES, cycle((torch.float16, torch.bfloat16)))
+STRIPS = [plan for layer in layers_of("vgg19")[:2] for plan in strips.plans(layer, 132)]
+FOR_HOPPER += map(strips.Strips.source, STRIPS, cycle((torch.float16, torch.bfloat16)))
+
+
+@pytest.mark.parametrize("source", [one for one in SOURCES if not needs_ampere(one)], ids=lambda source: source.name)
+def test_all_that_turing_may_launch_compiles_for_it(source):
+    assert compile_cubin(source, OLDEST).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("architecture", LATER)
+@pytest.mark.parametrize("name", FILES)
+def test_each_file_compiles_for_each_later_architecture(name, architecture):
+    """A file's specializations are dealt out among them, so that each is compiled at least once."""
+    variants = FILES[name]
+    for source in variants[LATER.index(architecture) % len(variants) :: len(LATER)]:
+        assert compile_cubin(source, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", FOR_HOPPER, ids=lambda source: source.name)
+def test_the_hopper_kernel_compiles_with_its_instructions_overlapped(source):
+    """The compiler only mentions it in its log when it makes each wgmma wait for the one before."""
+    options, log = ProgramOptions(arch=source.target, std="c++17", ptxas_options="-v"), io.StringIO()
+    Program(source.text, "c++", options).compile("cubin", logs=log)
+    assert "registers" in log.getvalue()
+    assert "serialized" not in log.getvalue()
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: f"{mutation.kernel}-{mutation.name}")
+def test_a_mutated_source_compiles_to_other_code(mutation):
+    source = FILES[f"{mutation.kernel}.cu"][-3:][0]
+    assert compile_cubin(mutation.apply(source), "sm_90") != unmutated_cubin(source, "sm_90")
+
+
+def test_no_source_is_left_out(root):
+    assert {path.name for path in (root / "src").rglob("*.cu")} <= {source.name for source in SOURCES + FOR_HOPPER}
+
+
+def test_fusing_can_be_switched_off():
+    text = 'extern "C" __global__ void f(float* x) { x[0] = x[1] * x[2] + x[3]; }'
+    assert compile_cubin(Source("f.cu", text), "sm_90") != compile_cubin(Source("f.cu", text, fuse=False), "sm_90")
+    assert not cuda_source(model_program()).fuse

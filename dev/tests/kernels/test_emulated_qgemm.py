@@ -1,0 +1,53 @@
+"""The CUDA sources of the weight-only products and of the decoder, run on the host. wgmma.cu needs a GPU."""
+
+from dataclasses import replace
+from itertools import product
+
+import emulator
+import pytest
+
+from gpuconform.core.levels import Level
+from gpuconform.kernels.decode import activation, attention, cache, norm, tokens
+from gpuconform.kernels.qgemm.hopper import NarrowOrWgmma
+from gpuconform.kernels.qgemm.packing import Format
+from gpuconform.kernels.qgemm.plans import strip_for
+from gpuconform.numerics.checks import exact_answer
+from gpuconform.operators.quantized_gemm.case import QgemmCase
+from gpuconform.operators.quantized_gemm.models import MODELS
+from gpuconform.operators.quantized_gemm.problems import fused_problem
+from gpuconform.operators.quantized_gemm.subjects import fusing_subjects
+from gpuconform.workloads.decode.cases import checked_cases, generate
+from gpuconform.workloads.decode.judgement import conforming_logits
+
+OUTPUTS = {n for model in MODELS.values() for _, n in model.projections.values()}
+STRIPS = {strip_for(m, n, Format(128, False), emulator.MULTIPROCESSORS) for m, n in product((1, 16), OUTPUTS)}
+RAGGED = QgemmCase(13, 300, 37, 32, zero_points=True, activation_order=True)
+
+
+def failures(cpu, name, case, pack=None):
+    (subject,) = (subject for subject in fusing_subjects(cpu, Level.DEEP) if subject.id == name)
+    x, weights, addends, answer = fused_problem(subject, case, cpu, 0, "bias+residual")
+    y = emulator.packed_for_the_host(pack or subject.function)(weights)(x, **addends)
+    return [finding.failure for finding in exact_answer(y, answer, subject) if finding.failure]
+
+
+@pytest.mark.parametrize("strip", sorted(STRIPS, key=str), ids=str)
+def test_every_strip_that_a_model_gets_is_exact(cpu, monkeypatch, strip):
+    monkeypatch.setattr("gpuconform.kernels.qgemm.hopper.strip_for", lambda *shape: strip)
+    three_rounds = (2 * strip.warps + 1) * 128 - 56
+    assert not failures(cpu, "auto-fp16", QgemmCase(strip.rows - 3, three_rounds, 77, 128), NarrowOrWgmma)
+
+
+@pytest.mark.parametrize("name", ["gemv-int8-bf16", "gemm-bf16", "gemm-int8-fp16", "auto-int8-bf16"])
+def test_a_ragged_product_is_exact(cpu, name):
+    assert not failures(cpu, name, RAGGED, NarrowOrWgmma if name.startswith("auto") else None)
+
+
+@pytest.mark.parametrize("case", [0, -1], ids=["every optimization", "none"])
+def test_the_decoder_conforms_on_its_kernels(cpu, monkeypatch, case):
+    for module in (activation, attention, cache, norm, tokens):
+        for name in (name for name in dir(module) if name.endswith("on_cuda")):
+            monkeypatch.setattr(module, name.replace("on_cuda", "on_cpu"), getattr(module, name))
+    with emulator.emulated():
+        generated = generate(replace(checked_cases(cpu, Level.STANDARD)[case], generated=3), cpu, seed=0)
+    assert not any(finding.failure for finding in conforming_logits(*generated))

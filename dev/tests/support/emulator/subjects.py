@@ -1,0 +1,37 @@
+"""The CUDA forms of our kernels as subjects for the CPU, to give to `--kernels`. See docs/contributing/tests.md."""
+
+from dataclasses import replace
+
+from emulator import as_subject, packed_for_the_host
+from gpuconform.core.levels import Level
+from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.kernels.qgemm.hopper import NarrowOrWgmma
+from gpuconform.kernels.qgemm.plans import NARROW_ROWS
+from gpuconform.operators.conv2d import subjects as conv  # noqa: F401
+from gpuconform.operators.quantized_gemm import subjects as qgemm  # noqa: F401
+from gpuconform.operators.subjects import register, registered
+
+
+def why_not_narrow(case):
+    return None if case.m <= NARROW_ROWS else "wgmma.cu is not emulated"
+
+
+for subject in registered("conv", "cpu"):
+    if isinstance(subject.function, Algorithm):
+        register(as_subject(subject))
+
+for subject in registered("qgemm", "cpu"):
+    if subject.name in ("gemv", "gemm", "dequant", "auto"):
+        narrow, others = subject.name == "auto", subject.supports
+        register(
+            replace(
+                subject,
+                name=f"emulated.{'narrow' if narrow else subject.name}",
+                function=packed_for_the_host(NarrowOrWgmma if narrow else subject.function),
+                supports=(lambda case, others=others: why_not_narrow(case) or others(case)) if narrow else others,
+                devices=("cpu",),
+                timed=False,
+                level=Level.SMOKE,
+                cpu_level=Level.SMOKE,
+            )
+        )

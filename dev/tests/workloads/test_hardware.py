@@ -1,0 +1,188 @@
+"""The hardware workload's references against exact fractions, and its verdicts on made-up results."""
+
+import dataclasses
+import math
+from fractions import Fraction
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import Inconclusive, NotApplicable
+from gpuconform.device.cuda import THREADS_PER_BLOCK, compile_cubin
+from gpuconform.workloads.hardware import atomics, hopper
+from gpuconform.workloads.hardware.cases import atomic_cases, scalar_cases, tensor_cases
+from gpuconform.workloads.hardware.families import FAMILIES
+from gpuconform.workloads.hardware.formats import FP16, FP32, FP64
+from gpuconform.workloads.hardware.operations import OPERATIONS
+from gpuconform.workloads.hardware.patterns import any_bits, generator, specials
+from gpuconform.workloads.hardware.sources import all_sources, ieee_source
+from gpuconform.workloads.hardware.survey import MAX_LAUNCHES, TALLY, survey
+from gpuconform.workloads.hardware.tensor_cores import TensorCase, matches_the_model
+
+BY_ID = {operation.id: operation for operation in OPERATIONS}
+TWO = Fraction(2)
+EXACT = {
+    "add": lambda a, b: a + b,
+    "multiply": lambda a, b: a * b,
+    "fma": lambda a, b, c: a * b + c,
+    "divide": lambda a, b: a / b,
+    # A root that is not exact here lies far further from any tie than this one lies from it.
+    "sqrt": lambda a: Fraction(math.isqrt(int(a * 4**400)), 2**400),
+    "nearest": round,
+    "truncated": math.trunc,
+}
+
+
+@pytest.fixture
+def random():
+    return generator(0, "selftest")
+
+
+def exponent_of(value, form):
+    size = abs(value)
+    guess = size.numerator.bit_length() - size.denominator.bit_length()
+    return max(guess - (TWO**guess > size), 1 - form.bias)
+
+
+def rounded(value, form, to_whole=round):
+    step = TWO ** (exponent_of(value, form) - form.fraction_bits)
+    result = to_whole(value / step) * step
+    return float(result) if abs(result) < TWO ** (form.bias + 1) else math.inf if value > 0 else -math.inf
+
+
+@pytest.mark.parametrize("form", [FP16, FP32, FP64], ids=lambda form: form.name)
+def test_formats_agree_with_numpy(form, random):
+    bits = np.hstack([specials(form), any_bits(random, form.width, 4096)])
+    native = bits.astype(f"uint{form.width}").view(f"float{form.width}")
+    numbers = ~np.isnan(native)
+    assert np.isnan(form.decode(bits[~numbers])).all()
+    assert form.decode(bits[numbers]).tobytes() == native[numbers].astype(np.float64).tobytes()
+    assert np.array_equal(form.encode(form.decode(bits)), np.where(numbers, bits, form.magnitude))
+
+
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.id)
+def test_reference_is_the_exact_result_rounded_once(operation, random):
+    operands = random.permutation(operation.operands(random, 8192), axis=1)[:, :3000]
+    values = operation.source.decode(operands) if operation.source else operands.astype(np.int32)
+    bits = operation.reference(operands)
+    results = operation.target.decode(bits) if operation.target else bits.astype(np.int32)
+    name = operation.id.rpartition("-")[2]
+    defined = np.isfinite(values).all(axis=0) & {"divide": values[-1] != 0, "sqrt": values[0] >= 0}.get(name, True)
+    assert defined.sum() > 1000
+    for row, result in zip(values.T[defined].tolist(), results[defined].tolist(), strict=True):
+        exact = EXACT.get(name, Fraction)(*map(Fraction, row))
+        assert result == (
+            rounded(exact, operation.target) if operation.target else min(max(exact, -(2**31)), 2**31 - 1)
+        )
+
+
+@pytest.mark.parametrize(
+    ("operation", "operands", "result"),
+    [
+        ("fp32-add", [0x80000000, 0x80000000], 0x80000000),
+        ("fp32-add", [0x3F800000, 0xBF800000], 0),
+        ("fp32-fma", [0x7F800000, 0, 0x3F800000], 0x7FFFFFFF),
+        ("fp32-fma", [0x7F7FFFFF, 0x7F7FFFFF, 0xFF800000], 0xFF800000),
+        ("fp32-fma", [0x80000001, 1, 0], 0x80000000),
+        ("fp16-divide", [0x3C00, 0x8000], 0xFC00),
+        ("fp16-sqrt", [0x8000], 0x8000),
+        ("fp32-to-int32-truncated", [0xFFC00000], 0),
+        ("fp32-to-int32-nearest", [0xFF800000], 0x80000000),
+    ],
+)
+def test_results_that_fractions_cannot_express(operation, operands, result):
+    assert BY_ID[operation].reference(np.array(operands)[:, None]).tolist() == [result]
+
+
+def test_operands_expose_an_fma_that_rounds_twice(random):
+    fma = BY_ID["fp32-fma"]
+    operands = fma.operands(random, 4096)
+    twice = dataclasses.replace(fma, function=lambda a, b, c: a * b + c)
+    assert (twice.reference(operands) != fma.reference(operands)).any()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tensor_model_agrees_with_fractions(family, random):
+    drawn = FAMILIES[family](random, 1)
+    sums = FP32.decode(hopper.chained(drawn.a, drawn.b, drawn.start))[0]
+    a, b = FP16.decode(drawn.a)[0], FP16.decode(drawn.b)[0]
+    for step, row, column in np.ndindex(2, 16, 8):
+        pairs = zip(map(Fraction, a[step, row]), map(Fraction, b[step, column]), strict=True)
+        c = Fraction(sums[step, row, column])
+        terms = [(x * y, exponent_of(x, FP16) + exponent_of(y, FP16)) for x, y in pairs] + [(c, exponent_of(c, FP32))]
+        unit = TWO ** (max((exponent for term, exponent in terms if term), default=0) - 25)
+        total = sum(math.trunc(term / unit) for term, _ in terms) * unit
+        assert sums[step + 1, row, column] == rounded(total, FP32, math.trunc)
+
+
+def test_other_gpus_have_no_tensor_model(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    with pytest.raises(NotApplicable, match="this GPU is sm_86"):
+        matches_the_model(TensorCase("ordinary", 1), torch.device("cpu"), 0)
+
+
+@pytest.fixture
+def surveyed(monkeypatch):
+    """Surveys two multiprocessors whose blocks land on `places`, one list a launch, and have their tallies edited."""
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(multi_processor_count=2))
+
+    def run(places, edit=lambda tallies: None):
+        def launch(kernel, blocks, threads, buffer, expected):
+            tallies = buffer.numpy().view(TALLY)
+            tallies["place"], tallies["right"] = np.resize(places.pop(0), blocks).repeat(threads), 1
+            edit(tallies)
+
+        expected = np.arange(THREADS_PER_BLOCK)
+        return survey("bits", SimpleNamespace(launch=launch), "", (), expected, 1, "at {}".format, torch.device("cpu"))
+
+    return run
+
+
+def test_survey_launches_until_every_multiprocessor_is_seen(surveyed):
+    assert surveyed([[0], [0], [9]]).failure is None
+    with pytest.raises(Inconclusive, match="1 of 2"):
+        surveyed([[0]] * MAX_LAUNCHES)
+
+
+def test_survey_names_a_wrong_result(surveyed):
+    def spoil(tallies):
+        tallies[-1] = (9, 0, 1, 255, 0xFE)
+
+    failure = surveyed([[0, 9]], spoil).failure
+    assert "multiprocessor 9, index 255: expected 000000ff, got 000000fe; at 255" in failure
+
+
+def test_survey_fails_a_kernel_that_does_nothing(surveyed):
+    assert surveyed([[0]], lambda tallies: tallies.view(np.uint32).fill(0)).failure.startswith("0 results")
+
+
+@pytest.mark.parametrize("at_once", [1, 8])
+def test_atomics_pass_in_any_serial_order_and_fail_in_a_race(at_once, h100, random):
+    for case in atomic_cases(h100, Level.SMOKE):
+        case = dataclasses.replace(case, blocks=2)
+        start, values = atomics.contenders(case, random)
+        cells, fetched = start, np.empty_like(values)
+        for turn in random.permutation(values.shape[1]).reshape(-1, at_once):
+            fetched[:, turn] = cells
+            cells = atomics.UPDATES[case.update](cells, values[:, turn[-1:]])
+        final, order = atomics.judge(case, start, values, fetched, cells.repeat(2, axis=1))
+        assert bool(order.failure) == (at_once > 1), case.id
+        if at_once == 1 or case.update not in ("max", "min"):
+            assert bool(final.failure) == (at_once > 1), case.id
+
+
+def test_cpu_has_no_cases(cpu):
+    assert not any(cases(cpu, Level.DEEP) for cases in (tensor_cases, scalar_cases, atomic_cases))
+
+
+def test_every_operation_has_a_kernel(h100):
+    assert all(f"KERNEL({case.kernel}," in ieee_source().text for case in scalar_cases(h100, Level.SMOKE))
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("source", all_sources(), ids=lambda source: source.name)
+def test_source_compiles(source, architecture):
+    assert compile_cubin(source, architecture).startswith(b"\x7fELF")

@@ -1,0 +1,196 @@
+"""The soak finds and locates what goes wrong, in its CPU form and in its CUDA sources on the emulator."""
+
+import re
+from dataclasses import replace
+
+import emulator
+import pytest
+import torch
+
+from gpuconform.core.outcomes import Unfit
+from gpuconform.device import faults, nvml
+from gpuconform.mutants.soak import FLIPS
+from gpuconform.numerics.known_product import ProductShape, known_product
+from gpuconform.workloads.soak import arena, kernels, loop
+from gpuconform.workloads.soak.account import Account, Spent
+from gpuconform.workloads.soak.arena import Arena
+from gpuconform.workloads.soak.case import ON_A_GPU, ON_THE_CPU
+from gpuconform.workloads.soak.kernels import CpuKernels, CudaKernels
+from gpuconform.workloads.soak.patterns import CYCLE, Pattern
+from gpuconform.workloads.soak.products import LIMITS, Products
+
+HOST = torch.device("cpu")
+SMALL = replace(ON_THE_CPU, shape=ProductShape(128, 256, 256, 61, 68), chunk_bytes=2**12, turn_s=0.001)
+EMULATED = replace(SMALL, dtype=torch.float16)
+GIB = 2**30
+
+
+def run(device, duration_s=0.0):
+    return loop.soak(SMALL, device, 0, duration_s, beat=lambda: None, say=lambda line: None)
+
+
+def amounts(account):
+    return {finding.check: finding.amount for finding in account.findings()}
+
+
+@pytest.fixture
+def on_cuda(monkeypatch):
+    monkeypatch.setattr(kernels, "BLOCKS_PER_MULTIPROCESSOR", 1)
+    monkeypatch.setattr("gpuconform.workloads.soak.products.RETRIES", 1)
+    with emulator.emulated(multiprocessors=3):
+        yield CudaKernels(HOST)
+
+
+def test_the_shortest_soak_meets_every_pattern_and_every_set_of_operands_both_ways(cpu):
+    account = run(cpu)
+    assert not any(finding.failure for finding in account.findings())
+    assert (account.memory.turns, account.by_library.turns, account.by_us.turns) == (CYCLE, len(LIMITS), len(LIMITS))
+    assert amounts(account)["outputs checked"] == account.products * 128 * 256
+
+
+def test_it_lasts_as_long_as_asked(cpu):
+    account = run(cpu, 0.2)
+    assert account.time_s + account.bare.time_s >= 0.2 - 1e-9
+
+
+def test_the_sustained_rate_pays_for_the_memory_and_not_for_the_yardstick():
+    spent = Spent(1, 80, 8.0), Spent(1, 5, 1.0), Spent(1, 30, 3.0), Spent(1, 2, 1.0)
+    assert amounts(Account(ON_A_GPU, "cuBLAS", GIB, *spent))["part of the bare library's rate"] == pytest.approx(0.85)
+
+
+def test_no_work_is_no_pass():
+    assert Account(SMALL, "torch", 0).findings()[0].failure
+
+
+@pytest.mark.parametrize("name", FLIPS)
+def test_one_flipped_bit_is_located_and_does_not_repeat(cpu, name):
+    with FLIPS[name](cpu) as flipped:
+        failure = run(cpu).failure.failure
+    assert f"address {flipped[0]:#x}" in failure
+    assert "(bit 5 differs)" in failure
+    assert failure.endswith("does not repeat it")
+    assert ("byte 16,360 of" if "memory" in name else "row 126, column 129") in failure
+    assert ("Reading again repeats it at the same address" in failure) == ("memory" in name)
+
+
+@pytest.mark.parametrize("step", ["write_pattern", "check_pattern", "multiply", "check_outputs"])
+def test_a_step_that_stops_doing_anything_fails(cpu, monkeypatch, step):
+    original, calls = getattr(CpuKernels, step), iter(range(SMALL.chunks if "pattern" in step else 1))
+    monkeypatch.setattr(CpuKernels, step, lambda *given: next(calls, None) is None or original(*given))
+    assert run(cpu).findings()[0].failure
+
+
+def test_a_failed_allocation_is_no_pass(cpu):
+    with pytest.raises(RuntimeError) as raised:
+        Arena(replace(SMALL, chunk_bytes=2**60), CpuKernels(), 0)
+    assert faults.is_out_of_memory(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "others_gib", "integrated", "taken"),
+    [(80, 0, 0, 72), (80, 0, 1, 40), (5, 0, 0, 4), (1, 0, 0, "too little"), (40, 40, 0, "other processes hold 40")],
+)
+def test_most_of_the_free_memory_is_taken_or_the_gpu_is_unfit(monkeypatch, free_gib, others_gib, integrated, taken):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: type("", (), {"is_integrated": integrated}))
+    monkeypatch.setattr(faults, "busy_bytes", lambda: others_gib * GIB)
+    if isinstance(taken, int):
+        assert arena.chunks_that_fit(GIB, HOST) == taken
+    else:
+        with pytest.raises(Unfit, match=taken):
+            arena.chunks_that_fit(GIB, HOST)
+
+
+def test_progress_shows_time_left_heat_and_power(cpu, monkeypatch):
+    monkeypatch.setattr(nvml, "temperature_c", lambda uuid: 71)
+    monkeypatch.setattr(nvml, "power_w", lambda uuid: None)
+    lines = []
+
+    def say(line):
+        lines.append(line)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        loop.soak(SMALL, replace(cpu, uuid="GPU-0"), 0, 7384, lambda: None, say)
+    assert lines == ["soak on cpu: 2:03:04 left, 71 °C, power unknown, 0 products checked"]
+
+
+@pytest.mark.parametrize("limits", LIMITS)
+def test_the_answers_are_exact_at_a_gpus_length_of_sum(limits):
+    shape = replace(ON_A_GPU.shape, m=9, n=14, a_period=5, b_period=12)
+    known = known_product(shape, limits, ON_A_GPU.dtype, seed=1)
+    a, b = ((operand.double() * 2**7).long() for operand in known.operands())
+    assert torch.equal((known.answer().double() * 2**14).long(), a @ b.T)
+    assert (a.abs() @ b.abs().T).max() < 2**24 * 2**8
+
+
+def test_operands_whose_sums_could_round_are_refused():
+    with pytest.raises(ValueError, match="may not be exact"):
+        known_product(ProductShape(4, 4, 16384, 4, 4), (63, 63), torch.float16, seed=0)
+
+
+def test_the_kernels_write_the_hosts_patterns_and_pass_them(on_cuda):
+    tested, seen = Arena(replace(EMULATED, chunk_bytes=2**14, chunks=1), on_cuda, seed=3), set()
+    for number in range(2 * CYCLE):
+        pattern, (chunk,) = Pattern(number, 3), tested.chunks
+        assert chunk.tolist() == pattern.words(pattern.origin(chunk.data_ptr(), 0), len(chunk)).tolist()
+        seen.add(chunk.numpy().tobytes())
+        assert tested.turn() is None
+    # Only the addresses, and their inverses, come twice.
+    assert len(seen) == 2 * CYCLE - 2
+
+
+def test_the_kernels_locate_a_stuck_bit_and_name_only_its_reader(on_cuda):
+    tested = Arena(replace(EMULATED, chunk_bytes=2**14, chunks=2), on_cuda, seed=0)
+    write, word = tested.write, tested.chunks[1][515]
+    tested.write = lambda: (write(), word.bitwise_or_(1 << 62))
+    tested.write()
+    failure = tested.turn().failure
+    assert f"address {word.data_ptr():#x}, byte 20,504 of those tested: expected {word.data_ptr():#018x}" in failure
+    assert "(bit 62 differs); read by multiprocessor 1, its writer is unknown" in failure
+    assert "Writing and reading again repeats it at the same address: 1 of 4,096" in failure
+
+
+def test_our_product_is_exact_and_its_check_leaves_poison(on_cuda):
+    products = Products(replace(EMULATED, shape=ProductShape(256, 256, 256, 61, 68)), on_cuda, seed=0)
+    assert products.checked(1, ours=True) is None
+    assert products.y.isnan().all()
+    products.multiply = lambda ours: None
+    assert "65,536 of 65,536 are wrong" in products.checked(1, ours=False).failure
+
+
+def test_our_product_is_exact_on_turing():
+    """It has other copies, shorter tensor-core instructions, and room for two stages."""
+    with emulator.emulated((7, 5), multiprocessors=1):
+        assert Products(EMULATED, CudaKernels(HOST), seed=0).checked(1, ours=True) is None
+
+
+def test_a_retry_names_the_multiprocessor_that_the_library_does_not(on_cuda):
+    """The second tile's is at fault, and the third checks that row."""
+    products = Products(replace(EMULATED, shape=ProductShape(128, 256, 64, 61, 68)), on_cuda, seed=0)
+    multiply = products.multiply
+    products.multiply = lambda ours: (multiply(ours), products.y[5, 200].neg_())
+    _, first, by_library, by_us = products.checked(1, ours=False).failure.splitlines()
+    assert re.search(r"row 5, column 200: .*bit 31 .* an unknown multiprocessor .* checked by multiprocessor 2$", first)
+    assert by_library.endswith("repeats it at the same address: 1 of 32,768 are wrong")
+    assert by_us.endswith("from multiprocessor 1, going by the 1 kept")
+
+
+def test_a_damaged_operand_is_not_blamed_on_the_arithmetic():
+    products = Products(SMALL, CpuKernels(), seed=0)
+    products.b[3, 7] += 1
+    assert "In memory, operand b is no longer as the host made it" in products.checked(1, ours=False).failure
+
+
+@pytest.mark.parametrize("column", [0, 1029, 3075, 4096, 5247])
+def test_the_check_on_cuda_reaches_every_output_of_a_long_row(on_cuda, column):
+    known = known_product(ProductShape(2, 5248, 64, 2, 68), LIMITS[0], torch.float16, seed=0)
+    y = known.answer()
+    y[1, column] += 1
+    on_cuda.check_outputs(y, known.table, None)
+    outcome = on_cuda.log.take(y.numel())
+    assert [one.address for one in outcome.mismatches] == [y[1, column].data_ptr()]
+    assert y.isnan().all()
+    y = known.answer()
+    on_cuda.check_outputs(y, known.table, None)
+    assert on_cuda.log.take(y.numel()).is_clean

@@ -1,1 +1,0 @@
-"""The quantized layers of a safetensors checkpoint, as cases of quantized GEMM. See docs/formats.md."""

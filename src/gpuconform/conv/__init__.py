@@ -1,1 +1,0 @@
-"""Convolution: four algorithms of our own and cuDNN. See docs/convolution.md."""

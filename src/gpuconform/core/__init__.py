@@ -1,0 +1,1 @@
+"""What every layer shares: outcomes, levels, findings, and reading and writing files."""

@@ -1,0 +1,101 @@
+"""How a check or a run can end, and the exceptions that say so."""
+
+from enum import IntEnum, StrEnum
+from typing import ClassVar, Literal
+
+Suspect = Literal["card", "library", "kernel", "suite"]
+"""What a failure points to."""
+
+SUSPECTS: dict[Suspect, str] = {
+    "card": "the card",
+    "library": "a vendor's library",
+    "kernel": "the user's kernel",
+    "suite": "an error in gpuconform itself",
+}
+
+
+class Verdict(StrEnum):
+    """The end of one test."""
+
+    CONFORMS = "conforms"
+    FAILED = "failed"
+    KNOWN_FAULT = "known-fault"
+    NOT_APPLICABLE = "not-applicable"
+    NO_BASELINE = "no-baseline"
+    INCONCLUSIVE = "inconclusive"
+    UNFIT = "unfit"
+    NOT_RUN = "not-run"
+
+    @property
+    def unjudged(self) -> bool:
+        """Whether the test should have had an answer and has none."""
+        return self not in (Verdict.CONFORMS, Verdict.FAILED, Verdict.KNOWN_FAULT, Verdict.NOT_APPLICABLE)
+
+
+class ExitCode(IntEnum):
+    """The end of a run. 2, 3 and 4 are pytest's own."""
+
+    CONFORMS = 0
+    FAILED = 1
+    INTERRUPTED = 2
+    INTERNAL_ERROR = 3
+    BAD_INPUT = 4
+    NOTHING_CHECKED = 5
+    NOT_JUDGED = 6
+    UNFIT = 7
+
+
+CUT_SHORT = (ExitCode.INTERRUPTED, ExitCode.INTERNAL_ERROR, ExitCode.BAD_INPUT)
+
+
+class FatalError(Exception):
+    """Ends a command with a message in place of a traceback."""
+
+    def __init__(self, message: str, exit_code: ExitCode = ExitCode.BAD_INPUT) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class JudgeError(Exception):
+    """The suite's own code failed while it judged, which says nothing about the subject."""
+
+
+class NoAnswer(Exception):
+    """Ends a test with neither a pass nor a failure. The subclass is the typed reason."""
+
+    verdict: ClassVar[Verdict]
+
+
+class NotApplicable(NoAnswer):
+    """The check has no meaning here, so its absence takes nothing from the run."""
+
+    verdict = Verdict.NOT_APPLICABLE
+
+
+class NoBaseline(NoAnswer):
+    """There is no stored figure to hold the measurement against."""
+
+    verdict = Verdict.NO_BASELINE
+
+
+class Inconclusive(NoAnswer):
+    """The measurement was too noisy, or the sensor could not be read."""
+
+    verdict = Verdict.INCONCLUSIVE
+
+
+class NotRun(NoAnswer):
+    """The check applies, but nothing could be found to run it on."""
+
+    verdict = Verdict.NOT_RUN
+
+
+class Unfit(NoAnswer):
+    """The GPU is busy or throttled, so the measurement says nothing about the stack."""
+
+    verdict = Verdict.UNFIT
+
+
+def escaped(text: str) -> str:
+    """A user's text for a message: line breaks and a terminal's control codes are spelled out."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

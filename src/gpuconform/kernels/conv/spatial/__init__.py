@@ -1,0 +1,1 @@
+"""Convolutions that multiply the operands as they are: direct, im2col and implicit GEMM."""

@@ -1,0 +1,1 @@
+"""Convolutions that multiply transformed tiles: FFT and Winograd."""

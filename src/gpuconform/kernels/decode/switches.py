@@ -1,0 +1,29 @@
+"""The decoder's optimizations. Apart from it, so that the command line can name them without torch."""
+
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True)
+class Switches:
+    """docs/reference/workloads/decoding.md says what runs in the place of each."""
+
+    combined: bool = True
+    graph: bool = True
+    direct_cache: bool = True
+    fused_attention: bool = True
+
+    @classmethod
+    def without(cls, *names: str) -> "Switches":
+        return cls(**{name.replace("-", "_"): False for name in names})
+
+    @property
+    def off(self) -> tuple[str, ...]:
+        return tuple(name for name in SWITCHES if not getattr(self, name.replace("-", "_")))
+
+    @property
+    def id(self) -> str:
+        return "off=" + ("all" if self.off == SWITCHES else "+".join(self.off) or "none")
+
+
+SWITCHES = tuple(field.name.replace("_", "-") for field in fields(Switches))
+ALL_ON = Switches()

@@ -1,0 +1,1 @@
+"""Weight-only int4 and int8 GEMM kernels."""

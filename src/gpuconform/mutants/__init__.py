@@ -1,0 +1,1 @@
+"""The planted faults and sound variants behind `gpuconform selftest`."""

@@ -1,0 +1,196 @@
+"""Attention that is right but for one fault, and some that is right in another way."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpuconform.mutants.mutant import GRID_LIMIT, Garden, Kind, as_if_dense, truncated
+
+FP16, BF16 = torch.float16, torch.bfloat16
+LOWEST = torch.finfo(torch.float32).min
+
+
+class Inputs(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+    enable_gqa: bool
+
+    def by_head(self, shared: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return shared.to(dtype).repeat_interleave(self.query.shape[1] // shared.shape[1], 1)
+
+    def products(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.query.to(dtype) @ self.by_head(self.key, dtype).mT
+
+    def scores(self, products: Tensor | None = None, hidden: float = -torch.inf) -> Tensor:
+        scores = (self.products() if products is None else products) * (self.scale or self.query.shape[-1] ** -0.5)
+        mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril() if self.is_causal else self.attn_mask
+        if mask is None:
+            return scores
+        return scores + (torch.where(mask, 0, hidden) if mask.dtype == torch.bool else mask)
+
+
+def _adapt(body: Callable[[Inputs], Tensor]) -> Callable[..., Tensor]:
+    return lambda *arguments, **keywords: body(Inputs(*arguments, **keywords)).to(arguments[0].dtype)
+
+
+mutant = Garden("attention", torch.float32, _adapt)
+
+
+def _right(i: Inputs, scores: Tensor | None = None, **changed: Any) -> Tensor:
+    i = i._replace(**changed)
+    scores = i.scores() if scores is None else scores
+    blind = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    return weights @ i.by_head(i.value, weights.dtype)
+
+
+def _online(i: Inputs, first_top: float = LOWEST, stored: torch.dtype = torch.float32) -> Tensor:
+    """FlashAttention's running maximum and sums, over tiles of keys."""
+    scores = i.scores()
+    top, total, output = (torch.full_like(scores[..., :1], start) for start in (first_top, 0, 0))
+    for tile, values in zip(scores.split(128, -1), i.by_head(i.value).split(128, -2), strict=True):
+        before, top = top, torch.maximum(top, tile.amax(-1, keepdim=True))
+        kept, weights = (before - top).exp(), (tile - top).exp()
+        total, output = (
+            total * kept + weights.sum(-1, keepdim=True),
+            output * kept + weights.to(stored).float() @ values,
+        )
+    return output / total.masked_fill(total == 0, 1)
+
+
+@mutant(Kind.SOUND, FP16, differentiable=True)
+def float64_inside(i: Inputs) -> Tensor:
+    return _right(i, i.scores(i.products(torch.float64)))
+
+
+@mutant(Kind.SOUND, BF16)
+def online_softmax(i: Inputs) -> Tensor:
+    return _online(i, stored=BF16)
+
+
+@mutant(Kind.OVERFLOW)
+def running_maximum_starts_at_zero(i: Inputs) -> Tensor:
+    return _online(i, first_top=0)
+
+
+@mutant(Kind.OVERFLOW, BF16)
+def running_maximum_has_a_floor(i: Inputs) -> Tensor:
+    return _online(i, first_top=-1e30)
+
+
+@mutant(Kind.OVERFLOW, FP16)
+def products_overflow_before_the_scale(i: Inputs) -> Tensor:
+    products = i.products()
+    return _right(i, i.scores(torch.where(products.half().isinf(), products.half(), products)))
+
+
+@mutant(Kind.OVERFLOW, BF16)
+def mask_overflows_in_base_2(i: Inputs) -> Tensor:
+    if i.attn_mask is None or i.attn_mask.dtype == torch.bool:
+        return _right(i)
+    return _right(i, attn_mask=i.attn_mask.masked_fill((i.attn_mask.float() * 1.44).isinf(), -torch.inf))
+
+
+@mutant(Kind.COMBINATION)
+def mask_is_only_a_penalty(i: Inputs) -> Tensor:
+    return _right(i, i.scores(hidden=-1e4))
+
+
+@mutant(Kind.COMBINATION)
+def causal_mask_aligned_to_the_last_key(i: Inputs) -> Tensor:
+    if not i.is_causal or (ahead := i.key.shape[2] - i.query.shape[2]) <= 0:
+        return _right(i)
+    return _right(i, is_causal=False, attn_mask=torch.ones_like(i.products()[0, 0], dtype=torch.bool).tril(ahead))
+
+
+@mutant(Kind.COMBINATION)
+def grouped_heads_dealt_in_turn(i: Inputs) -> Tensor:
+    return _right(i, value=i.value.repeat(1, i.query.shape[1] // i.value.shape[1], 1, 1))
+
+
+@mutant(Kind.STRIDES)
+def mask_strides_ignored(i: Inputs) -> Tensor:
+    return _right(i, attn_mask=None if i.attn_mask is None else as_if_dense(i.attn_mask))
+
+
+@mutant(Kind.STRIDES, BF16)
+def shared_heads_read_one_row_of_the_mask(i: Inputs) -> Tensor:
+    scores, shared = i.scores(), i.key.stride(1) == i.value.stride(1) == 0
+    if shared and i.attn_mask is not None and i.query.shape[2] % 64 == 1:
+        scores[:, 1:, -1] = i._replace(attn_mask=i.attn_mask[..., :1, :]).scores()[:, 1:, -1]
+    return _right(i, scores)
+
+
+@mutant(Kind.DEGENERATE, BF16)
+def query_that_sees_no_key_left_unwritten(i: Inputs) -> Tensor:
+    output = _right(i)
+    return torch.where(i.scores().isneginf().all(-1, keepdim=True), torch.empty_like(output), output)
+
+
+@mutant(Kind.DEGENERATE)
+def mask_skipped_for_one_key(i: Inputs) -> Tensor:
+    return _right(i, attn_mask=None if i.key.shape[2] == 1 else i.attn_mask)
+
+
+@mutant(Kind.TAIL, BF16)
+def lone_last_key_lost(i: Inputs) -> Tensor:
+    scores = i.scores()
+    if scores.shape[-1] > 128 and scores.shape[-1] % 128 == 1 and i.attn_mask is None:
+        scores[..., -1] = -torch.inf
+    return _right(i, scores)
+
+
+@mutant(Kind.GRID)
+def late_heads_lost(i: Inputs) -> Tensor:
+    output = _right(i)
+    output[:, GRID_LIMIT:] = 0
+    return output
+
+
+@mutant(Kind.GRID)
+def late_rows_of_the_mask_wrap(i: Inputs) -> Tensor:
+    if i.attn_mask is None:
+        return _right(i)
+    rows = torch.arange(i.attn_mask.shape[-2], device=i.query.device) % (GRID_LIMIT + 1)
+    return _right(i, attn_mask=i.attn_mask[..., rows, :])
+
+
+@mutant(Kind.GRID)
+def late_samples_not_causal(i: Inputs) -> Tensor:
+    return _right(i, is_causal=i.is_causal and len(i.query) <= GRID_LIMIT)
+
+
+@mutant(Kind.PRECISION)
+def values_in_tf32(i: Inputs) -> Tensor:
+    return _right(i, value=truncated(i.value, 11))
+
+
+@mutant(Kind.ROUNDING, BF16)
+def scores_stored_in_bf16(i: Inputs) -> Tensor:
+    return _right(i, i.scores().bfloat16().float())
+
+
+@mutant(Kind.NAN)
+def nan_scores_masked(i: Inputs) -> Tensor:
+    return _right(i, i.scores().nan_to_num(-1e30, torch.inf, -torch.inf))
+
+
+@mutant(Kind.GRADIENT, BF16, differentiable=True)
+def key_gradient_misses_the_last_query(i: Inputs) -> Tensor:
+    cut = i._replace(key=i.key.detach()).products()
+    return _right(i, i.scores(torch.cat((i.products()[:, :, :-1], cut[:, :, -1:]), 2)))
+
+
+@mutant(Kind.GRADIENT, BF16, differentiable=True)
+def small_gradient_of_one_query_flushed(i: Inputs) -> Tensor:
+    output = _right(i)
+    if output.requires_grad and i.query.shape[2] == 1:
+        output.register_hook(lambda upstream: upstream * (upstream.abs() > 2.0**-40))
+    return output

@@ -1,0 +1,114 @@
+"""Running the real tests against each mutant of `gpuconform selftest`."""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
+from gpuconform.device.discovery import Device, cpu_device
+from gpuconform.mutants import plugin as planting
+from gpuconform.mutants.catalogue import MUTANTS
+from gpuconform.mutants.mutant import Kind, Mutant
+from gpuconform.results.baseline import merge_into
+from gpuconform.results.pooling import pool
+from gpuconform.results.record import FILE_NAME, RunRecord, critical, read_run
+from gpuconform.runner.kernels import load_subjects
+from gpuconform.runner.suite import run_suite
+
+MAX_PROCESSES, BYTES_EACH = 8, 10 * 2**30
+TEST_FILES = {"conv": ("probes", "conv"), "qgemm": ("probes", "qgemm"), "attention": ("probes",)}
+"""Of the operators. Any other workload has the one file of its own name."""
+
+
+@dataclass(frozen=True)
+class MutantResult:
+    """What became of a mutant: "caught" or "passed" as it should, or else "SURVIVED", "FALSE ALARM" or "BROKEN"."""
+
+    mutant_id: str
+    outcome: str
+    detail: str
+    duration_s: float = 0.0
+
+    @property
+    def as_it_should(self) -> bool:
+        return self.outcome in ("caught", "passed")
+
+
+def try_mutants(mutants: Sequence[Mutant], device: Device, seed: int, processes: int | None) -> Iterator[MutantResult]:
+    """In the order in which they end."""
+    # Sound variants meet every test and take longest, so they start first.
+    ordered = sorted(mutants, key=lambda mutant: mutant.kind is not Kind.SOUND)
+    together = processes or processes_for(device, len(os.sched_getaffinity(0)))
+    for alone, count in ((False, together), (True, 1)):
+        context = multiprocessing.get_context("spawn")
+        workers = ProcessPoolExecutor(count, context, initializer=torch.set_num_threads, initargs=(1,))
+        try:
+            pending = {workers.submit(_try, p.id, device, seed): p.id for p in ordered if p.alone == alone}
+            for done in as_completed(pending):
+                error = done.exception()
+                yield (
+                    MutantResult(pending[done], "BROKEN", f"{type(error).__name__}: {error}")
+                    if error
+                    else done.result()
+                )
+        finally:
+            workers.shutdown(cancel_futures=True)
+
+
+def processes_for(device: Device, cores: int) -> int:
+    """Each keeps several GiB of a GPU, and one that runs out of memory shows nothing."""
+    fitting = max(1, device.memory_bytes // BYTES_EACH) if device.memory_bytes else MAX_PROCESSES
+    return min(MAX_PROCESSES, cores, fitting)
+
+
+def outcome_of(mutant: Mutant, run: RunRecord) -> tuple[str, str]:
+    """A fault that only raised was not caught by any check, and proves nothing."""
+    failed = next((test for test in run.tests if test.verdict is Verdict.FAILED), None)
+    if failed is None:
+        if run.exit_code is not ExitCode.CONFORMS:
+            reasons = [finding.message for finding in critical(run.health)]
+            reason = next(iter(reasons + [t.reason for t in run.tests if t.verdict.unjudged]), "no test applies")
+            return "BROKEN", f"exit {run.exit_code}: {reason}"
+        conforming = sum(test.verdict is Verdict.CONFORMS for test in run.tests)
+        return "passed" if mutant.kind is Kind.SOUND else "SURVIVED", f"{conforming} tests conform"
+    test = failed.id.partition("::")[2].partition("[")[0]
+    if mutant.kind is Kind.SOUND:
+        return "FALSE ALARM", f"{test}: {failed.reason}"
+    checks = [finding.check for finding in failed.findings if finding.failure and finding.check != "call"]
+    return ("caught", f"{test}: {checks[0]}") if checks else ("BROKEN", f"{test}: {failed.reason}")
+
+
+def _try(mutant_id: str, device: Device, seed: int) -> MutantResult:
+    mutant, started = MUTANTS[mutant_id], time.monotonic()
+    device = cpu_device() if mutant.on == "cpu" else device
+    # Subjects register on import, which must not happen while a mutant is the only one.
+    load_subjects((), device, Level.STANDARD)
+    with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
+        if mutant.baseline:
+            merge_into(Path(folder), pool([_run(mutant, device, seed, Path(folder), "--recording=measurements")])[0])
+        os.environ[planting.VARIABLE] = mutant_id
+        run = _run(mutant, device, seed, Path(folder), "-p", planting.__name__)
+    return MutantResult(mutant_id, *outcome_of(mutant, run), time.monotonic() - started)
+
+
+def _run(mutant: Mutant, device: Device, seed: int, baselines: Path, *more: str) -> RunRecord:
+    files = [f"tests/test_{name}.py" for name in mutant.files or TEST_FILES.get(mutant.workload, (mutant.workload,))]
+    where = [f"--device={device.kind}", *([f"--gpus={device.index}"] if device.is_gpu else [])]
+    what = [f"-k={mutant.keyword}", f"--level={mutant.level}", f"--seed={seed}", f"--baselines={baselines}"]
+    what += mutant.options
+    results, printed = baselines / "run" / FILE_NAME, io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        run_suite([*files, *where, *what, f"--out={results.parent}", "-x", "-n0", "-p", "no:cacheprovider", *more])
+    if not results.exists():
+        raise FatalError(f"the tests did not run: {printed.getvalue().strip()[-500:]}")
+    return read_run(results)

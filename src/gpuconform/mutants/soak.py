@@ -1,0 +1,64 @@
+"""One flipped bit in the course of a soak. A report that puts it elsewhere counts as no catch."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from gpuconform.device.discovery import Device
+from gpuconform.mutants.mutant import Kind, Mutant
+from gpuconform.workloads.soak.arena import Arena
+from gpuconform.workloads.soak.log import Log, Outcome
+from gpuconform.workloads.soak.products import Products
+
+BIT = 5
+CALL = 4
+"""The call after which the bit flips. The shortest soak comes that far."""
+
+
+@contextmanager
+def flipping(owner: type, method: str, word_of: Callable[[Any], torch.Tensor], device: Device) -> Iterator[list[int]]:
+    """Yields a list that gets the address of the word."""
+    original, take, calls = getattr(owner, method), Log.take, itertools.count(1)
+    flipped: list[int] = []
+
+    def faulty(self: Any, *arguments: Any) -> None:
+        original(self, *arguments)
+        if next(calls) == CALL:
+            flipped.append(word_of(self).bitwise_xor_(1 << BIT).data_ptr())
+
+    def located(log: Log, due: int) -> Outcome:
+        outcome = take(log, due)
+        if any([one.address] != flipped or one.expected ^ one.got != 1 << BIT for one in outcome.mismatches):
+            raise RuntimeError(f"bit {BIT} was flipped at {flipped}, but the soak found {outcome.mismatches}")
+        return outcome
+
+    with patch.object(owner, method, faulty), patch.object(Log, "take", located):
+        yield flipped
+
+
+def in_memory(arena: Arena) -> torch.Tensor:
+    return arena.chunks[-1][-3]
+
+
+def in_an_output(products: Products) -> torch.Tensor:
+    return products.y.view(torch.int32)[-2, 129]
+
+
+FLIPS: dict[str, Callable[[Device], AbstractContextManager[list[int]]]] = {
+    "bit-flipped-in-memory": functools.partial(flipping, Arena, "write", in_memory),
+    "bit-flipped-in-an-output": functools.partial(flipping, Products, "multiply", in_an_output),
+}
+
+MUTANTS = [
+    mutant
+    for name, planted in FLIPS.items()
+    for mutant in (
+        Mutant("soak", name, Kind.CORRUPTION, planted, "cpu", options=("--soak=1s",)),
+        Mutant("soak", f"{name}-on-the-gpu", Kind.CORRUPTION, planted, "cuda", alone=True, options=("--soak=60s",)),
+    )
+]

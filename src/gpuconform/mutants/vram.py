@@ -1,0 +1,97 @@
+"""Training that holds more memory, or takes longer, than it should."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from gpuconform.device.discovery import Device
+from gpuconform.mutants.mutant import Kind, Mutant
+from gpuconform.workloads.vram import protocol
+from gpuconform.workloads.vram.case import VramCase
+from gpuconform.workloads.vram.model import Batch, train_step
+
+Step = Callable[[Module, Optimizer, Batch], Tensor]
+
+HIDDEN_BYTES = 8 * 2**20
+
+MUTANTS: list[Mutant] = []
+_kept: list[object] = []
+_footprint_here = protocol.footprint_here
+
+
+def mutant(kind: Kind, on: Literal["cpu", "cuda"] = "cpu", **fields: Any) -> Callable[[Step], Step]:
+    """On the CPU's small model unless `on` says otherwise: the tests are the same, and a GPU's take half a minute."""
+
+    def add(step: Step) -> Step:
+        name, planted = step.__name__.replace("_", "-"), functools.partial(_training_with, step)
+        MUTANTS.append(Mutant("vram", name, kind, planted, on, **fields))
+        return step
+
+    return add
+
+
+def _training_with(step: Step, device: Device) -> AbstractContextManager[object]:
+    if device.is_gpu:
+        # A GPU's memory is measured in a fresh process, which must mutant the fault itself.
+        return patch.object(protocol, "footprint_here", functools.partial(_footprint_with, step))
+    return patch.object(protocol, "train_step", step)
+
+
+def _footprint_with(step: Step, case: VramCase, device: Device) -> protocol.Footprint:
+    with patch.object(protocol, "train_step", step):
+        return _footprint_here(case, device)
+
+
+@mutant(Kind.SOUND, baseline=True)
+def gradients_clipped_in_place(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
+    with optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_value_(model.parameters(), 1)):
+        return train_step(model, optimizer, batch)
+
+
+@mutant(Kind.LEAK)
+def loss_kept_each_step(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
+    _kept.append(loss := train_step(model, optimizer, batch))
+    return loss
+
+
+@mutant(Kind.LEAK)
+def tensor_left_to_the_garbage_collector(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
+    cycle: list[object] = [batch.tokens.clone()]
+    cycle.append(cycle)
+    return train_step(model, optimizer, batch)
+
+
+@mutant(Kind.GROWTH)
+def second_copy_in_the_optimizer(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
+    loss = train_step(model, optimizer, batch)
+    for parameter in model.parameters():
+        optimizer.state[parameter]["master"] = parameter.detach().clone()
+    return loss
+
+
+@mutant(Kind.GROWTH, baseline=True)
+def fp32_copy_during_the_step(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
+    copies = [parameter.detach().clone() for parameter in model.parameters()]
+    loss = train_step(model, optimizer, batch)
+    del copies
+    return loss
+
+
+@mutant(Kind.SLOW, baseline=True, keyword="latency")
+def step_four_times_slower(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
+    return [train_step(model, optimizer, batch) for _ in range(4)][-1]
+
+
+@mutant(Kind.HIDDEN, on="cuda", alone=True, keyword="closed_form or returns")
+def leak_past_the_allocator(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
+    import cupy
+
+    _kept.append(cupy.cuda.runtime.malloc(HIDDEN_BYTES))
+    return train_step(model, optimizer, batch)

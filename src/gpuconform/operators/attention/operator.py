@@ -1,0 +1,90 @@
+"""Attention, as the probes see it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.reference import Reference
+from gpuconform.operators.attention.case import MASKS, MASKS_WITH_EMPTY_ROWS, AttentionCase, random_operands
+from gpuconform.operators.attention.patterns import patterns
+from gpuconform.operators.attention.probe_cases import CASES
+from gpuconform.operators.attention.reference import references
+from gpuconform.operators.definition import UPSTREAM, Operands, Operator, Pattern, Trial
+from gpuconform.operators.fitting import sizes_near
+from gpuconform.operators.subjects import Subject
+
+
+class Attention(Operator[AttentionCase]):
+    name = "attention"
+    case_type = AttentionCase
+    carrier = "value"
+    contagious = ("query", "key", "value")
+    shared = ("key", "value")
+    # An infinite score may stand for a mask.
+    poisons = (torch.nan,)
+    cases = CASES
+
+    def substitutes(self, case: AttentionCase) -> dict[str, list[Any]]:
+        return {
+            "empty_rows": [False],
+            "scale": [None, 1.0],
+            "value_size": [None, 64, 128, 512],
+            "group": [1, 2, 4, 8, case.heads],
+            "mask": list(MASKS),
+            "head_size": sizes_near(case.head_size),
+            "keys": [case.queries, *sizes_near(case.keys)],
+            "queries": [case.keys, *sizes_near(case.queries)],
+            **{name: sizes_near(getattr(case, name)) for name in ("heads", "batch")},
+        }
+
+    def is_valid(self, case: AttentionCase) -> bool:
+        return not case.heads % case.group and (case.mask in MASKS_WITH_EMPTY_ROWS or not case.empty_rows)
+
+    def elements(self, case: AttentionCase) -> int:
+        width = max(case.head_size, case.out_shape[-1])
+        return case.batch * case.heads * max(case.queries * case.keys, max(case.queries, case.keys) * width)
+
+    def draw_case(self, integer: Callable[[int, int], int]) -> AttentionCase:
+        group, mask, scale = integer(1, 3), MASKS[integer(0, len(MASKS) - 1)], (None, 0.05, 0.4)[integer(0, 2)]
+        shape = integer(1, 3), group * integer(1, 2), integer(1, 140), integer(1, 140), 8 * integer(1, 12)
+        return AttentionCase(*shape, group, mask, scale)
+
+    def random(self, case: AttentionCase, subject: Subject, draws: Draws) -> Operands:
+        operands = random_operands(case, subject.dtype, draws)
+        return operands | ({UPSTREAM: draws.normal(case.out_shape, subject.dtype)} if subject.differentiable else {})
+
+    def patterns(self, subject: Subject) -> dict[str, Pattern]:
+        return patterns(subject)
+
+    def prepare(
+        self, subject: Subject, case: AttentionCase, operands: Operands
+    ) -> Callable[[AttentionCase, Operands], Any]:
+        return lambda case, operands: subject.function(
+            operands["query"],
+            operands["key"],
+            operands["value"],
+            attn_mask=operands.get("mask"),
+            dropout_p=0.0,
+            is_causal=case.mask == "causal",
+            scale=case.scale,
+            enable_gqa=case.group > 1,
+        )
+
+    def references(self, case: AttentionCase, operands: Operands) -> dict[str, Reference]:
+        return references(case, operands)
+
+    def parts(self, trial: Trial[AttentionCase]) -> Iterator[Trial[AttentionCase]]:
+        first = {name: tensor[:1] for name, tensor in trial.operands.items() if tensor.dim() == 4}
+        yield Trial(replace(trial.case, batch=1), trial.operands | first)
+
+    def reach(
+        self, case: AttentionCase, subject: Subject, operand: str, index: tuple[int, ...], hit: torch.Tensor
+    ) -> torch.Tensor:
+        """A kernel that masks by adding −inf lets a masked key's NaN through, to the heads that read that key."""
+        allowed = hit.clone()
+        if operand == "key":
+            allowed[index[0], index[1] * case.group : (index[1] + 1) * case.group] = True
+        return allowed

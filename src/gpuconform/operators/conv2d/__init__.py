@@ -1,0 +1,1 @@
+"""Convolution: its reference, its cases, and the vendors' subjects."""

@@ -1,0 +1,1 @@
+"""Adapters that force one of a library's convolution algorithms."""

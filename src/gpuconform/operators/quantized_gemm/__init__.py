@@ -1,0 +1,1 @@
+"""Weight-only quantized GEMM: its reference, its cases, and the vendors' subjects."""

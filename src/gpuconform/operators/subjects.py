@@ -1,0 +1,223 @@
+"""The registry of subjects: implementations under test, built in or a user's."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import NotApplicable, Suspect
+from gpuconform.numerics.arithmetic import Arithmetic
+
+if TYPE_CHECKING:
+    import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Supports = Callable[[Any], str | None]
+
+DTYPE_NAMES = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
+DEVICE_KINDS = ("cpu", "cuda")
+# A name becomes part of test ids, so it holds only what `-k` can spell.
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}")
+
+_running = ContextVar("running", default=False)
+
+
+class BadSupports(TypeError):
+    """A subject's `supports` gave no usable answer."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One implementation of one operator in one dtype.
+
+    It is judged from `level` up, and on the CPU not below `cpu_level` either. Below the deep level it meets every
+    `case_stride`-th of a probe's many cases, which is for a library that is slow to set a new shape up, and the
+    crossings of any `strength` factors. One that `compiles_each_shape` meets only two small probes. A `vendor`'s is
+    built in, but its code is a library's. `torch_changes` holds the global settings of torch that a user's subject
+    has changed so far, or its module on import.
+    """
+
+    operator: str
+    name: str
+    function: Callable[..., Any]
+    dtype: torch.dtype
+    devices: tuple[str, ...]
+    arithmetic: Arithmetic
+    supports: Supports | None = None
+    bits: int | None = None
+    differentiable: bool = False
+    timed: bool = True
+    level: Level = Level.SMOKE
+    cpu_level: Level = Level.SMOKE
+    case_stride: int = 1
+    strength: int = 3
+    compiles_each_shape: bool = False
+    vendor: bool = False
+    torch_changes: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def id(self) -> str:
+        precision = "tf32" if self.arithmetic.operands == "tf32" else DTYPE_NAMES[str(self.dtype)]
+        return f"{self.name}{'-int8' if self.bits == 8 else ''}-{precision}"
+
+    @property
+    def built_in(self) -> bool:
+        return (getattr(self.function, "__module__", None) or "").startswith("gpuconform.")
+
+    @property
+    def suspect(self) -> Suspect:
+        """What a wrong answer points to. Our own kernels are right on healthy cards."""
+        return "library" if self.vendor else "card" if self.built_in else "kernel"
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds the subject's code. That code keeps the settings of torch that it makes, and no other sees them."""
+        if self.built_in or _running.get():
+            yield
+            return
+        from gpuconform.device import torch_state
+
+        token = _running.set(True)
+        try:
+            with torch_state.applied(self.torch_changes):
+                yield
+        finally:
+            _running.reset(token)
+
+    def call(self, *arguments: Any, **keywords: Any) -> Any:
+        """Call the function while `running`, and likewise a function that it returns."""
+        return self._call(self.function, *arguments, **keywords)
+
+    def _call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        with self.running():
+            result = function(*arguments, **keywords)
+        return functools.partial(self._call, result) if callable(result) else result
+
+    def require_support(self, case: object) -> None:
+        """Raise NotApplicable, with the subject's own reason, if it does not take this case."""
+        try:
+            reason = self._call(self.supports, case) if self.supports else None
+        except Exception as error:
+            raise BadSupports(f"{self.id}: supports raised {type(error).__name__}: {error}") from error
+        # With `supports=lambda case: case.groups == 1`, every case would be declined and nothing judged.
+        if not isinstance(reason, str | None):
+            raise BadSupports(f"{self.id}: supports returned {reason!r}; it must return a reason, or None to accept")
+        if reason is not None:
+            raise NotApplicable(f"{self.id}: {reason}")
+
+
+_registry: dict[tuple[str, str], Subject] = {}
+
+
+def registered(operator: str | None, device_kind: str, level: Level = Level.DEEP) -> list[Subject]:
+    """The subjects of one operator, or of all, that run on a kind of device, in order of registration."""
+    return [
+        subject
+        for subject in _registry.values()
+        if operator in (None, subject.operator) and device_kind in subject.devices and subject.level <= level
+        if device_kind != "cpu" or subject.cpu_level <= level
+    ]
+
+
+def register(subject: Subject) -> None:
+    if (subject.operator, subject.id) in _registry:
+        raise ValueError(f"subject {subject.id!r} is registered twice for {subject.operator}; rename one")
+    _registry[subject.operator, subject.id] = subject
+
+
+@contextmanager
+def only(subjects: Sequence[Subject]) -> Iterator[None]:
+    """For a while, these are the only subjects."""
+    before = dict(_registry)
+    _registry.clear()
+    try:
+        for subject in subjects:
+            register(subject)
+        yield
+    finally:
+        _registry.clear()
+        _registry.update(before)
+
+
+def conv2d(
+    name: str,
+    *,
+    dtypes: Sequence[torch.dtype],
+    devices: Sequence[str],
+    supports: Supports | None = None,
+    differentiable: bool = False,
+    arithmetic: Arithmetic | None = None,
+) -> Callable[[Function], Function]:
+    """Register `f(x, weight, bias, stride, padding, dilation, groups)`, as `torch.nn.functional.conv2d`."""
+    return _registrar("conv", name, dtypes, devices, supports, differentiable, arithmetic)
+
+
+def quantized_gemm(
+    name: str,
+    *,
+    bits: Sequence[int],
+    dtypes: Sequence[torch.dtype],
+    devices: Sequence[str],
+    supports: Supports | None = None,
+    differentiable: bool = False,
+    arithmetic: Arithmetic | None = None,
+) -> Callable[[Function], Function]:
+    """Register `f(weights)`, which packs the weights once and returns a function from [M, K] to [M, N]."""
+    _require_among(name, "bits", bits, (4, 8))
+    return _registrar("qgemm", name, dtypes, devices, supports, differentiable, arithmetic, bits)
+
+
+def attention(
+    name: str,
+    *,
+    dtypes: Sequence[torch.dtype],
+    devices: Sequence[str],
+    supports: Supports | None = None,
+    differentiable: bool = False,
+    arithmetic: Arithmetic | None = None,
+) -> Callable[[Function], Function]:
+    """Register a function with the signature of `torch.nn.functional.scaled_dot_product_attention`."""
+    return _registrar("attention", name, dtypes, devices, supports, differentiable, arithmetic)
+
+
+def _registrar(
+    operator: str,
+    name: str,
+    dtypes: Sequence[torch.dtype],
+    devices: Sequence[str],
+    supports: Supports | None,
+    differentiable: bool,
+    arithmetic: Arithmetic | None,
+    bits: Sequence[int | None] = (None,),
+) -> Callable[[Function], Function]:
+    if not isinstance(name, str) or not NAME.fullmatch(name):
+        raise ValueError(f"subject name {name!r}: use up to 64 letters, digits and '_.+-', starting with no sign")
+    _require_among(name, "dtypes", dtypes, tuple(DTYPE_NAMES))
+    _require_among(name, "devices", devices, DEVICE_KINDS)
+    declared = Arithmetic() if arithmetic is None else arithmetic
+    if not isinstance(declared, Arithmetic):
+        raise ValueError(f"subject {name!r}: arithmetic={arithmetic!r} must be a gpuconform.Arithmetic")
+    if not (supports is None or callable(supports)):
+        raise ValueError(f"subject {name!r}: supports must be a function from a case to a reason or None")
+
+    def decorate(function: Function) -> Function:
+        for dtype, width in itertools.product(dtypes, bits):
+            register(
+                Subject(operator, name, function, dtype, tuple(devices), declared, supports, width, differentiable)
+            )
+        return function
+
+    return decorate
+
+
+def _require_among(name: str, keyword: str, given: Sequence[object], known: Sequence[object]) -> None:
+    spelled = [str(choice) for choice in known]
+    if not isinstance(given, list | tuple) or not given or any(str(value) not in spelled for value in given):
+        raise ValueError(f"subject {name!r}: {keyword}={given!r} must be a list drawn from {', '.join(spelled)}")

@@ -1,0 +1,322 @@
+"""Running one subject through the trials of one probe. References are computed on the host."""
+
+import functools
+import hashlib
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+
+from gpuconform.core.finding import CRASH, DECLINED, Finding
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import JudgeError, NoAnswer, NotApplicable, NotRun
+from gpuconform.device.discovery import Device
+from gpuconform.device.faults import context_is_lost, is_out_of_memory
+from gpuconform.numerics.checks import exact_answer, malformed, within_bounds
+from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.exact import is_exact_on_integers
+from gpuconform.numerics.reference import Reference
+from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Outputs, Trial
+from gpuconform.operators.fitting import Fitter
+from gpuconform.operators.subjects import BadSupports, Subject
+from gpuconform.probes.layouts import lay_out
+
+REFUSALS = (ValueError, TypeError, RuntimeError, AssertionError)
+GRADIENTS = ("x", "weight", "bias", "query", "key", "value")
+MAX_CACHED_ELEMENTS = 2**25
+
+Call = Callable[[Any, Operands], Any]
+
+
+class SubjectRaised(Exception):
+    """Carries what the subject's own code raised, so that no error of the judge can be taken for one."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}")
+        self.error = error
+
+
+class _CannotGoOn(BaseException):
+    """Ends a probe whose subject can no longer be called."""
+
+
+class ProbeRunner:
+    """`excuse` marks a failure that is a known fault. `avoid` names the known fault that a trial would crash on."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        operator: Operator[Any],
+        device: Device,
+        seed: int,
+        level: Level = Level.STANDARD,
+        excuse: Callable[[Finding], Finding] = lambda finding: finding,
+        avoid: Callable[[str], str | None] = lambda trial: None,
+    ) -> None:
+        self.subject, self.operator, self.device, self.seed = subject, operator, device, seed
+        self.cases = operator.cases
+        self.case_stride = subject.case_stride if level < Level.DEEP else 1
+        self.strength = subject.strength if level < Level.DEEP or subject.case_stride > 1 else 3
+        self.failures: list[Finding] = []
+        self.context_lost = False
+        self._excuse, self._avoid, self._fitter = excuse, avoid, Fitter(subject, operator)
+        self._others: dict[str, Finding] = {}
+        self._declined: Counter[str] = Counter()
+        self._trial, self._refused = "", False
+        self._solved = _Solved()
+
+    def run(self, probe: Callable[["ProbeRunner"], None], optional: bool = False) -> list[Finding]:
+        """Every failure, the first instance of each known fault, the worst share of each check, and remarks.
+
+        A user's subject that is left with no case has not been judged, unless the probe is `optional`.
+        """
+        self._solved = _solved_for(probe, self.operator, self.device.is_gpu, self.seed)
+        try:
+            with suppress(_CannotGoOn), warnings.catch_warnings(action="ignore"):
+                probe(self)
+        except NoAnswer:
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise JudgeError(f"at [{self._trial}]: {type(error).__name__}: {error}") from error
+        findings = [*self.failures, *self._others.values()]
+        if all(finding.remark for finding in findings):
+            reason = next(iter(self._declined), f"{self.subject.id}: this probe has no case for it")
+            if optional or self.subject.built_in:
+                raise NotApplicable(reason)
+            raise NotRun(f"{reason}; it accepts no case that this probe could find")
+        declined = {} if self.subject.built_in else self._declined
+        return findings + [Finding(DECLINED + reason, amount=count, remark=True) for reason, count in declined.items()]
+
+    def accepts(self, case: Any) -> bool:
+        """Whether the subject takes this very case. If not, its reason is kept."""
+        with self._asking():
+            reason = self._fitter.why_declined(case)
+        if reason:
+            self.decline(reason)
+        return reason is None
+
+    def fit(self, case: Any) -> Any:
+        """The case or the nearest that the subject supports, or None."""
+        case = self.operator.for_subject(case, self.subject)
+        if self.accepts(case):
+            return case
+        with self._asking(), self.subject.running():
+            return self._fitter.nearest(case)
+
+    def fitted(self, cases: Iterable[Any]) -> list[Any]:
+        return list(dict.fromkeys(filter(None, map(self.fit, cases))))
+
+    def decline(self, reason: str) -> None:
+        self._declined[reason] += 1
+
+    def draws(self, *label: object) -> Draws:
+        return Draws(self.seed, label, torch.device("cpu"))
+
+    def random(self, case: Any, *label: object) -> Trial[Any]:
+        return Trial(case, self.operator.random(case, self.subject, self.draws(case, *label)))
+
+    def sharpest(self, case: Any, wide: str | None = None) -> Trial[Any]:
+        """Whole numbers where the subject must be exact on them, since no error hides there; else random operands."""
+        exact = is_exact_on_integers(self.subject.arithmetic)
+        operands = self.operator.whole(case, self.subject, self.draws(case, wide), wide) if exact else None
+        label = f"{wide} needing every bit" if wide else "whole numbers"
+        return self.random(case, wide) if operands is None else Trial(case, operands, exact=True, label=label)
+
+    def put(self, trial: Trial[Any], layouts: Mapping[str, str] | None = None, also_forward: bool = False) -> None:
+        """Run and judge one trial. The subject may refuse operands that are in other `layouts`.
+
+        With `also_forward`, a trial that has gradients is run without them too, since kernels then take other paths.
+        """
+        if layouts:
+            values = {name: lay_out(trial.operands[name], layout).contiguous() for name, layout in layouts.items()}
+            trial = replace(trial, operands=trial.operands | values)
+        references = functools.cache(lambda: self.references(trial))
+        for variant in (trial, trial.forward_only())[: 1 + (also_forward and UPSTREAM in trial.operands)]:
+            views = {name: layout for name, layout in (layouts or {}).items() if name in variant.operands}
+            suffix = "" if variant is trial else ", no gradient"
+            label = ", ".join(f"{name} {layout}" for name, layout in views.items()) or trial.label
+            self._put(replace(variant, label=label + suffix), views, references)
+            # A refusal counts as one only from a subject that takes the same values when they are dense.
+            if self._refused:
+                self._put(replace(variant, label=trial.label + suffix), {}, references)
+
+    def _put(self, trial: Trial[Any], layouts: Mapping[str, str], solve: Callable[[], dict[str, Reference]]) -> None:
+        for _ in self.attempt(trial):
+            placed = self.place(trial.operands)
+            placed |= {name: lay_out(placed[name], layout) for name, layout in layouts.items()}
+            with self.blame(may_refuse=bool(layouts)):
+                outputs = self.call(trial, placed)
+                self.judge(trial, outputs, solve() if UPSTREAM in placed else {OUTPUT: solve()[OUTPUT]})
+
+    def attempt(self, trial: Trial[Any]) -> Iterator[None]:
+        """Yields once, unless the trial is known to bring the process down."""
+        self._trial, self._refused = str(trial), False
+        if fault := self._avoid(self._trial):
+            self._others.setdefault(fault, Finding("not run", None, f"{self._trial}: known to crash", fault))
+        else:
+            yield
+
+    @contextmanager
+    def blame(self, may_refuse: bool = False) -> Iterator[None]:
+        """Turns what the subject raises into a finding. An error of the device is never a refusal."""
+        try:
+            yield
+        except NotApplicable as reason:
+            self.decline(str(reason))
+        except SubjectRaised as raised:
+            error = raised.error
+            on_device = isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error) or "CUDA_" in str(error)
+            self.context_lost = self.device.is_gpu and context_is_lost()
+            if may_refuse and isinstance(error, REFUSALS) and not (on_device or self.context_lost):
+                self._refused = True
+                self.note(Finding("refusal", remark=True))
+            else:
+                self.fail(CRASH if self.context_lost else "call", f"{self.subject.id} raised {raised}")
+            if self.context_lost:
+                raise _CannotGoOn from error
+
+    @contextmanager
+    def apart(self) -> Iterator[list[Finding]]:
+        """Collects failures in a list of their own."""
+        kept, self.failures = self.failures, []
+        try:
+            with suppress(_CannotGoOn):
+                yield self.failures
+        finally:
+            self.failures = kept
+
+    def place(self, operands: Operands) -> Operands:
+        return {name: tensor.to(self.device.torch, copy=True) for name, tensor in operands.items()}
+
+    def prepare(self, trial: Trial[Any], placed: Operands) -> Call:
+        with _subjects_code(), self.subject.running():
+            return self.operator.prepare(self.subject, trial.case, placed)
+
+    def launch(
+        self, trial: Trial[Any], placed: Operands, prepared: Call | None = None, meanwhile: Callable[[], object] = dict
+    ) -> Outputs:
+        """The output and, given UPSTREAM, the gradients. `meanwhile` runs between the two."""
+        function = prepared or self.prepare(trial, placed)
+        names = [name for name in GRADIENTS if name in placed and UPSTREAM in placed]
+        leaves = {name: placed[name].detach().requires_grad_() for name in names}
+        with _subjects_code(), self.subject.running():
+            output = function(trial.case, placed | leaves)
+        if not (leaves and isinstance(output, torch.Tensor) and output.shape == placed[UPSTREAM].shape):
+            return {OUTPUT: output}
+        meanwhile()
+        with _subjects_code(), self.subject.running():
+            gradients = torch.autograd.grad(output, list(leaves.values()), placed[UPSTREAM])
+        return {OUTPUT: output} | dict(zip(leaves, gradients, strict=True))
+
+    def call(
+        self, trial: Trial[Any], placed: Operands, prepared: Call | None = None, meanwhile: Callable[[], object] = dict
+    ) -> Outputs:
+        """Launches, and waits for the device."""
+        try:
+            return self.launch(trial, placed, prepared, meanwhile)
+        finally:
+            # Also after a refusal: a kernel that was launched before it may still fail.
+            self.wait()
+
+    def wait(self) -> None:
+        if self.device.is_gpu:
+            with _subjects_code():
+                torch.cuda.synchronize()
+
+    def references(self, trial: Trial[Any]) -> dict[str, Reference]:
+        operands, digest = trial.equivalent or trial.operands, hashlib.sha1(usedforsecurity=False)
+        for name, tensor in operands.items():
+            digest.update(f"{name} {tensor.dtype}".encode())
+            digest.update(_bytes_of(tensor).numpy().data)
+        if not (references := self._solved.get(key := (trial.case, digest.digest()))):
+            references = self.operator.references(trial.case, operands)
+            references = {name: replace(r, for_gpu=self.device.is_gpu) for name, r in references.items()}
+            self._solved.elements += self.operator.elements(trial.case) * len(references)
+            if self._solved.elements <= MAX_CACHED_ELEMENTS:
+                self._solved[key] = references
+        return references
+
+    def on_host(self, output: Any, reference: Reference) -> torch.Tensor | None:
+        """None, and a failure, if the output is not the kind of tensor that it should be."""
+        if wrong_form := malformed(output, reference, self.subject, self.device.torch):
+            self.note(wrong_form)
+            return None
+        values: torch.Tensor = output.detach().cpu()
+        return values
+
+    def judge(self, trial: Trial[Any], outputs: Outputs, references: Mapping[str, Reference] | None = None) -> bool:
+        """Returns whether all outputs were the kind of tensor that they should be, whatever their values."""
+        for name, reference in (references or self.references(trial)).items():
+            if (got := self.on_host(outputs[name], reference)) is None:
+                return False
+            self.compare(got, reference, trial.exact, name)
+        return True
+
+    def compare(self, got: torch.Tensor, reference: Reference, exact: bool, name: str = OUTPUT) -> None:
+        findings = (exact_answer if exact else within_bounds)(got, reference, self.subject)
+        # Both bounds usually fail together, and the first says more.
+        for finding in [finding for finding in findings if finding.failure][:1] or findings:
+            self.note(finding if name == OUTPUT else replace(finding, check=f"{finding.check} of d{name}"))
+
+    def fail(self, check: str, failure: str) -> None:
+        self.note(Finding(check, failure=failure))
+
+    def require(self, check: str, holds: bool, otherwise: str) -> None:
+        self.note(Finding(check, failure=None if holds else f"{self.subject.id} {otherwise}"))
+
+    def note(self, finding: Finding) -> None:
+        if finding.failure:
+            finding = self._excuse(replace(finding, failure=f"[{self._trial}] {finding.failure}"))
+        if finding.failure and not finding.known_fault:
+            if finding not in self.failures[-len(GRADIENTS) :]:
+                self.failures.append(finding)
+            return
+        worst = self._others.setdefault(finding.known_fault or finding.check, finding)
+        if not finding.known_fault and (finding.share or 0) > (worst.share or 0):
+            self._others[finding.check] = finding
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """A `supports` that raises would do so for every case."""
+        try:
+            yield
+        except BadSupports as error:
+            self.failures.append(Finding("supports", failure=str(error)))
+            raise _CannotGoOn from error
+
+
+def same_bits(a: object, b: torch.Tensor) -> bool:
+    alike = isinstance(a, torch.Tensor) and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+    return alike and torch.equal(_bytes_of(cast(torch.Tensor, a)), _bytes_of(b))
+
+
+@contextmanager
+def _subjects_code() -> Iterator[None]:
+    try:
+        yield
+    except NoAnswer:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise SubjectRaised(error) from error
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+class _Solved(dict[tuple[Any, bytes], dict[str, Reference]]):
+    elements = 0
+
+
+@functools.lru_cache(maxsize=1)
+def _solved_for(*probing: object) -> _Solved:
+    """References take most of a probe's time, so they are kept while one subject after another meets it."""
+    return _Solved()

@@ -1,0 +1,1 @@
+"""`gpuconform profile`: timing kernels beside their peers."""

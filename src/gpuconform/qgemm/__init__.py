@@ -1,1 +1,0 @@
-"""Weight-only quantized GEMM: fp16 activations times packed int4 weights. See docs/int4-gemm.md."""

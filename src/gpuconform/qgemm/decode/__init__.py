@@ -1,1 +1,0 @@
-"""A language model's decoder on quantized weights: kernels, reference and benchmark. See docs/decoding.md."""

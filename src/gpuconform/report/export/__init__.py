@@ -1,0 +1,1 @@
+"""JUnit XML and Allure results."""

@@ -1,0 +1,106 @@
+"""The figures of the newest run: measurements against their baselines, and the shares of bounds."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gpuconform.core.outcomes import Verdict
+from gpuconform.report.html.notes import kernel_change, notes
+from gpuconform.report.html.verdicts import grouped, shared_name
+from gpuconform.results.record import BETTER, CheckRecord, Measurement, RunRecord
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """`tolerances` is how far above its baseline the measurement lies: None without one, infinite if no number."""
+
+    test: CheckRecord
+    measurement: Measurement
+    tolerances: float | None
+
+    @property
+    def gain(self) -> bool:
+        return self.measurement.comparison in BETTER
+
+    @property
+    def other_kernels(self) -> bool:
+        return bool(kernel_change(self.measurement.baseline_kernels, self.measurement.kernels))
+
+    @property
+    def notes(self) -> list[tuple[str, str]]:
+        """None for a measurement that was plainly the same, as nearly all are."""
+        m = self.measurement
+        eventful = m.comparison not in ("same", None) or m.earlier or m.fresh or m.dropped or self.other_kernels
+        return notes(m) if eventful else []
+
+
+@dataclass(frozen=True)
+class Share:
+    """The largest share of one bound among `count` findings, and the test that had it."""
+
+    check: str
+    share: float
+    test: CheckRecord
+    count: int
+
+    @property
+    def subject(self) -> str:
+        return _subject(self.test)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One test on all devices."""
+
+    name: str
+    workload: str
+    devices: dict[Verdict, list[str]]
+    shares: list[Share]
+
+
+def gauges(run: RunRecord) -> list[Gauge]:
+    """Failures first, then from the worst to the best, and those without a baseline last."""
+    found = [Gauge(test, test.measurement, _tolerances(test.measurement)) for test in run.tests if test.measurement]
+    return sorted(
+        found, key=lambda g: (g.test.verdict is not Verdict.FAILED, g.tolerances is None, -(g.tolerances or 0))
+    )
+
+
+def shares(run: RunRecord) -> list[Share]:
+    """For each bound of each subject, the largest first."""
+    subjects = grouped(run.tests, lambda test: (test.workload, _subject(test)))
+    worst = (share for tests in subjects.values() for share in _worst(tests))
+    return sorted(worst, key=lambda used: -rank(used.share))
+
+
+def rows(run: RunRecord) -> list[Row]:
+    found = []
+    for name, tests in grouped(run.tests, shared_name).items():
+        verdicts = grouped(tests, lambda test: test.verdict)
+        devices = {verdict: [test.device for test in same] for verdict, same in verdicts.items()}
+        found.append(Row(name, tests[0].workload, devices, _worst(tests)))
+    return found
+
+
+def _worst(tests: Iterable[CheckRecord]) -> list[Share]:
+    """A known fault's share says nothing about the room that is left."""
+    used = ((f.check, f.share, t) for t in tests for f in t.findings if f.share is not None and not f.known_fault)
+    return [Share(*max(same, key=lambda u: rank(u[1])), len(same)) for same in grouped(used, lambda u: u[0]).values()]
+
+
+def _subject(test: CheckRecord) -> str:
+    return test.parameters.get("subject", "")
+
+
+def rank(number: float) -> float:
+    """NaN fails every comparison, so it counts as the worst."""
+    return math.inf if math.isnan(number) else number
+
+
+def _tolerances(measurement: Measurement) -> float | None:
+    if not math.isfinite(measurement.value):
+        return math.inf
+    if measurement.baseline is None or measurement.tolerance is None:
+        return None
+    change = measurement.value - measurement.baseline
+    return rank(change / measurement.tolerance if measurement.tolerance else change and change * math.inf)

@@ -1,0 +1,244 @@
+"""Reading the runs of a page: the newest in full, and of every run the little that its history needs."""
+
+import math
+import multiprocessing
+import os
+import signal
+import stat
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Generator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple, NotRequired
+
+import pydantic
+from typing_extensions import TypedDict
+
+from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
+from gpuconform.core.reading import read_bytes
+from gpuconform.device.discovery import Device
+from gpuconform.results.record import FILE_NAME, FORMAT_VERSION, RunRecord, Unit, exit_code_of, read_run
+
+MAX_RUNS = 1000
+MAX_BYTES = 16 * 2**30
+MAX_CARDS = 1000
+MAX_MEASUREMENTS = 2_500_000
+BYTES_A_PROCESS = 128 * 2**20
+MAX_PROCESSES = 8
+MAX_FIGURE = 1e18
+"""No time or memory is larger, and sums of squares of such figures stay finite."""
+
+
+class Quantity(NamedTuple):
+    """What was measured. `floor_bytes` is the step of the memory's meter, and 0 for a time."""
+
+    key: str
+    case_hash: str
+    unit: Unit
+    floor_bytes: float
+
+
+@dataclass(frozen=True)
+class CardNight:
+    """One card in one run. `verdicts` go with the sorted `names`, and the rest with `quantities`.
+
+    A limit is the baseline plus its tolerance, or NaN where there was none.
+    """
+
+    device: Device
+    names: tuple[str, ...]
+    verdicts: tuple[Verdict, ...]
+    quantities: tuple[Quantity, ...]
+    values: Sequence[float]
+    kernels: tuple[tuple[str, ...], ...]
+    limits: Sequence[float] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Night:
+    """One run. `cards` are keyed by `card_of`."""
+
+    path: Path = field(compare=False)
+    started: datetime
+    exit_code: ExitCode
+    stack: dict[str, str]
+    cards: dict[str, CardNight]
+
+
+# A year of runs is gigabytes, so this reads a part of each record and passes over the findings and samples.
+class _Measurement(TypedDict):
+    key: str
+    case_hash: str
+    unit: Unit
+    value: float
+    floor: float
+    baseline: NotRequired[float | None]
+    tolerance: NotRequired[float | None]
+    kernels: NotRequired[tuple[str, ...]]
+
+
+class _Test(TypedDict):
+    id: str
+    verdict: Verdict
+    device: NotRequired[str]
+    measurement: NotRequired[_Measurement | None]
+
+
+class _Run(TypedDict):
+    format_version: pydantic.StrictInt
+    suite_version: str
+    started: str
+    exit_code: ExitCode
+    stack: dict[str, str]
+    devices: list[Device]
+    tests: list[_Test]
+
+
+_RUN = pydantic.TypeAdapter(_Run)
+
+
+def card_of(device: Device) -> str:
+    """An index may mean another card tomorrow, and a UUID never does."""
+    return device.uuid or device.id
+
+
+def name_of(test_id: str, device_id: str) -> str:
+    """A test's id without its device, which is the same on every card."""
+    return test_id.replace(f"[{device_id}-", "[", 1).removesuffix(f"[{device_id}]")
+
+
+def results_files(runs: Sequence[Path]) -> dict[Path, int]:
+    """The size of each file. Too much is refused here, before anything is read."""
+    if len(runs) > MAX_RUNS:
+        raise FatalError(
+            f"{len(runs):,} runs are more than the limit of {MAX_RUNS:,} for one page; leave out the oldest"
+        )
+    sizes = {}
+    for path in runs:
+        try:
+            path = path / FILE_NAME if path.is_dir() else path
+            status = path.stat()
+        except OSError as error:
+            raise FatalError(f"{path}: cannot be read: {error.strerror}") from error
+        if not stat.S_ISREG(status.st_mode):
+            raise FatalError(f"{path}: not a regular file; give a {FILE_NAME}, or a folder that holds one")
+        sizes[path] = status.st_size
+    if sum(sizes.values()) > MAX_BYTES:
+        raise FatalError(f"the runs are larger than the limit of {MAX_BYTES // 2**30} GiB in all; leave out the oldest")
+    return sizes
+
+
+def read_history(sizes: dict[Path, int]) -> tuple[RunRecord, list[Night]]:
+    """The newest run, and all runs from the oldest on. A run that is given twice counts once."""
+    nights: dict[datetime, list[Night]] = defaultdict(list)
+    shared: dict[object, Any] = {}
+    measurements: Counter[str] = Counter()
+    with closing(_read_nights(sizes)) as reading:
+        for night in reading:
+            if night in nights[night.started]:
+                continue
+            nights[night.started].append(_sharing(night, shared))
+            measurements.update({name: len(card.values) for name, card in night.cards.items()})
+            if len(measurements) > MAX_CARDS:
+                raise FatalError(f"the runs hold more than the limit of {MAX_CARDS:,} cards; make a page for each host")
+            if measurements.total() > MAX_MEASUREMENTS:
+                raise FatalError(
+                    f"the runs hold more than the limit of {MAX_MEASUREMENTS:,} measurements; leave out the oldest"
+                )
+    # Of runs that started at once, a green one must not hide another.
+    history = sorted((n for same in nights.values() for n in same), key=lambda n: (n.started, bool(n.exit_code)))
+    return read_run(history[-1].path), history
+
+
+def _read_nights(sizes: dict[Path, int]) -> Generator[Night]:
+    processes = min(sum(sizes.values()) // BYTES_A_PROCESS, os.cpu_count() or 1, MAX_PROCESSES)
+    if processes < 2:
+        yield from map(_read_night, sizes)
+        return
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _leave_interrupts_to_parent) as pool:
+        try:
+            yield from pool.map(_read_night, sizes)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _leave_interrupts_to_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _read_night(path: Path) -> Night:
+    run = _read_part(path)
+    try:
+        started = datetime.fromisoformat(run["started"])
+        started = started.astimezone(UTC) if started.tzinfo else started.replace(tzinfo=UTC)
+    except (ValueError, OverflowError) as error:
+        raise FatalError(
+            f"{path}: field started: {run['started'][:80]!r} is not a date and time in ISO 8601"
+        ) from error
+    if not run["exit_code"] and (due := exit_code_of(test["verdict"] for test in run["tests"])):
+        raise FatalError(
+            f"{path}: field exit_code is 0, but the verdicts of its tests make it {due}; the file was altered"
+        )
+    tests: dict[str, list[_Test]] = defaultdict(list)
+    for test in run["tests"]:
+        tests[test.get("device", "unknown")].append(test)
+    cards = {card_of(device): _card_night(device, tests[device.id]) for device in run["devices"]}
+    return Night(path, started, run["exit_code"], run["stack"] | {"gpuconform": run["suite_version"]}, cards)
+
+
+def _read_part(path: Path) -> _Run:
+    with suppress(pydantic.ValidationError):
+        run = _RUN.validate_json(read_bytes(path))
+        if run["format_version"] == FORMAT_VERSION:
+            return run
+    # The full reader knows more encodings, and names what is wrong with a file.
+    return _RUN.validate_python(asdict(read_run(path)))
+
+
+def _card_night(device: Device, tests: Sequence[_Test]) -> CardNight:
+    device_id = device.id
+    verdicts = {name_of(test["id"], device_id): test["verdict"] for test in tests}
+    names = tuple(sorted(verdicts))
+    by_key = {m["key"]: m for test in tests if (m := test.get("measurement")) and _usable(m, test["verdict"])}
+    measured = [by_key[key] for key in sorted(by_key)]
+    return CardNight(
+        device,
+        names,
+        tuple(map(verdicts.__getitem__, names)),
+        tuple(Quantity(m["key"], m["case_hash"], m["unit"], _floor_bytes(m)) for m in measured),
+        array("d", (m["value"] for m in measured)),
+        tuple(m.get("kernels", ()) for m in measured),
+        array("d", map(_limit, measured)),
+    )
+
+
+def _usable(measurement: _Measurement, verdict: Verdict) -> bool:
+    """A figure from a throttled or noisy GPU says nothing about the stack."""
+    least = 1 / MAX_FIGURE if measurement["unit"] == "us" else -MAX_FIGURE
+    return least < measurement["value"] < MAX_FIGURE and verdict not in (Verdict.UNFIT, Verdict.INCONCLUSIVE)
+
+
+def _floor_bytes(measurement: _Measurement) -> float:
+    return measurement["floor"] if measurement["unit"] == "bytes" and 0 < measurement["floor"] < MAX_FIGURE else 0
+
+
+def _limit(measurement: _Measurement) -> float:
+    baseline, tolerance = measurement.get("baseline"), measurement.get("tolerance")
+    return math.nan if baseline is None or tolerance is None else baseline + tolerance
+
+
+def _sharing(night: Night, shared: dict[object, Any]) -> Night:
+    """Most nights repeat the names of the last, and then hold no copy of them."""
+
+    def once(value: object) -> Any:
+        return shared.setdefault(value, value)
+
+    def without_copies(card: CardNight) -> CardNight:
+        names, verdicts, quantities, kernels = map(once, (card.names, card.verdicts, card.quantities, card.kernels))
+        return replace(card, names=names, verdicts=verdicts, quantities=quantities, kernels=kernels)
+
+    return replace(night, cards={name: without_copies(card) for name, card in night.cards.items()})

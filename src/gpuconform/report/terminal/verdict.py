@@ -1,0 +1,184 @@
+"""The short verdict that ends a run, and the table of memory before it."""
+
+import math
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import get_args
+
+from gpuconform.core.finding import Finding
+from gpuconform.core.outcomes import SUSPECTS, ExitCode, Verdict, escaped
+from gpuconform.report.terminal.failures import failure_rows
+from gpuconform.results.gate import REMEDY, figure
+from gpuconform.results.latency import MODEL_FLOOR, sensitivities
+from gpuconform.results.lookup import without_baseline
+from gpuconform.results.record import BETTER, CheckRecord, HealthFinding, RunRecord, Severity
+
+HEADLINES = {
+    ExitCode.CONFORMS: "CONFORMS",
+    ExitCode.FAILED: "FAILED",
+    ExitCode.INTERRUPTED: "INTERRUPTED",
+    ExitCode.INTERNAL_ERROR: "INTERNAL ERROR",
+    ExitCode.BAD_INPUT: "BAD INPUT",
+    ExitCode.NOTHING_CHECKED: "NOTHING WAS CHECKED",
+    ExitCode.NOT_JUDGED: "NOT FULLY JUDGED",
+    ExitCode.UNFIT: "RUNNER UNFIT",
+}
+STACK_SHOWN = (
+    "driver",
+    "cuda",
+    "cudnn",
+    "cublas",
+    "vulkan",
+    "wgpu",
+    "torch",
+    "cupy",
+    "numba",
+    "transformers",
+    "python",
+)
+REASONS_SHOWN = 5
+ARGUMENTS_SHOWN = 8
+GRAVE = ("critical", "warning")
+
+
+def headline(run: RunRecord) -> str:
+    where = ", ".join(device.id for device in run.devices)
+    on_cpu = "" if any(device.is_gpu for device in run.devices) else "; no GPU was judged"
+    return f"gpuconform: {HEADLINES[run.exit_code]} on {where} (exit {run.exit_code}){on_cpu}"
+
+
+def verdict_lines(run: RunRecord) -> list[str]:
+    lines = [f"{label:<15}{text}" for label, text in _rows(run)]
+    if not run.health and any(device.is_cuda for device in run.devices):
+        return [*lines, f"{'Health':<15}nothing found"]
+    return lines + health_lines(run.health, steps_for=GRAVE)
+
+
+def selection_text(run: RunRecord) -> str:
+    given = run.selection or ()
+    more = f" and {len(given) - ARGUMENTS_SHOWN} more arguments" if len(given) > ARGUMENTS_SHOWN else ""
+    return escaped(shlex.join(given[:ARGUMENTS_SHOWN])) + more
+
+
+def explanation(test: CheckRecord) -> str | None:
+    """A test's reason and, for a failure, what that points to."""
+    if test.verdict is not Verdict.FAILED or test.suspect is None:
+        return test.reason
+    on_host = test.suspect == "card" and test.device in ("cpu", "vulkan-software")
+    return f"{test.reason or test.verdict}\nThis points to {'this machine' if on_host else SUSPECTS[test.suspect]}."
+
+
+def what_a_baseline_adds(run: RunRecord) -> str | None:
+    """To be followed by the command that records one."""
+    gain = f"to catch a slowdown of {MODEL_FLOOR:.0%} or a growth in memory"
+    count = len(without_baseline(run))
+    return f"{count} measurements were compared with nothing; {gain}, record one" if count else None
+
+
+def alike(findings: Sequence[HealthFinding]) -> list[tuple[HealthFinding, list[str]]]:
+    """Each finding once, with all the devices that have it."""
+    devices = defaultdict(list)
+    for finding in findings:
+        devices[replace(finding, device="")].append(finding.device)
+    return list(devices.items())
+
+
+def health_lines(
+    findings: Sequence[HealthFinding], steps_for: Sequence[str] = get_args(Severity), label: str = "Health"
+) -> list[str]:
+    lines = []
+    for finding, devices in alike(findings):
+        lines.append(f"{label:<15}{finding.severity}: {', '.join(devices)}, {finding.topic}: {finding.message}")
+        lines += [f"{'':<17}next: {finding.next_step}"] if finding.severity in steps_for else []
+    return list(map(escaped, lines))
+
+
+def memory_lines(run: RunRecord) -> list[str]:
+    """Each model's parts, with a column for each meter."""
+    tables: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for test in run.tests:
+        if test.measurement and test.parameters.keys() == {"model", "part", "meter"}:
+            row = tables[f"{test.parameters['model']} on {test.device}"][test.parameters["part"]]
+            row[test.parameters["meter"]] = figure(test.measurement.value, test.measurement.unit)
+    lines = []
+    for title, rows in tables.items():
+        meters = sorted({meter for row in rows.values() for meter in row})
+        lines.append(f"{title:<20}" + "".join(f"{meter:>16}" for meter in meters))
+        for part, row in rows.items():
+            lines.append(f"  {part.replace('_', ' '):<18}" + "".join(f"{row.get(meter, '-'):>16}" for meter in meters))
+    return lines
+
+
+def _rows(run: RunRecord) -> Iterator[tuple[str, str]]:
+    for device in run.devices:
+        yield "Device", f"{device.id}: {device.hardware}" + (f", {device.uuid}" if device.uuid else "")
+    for reason in run.left_out:
+        yield "Left out", reason
+    yield "Stack", ", ".join(f"{name} {run.stack[name]}" for name in STACK_SHOWN if name in run.stack)
+    yield "Run", f"level {run.level}, seed {run.seed}, {run.duration_s:.0f} s"
+    if run.selection:
+        yield "Selection", f"only a part of the level: {selection_text(run)}"
+    for workload in dict.fromkeys(test.workload for test in run.tests):
+        counts = Counter(test.verdict for test in run.tests if test.workload == workload)
+        yield f"  {workload}", ", ".join(f"{counts[v]} {_plural(v)}" for v in Verdict if counts[v])
+
+    shares = [(f.share, f.check, test) for test in run.tests for f in _own(test) if f.share is not None]
+    if shares:
+        share, check, test = max(shares, key=lambda used: math.inf if math.isnan(used[0]) else used[0])
+        yield "Worst share", f"{share:.2f} of a bound: {test.workload} {test.case}, {check}"
+    yield from _baseline_rows(run)
+    if gain := what_a_baseline_adds(run):
+        yield "No baseline", f"{gain}: {run.refresh_command}"
+    yield from failure_rows(run)
+    yield from _reasons("Not applicable", [test for test in run.tests if test.verdict is Verdict.NOT_APPLICABLE])
+    unjudged = [test for test in run.tests if test.verdict.unjudged]
+    missing = [test for test in unjudged if test.verdict is Verdict.NO_BASELINE]
+    if len(missing) > REASONS_SHOWN:
+        causes = Counter((test.reason or test.verdict).partition(REMEDY)[0] for test in missing)
+        yield from (("Not judged", f"{count} × {cause}") for cause, count in causes.most_common(REASONS_SHOWN))
+        yield "", f"record them with: {run.refresh_command}"
+        unjudged = [test for test in unjudged if test.verdict is not Verdict.NO_BASELINE]
+    elif not unjudged:
+        yield "Not judged", "nothing"
+    yield from _reasons("Not judged", unjudged)
+
+
+def _baseline_rows(run: RunRecord) -> Iterator[tuple[str, str]]:
+    compared = [m for test in run.tests if (m := test.measurement) and m.comparison]
+    if not compared:
+        return
+    counts = Counter(m.comparison for m in compared)
+    text = ", ".join(f"{count} {comparison}" for comparison, count in counts.most_common())
+    changes = [(m.value / m.baseline - 1, m.key) for m in compared if m.unit == "us" and m.baseline]
+    if changes:
+        text += f"; times from {min(changes)[0]:+.1%} to {max(changes)[0]:+.1%} ({max(changes)[1]})"
+    yield "Baselines", text
+    if limits := sensitivities(run):
+        typical, (largest, key) = limits[len(limits) // 2][0], limits[-1]
+        yield "", f"smallest slowdown that would show: {typical:.1%} for a typical time, {largest:.1%} for {key}"
+    if pinned := sum(m.pinned for m in compared):
+        yield "", f"{pinned} pinned to their card"
+    if others := [m.key for m in compared if m.baseline_kernels]:
+        yield "", f"{len(others)} ran other kernels than their baseline, such as {others[0]}"
+    if dropped := sum(m.dropped for m in compared):
+        yield "", f"{dropped} samples were dropped, since the GPU was throttled"
+    for pin in sorted({m.pinned for m in compared if m.comparison in BETTER}):
+        yield "", f"to keep the gain: {run.refresh_command}{' --pin' * pin}"
+
+
+def _reasons(label: str, tests: Sequence[CheckRecord]) -> Iterator[tuple[str, str]]:
+    reasons = Counter(test.reason or test.verdict for test in tests)
+    for reason, count in reasons.most_common(REASONS_SHOWN):
+        yield label, f"{count} × {reason}"
+    if len(reasons) > REASONS_SHOWN:
+        yield label, f"and {len(reasons) - REASONS_SHOWN} more reasons, which `-rs` lists"
+
+
+def _own(test: CheckRecord) -> list[Finding]:
+    return [finding for finding in test.findings if not finding.known_fault]
+
+
+def _plural(verdict: Verdict) -> str:
+    return "conform" if verdict is Verdict.CONFORMS else verdict.replace("-", " ")

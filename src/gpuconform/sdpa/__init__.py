@@ -1,1 +1,0 @@
-"""Scaled dot-product attention, which both transformer workloads rest on. See docs/attention.md."""

@@ -1,1 +1,0 @@
-"""The memory of a job on a GPU, worked out on the host. See docs/vram-prediction.md."""

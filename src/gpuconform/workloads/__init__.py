@@ -1,0 +1,1 @@
+"""The checks that are more than one call of one operator."""

@@ -1,0 +1,96 @@
+"""Which of a checkpoint's layers each level takes, and which subjects take those."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import ExitCode, FatalError, NotApplicable, escaped
+from gpuconform.operators.quantized_gemm.case import QgemmCase
+from gpuconform.operators.subjects import Subject
+from gpuconform.workloads.checkpoint.layers import Checkpoint, Layer
+
+ROWS = {Level.SMOKE: (1, 16), Level.STANDARD: (1, 16, 128), Level.DEEP: (1, 16, 128)}
+SAMPLES = {
+    Level.SMOKE: "the smallest of each scheme",
+    Level.STANDARD: "the first of each shape and scheme",
+    Level.DEEP: "all",
+}
+
+
+@dataclass(frozen=True)
+class LayerCase:
+    layer: Layer
+    m: int
+
+    @property
+    def id(self) -> str:
+        return self.product.id
+
+    @property
+    def product(self) -> QgemmCase:
+        """What a subject's `supports` sees. One group that spans the row is one scale a row, in no order."""
+        layer, scheme = self.layer, self.layer.scheme
+        group_size = scheme.group_size if scheme.groups(layer.k) > 1 else None
+        scattered = scheme.activation_order and group_size is not None
+        return QgemmCase(self.m, layer.k, layer.n, group_size, scheme.bits, scheme.zero_points, scattered, layer.id)
+
+
+def sampled(checkpoint: Checkpoint, level: Level) -> list[Layer]:
+    if level == Level.DEEP:
+        return list(checkpoint.layers)
+    smoke, chosen = level == Level.SMOKE, dict[object, Layer]()
+    for layer in sorted(checkpoint.layers, key=lambda layer: layer.n * layer.k):
+        chosen.setdefault((layer.format, layer.scheme, smoke or (layer.n, layer.k)), layer)
+    return list(chosen.values())
+
+
+def layer_cases(checkpoint: Checkpoint, level: Level) -> list[LayerCase]:
+    return [LayerCase(layer, m) for layer in sampled(checkpoint, level) for m in ROWS[level]]
+
+
+def same_bits(subject: Subject, case: LayerCase) -> bool:
+    return subject.bits == case.layer.scheme.bits
+
+
+def why_declined(subject: Subject, case: LayerCase) -> str | None:
+    try:
+        subject.require_support(case.product)
+    except Exception as error:
+        # A `supports` that raises anything else fails that subject's own test, with its traceback.
+        return str(error) if isinstance(error, NotApplicable) else None
+    return None
+
+
+def why_untaken(layer: Layer, subjects: Sequence[Subject], level: Level) -> str | None:
+    """None if some subject takes the layer, at any number of rows."""
+    cases = [LayerCase(layer, m) for m in ROWS[level]]
+    reasons = [why_declined(subject, case) for case in cases for subject in subjects if same_bits(subject, case)]
+    if None in reasons:
+        return None
+    return "; ".join(dict.fromkeys(filter(None, reasons))) or f"none at level {level} has {layer.scheme.bits} bits"
+
+
+def require_takers(checkpoint: Checkpoint, subjects: Sequence[Subject], level: Level) -> None:
+    """The rest of the suite would otherwise make a green run in which no layer was judged."""
+    layers = sampled(checkpoint, level)
+    if all(why_untaken(layer, subjects, level) for layer in layers):
+        problem = f"no subject on this device takes a layer of {checkpoint.path}, such as {layers[0].id}"
+        why = why_untaken(layers[0], subjects, level)
+        raise FatalError(escaped(f"nothing was checked: {problem}: {why}"), ExitCode.NOTHING_CHECKED)
+
+
+def summary(checkpoint: Checkpoint, level: Level) -> list[str]:
+    """What was found, and what part of it the level takes."""
+    layers, kinds = checkpoint.layers, Counter(map(_kind, checkpoint.layers))
+    taken = f"level {level} takes {len(sampled(checkpoint, level)):,} of {len(layers):,} quantized layers"
+    lines = [f"{checkpoint.path}: {taken} ({SAMPLES[level]})", *(f"{n:,} × {kind}" for kind, n in kinds.items())]
+    if not layers[0].declared_by:
+        assumed = ", and GPTQ is taken for version 1" if any("gptq" in kind for kind in kinds) else ""
+        lines.append(f"no config names the format, so it is read from the shapes{assumed}")
+    return list(map(escaped, lines))
+
+
+def _kind(layer: Layer) -> str:
+    traits = ", zero points" * layer.scheme.zero_points + ", activation order" * layer.scheme.activation_order
+    return f"{layer.format.name}, {layer.scheme}{traits}"

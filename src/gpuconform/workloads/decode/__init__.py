@@ -1,0 +1,1 @@
+"""Judging the decoder's logits and memory."""

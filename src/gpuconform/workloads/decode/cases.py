@@ -1,0 +1,78 @@
+"""Which generations each level checks, and running one."""
+
+from dataclasses import dataclass, replace
+
+from gpuconform.core.levels import Level
+from gpuconform.device.discovery import Device
+from gpuconform.kernels.decode.decoder import Decoder
+from gpuconform.kernels.decode.network import Network, needed_bytes, require_room
+from gpuconform.kernels.decode.parameters import Parameters, random_parameters, random_prompt
+from gpuconform.kernels.decode.switches import ALL_ON, SWITCHES, Switches
+from gpuconform.operators.quantized_gemm.models import MODELS, Model
+from gpuconform.workloads.decode.judgement import Generation
+
+PROMPT_TOKENS = 128
+GENERATED_TOKENS = 128
+BATCHES = (1, 16)
+FEW_LAYERS = 2
+REFERENCE_COPIES = 6
+"""Of its widest float64 activations, which the reference and the judgement hold at once."""
+
+STANDARD_BATCHES = {"vicuna7b": BATCHES, "vicuna13b": (1,), "dolly12b": (16,), "gptj6b": (1,), "gpt2xl": (16,)}
+
+
+@dataclass(frozen=True)
+class DecodeCase:
+    """int4 weights in groups of 128."""
+
+    model: Model
+    batch: int
+    prompt: int
+    generated: int
+    switches: Switches = ALL_ON
+
+    @property
+    def id(self) -> str:
+        return f"{self.model.id}-layers={self.model.layers}-batch={self.batch}-{self.switches.id}"
+
+    @property
+    def eager(self) -> "DecodeCase":
+        return replace(self, switches=replace(self.switches, graph=False))
+
+
+def checked_cases(device: Device, level: Level) -> list[DecodeCase]:
+    """Every architecture with all optimizations, and Vicuna 7B without each."""
+    if level == Level.SMOKE:
+        return []
+    cases = [_short(name, batch, device) for name, batches in STANDARD_BATCHES.items() for batch in batches]
+    for name in SWITCHES:
+        if device.is_gpu or name != "graph":
+            cases.append(_short("vicuna7b", 16, device, Switches.without(name)))
+    return [*cases, _short("gpt2xl", 16, device, Switches.without(*SWITCHES))]
+
+
+def replayed_cases(device: Device, level: Level) -> list[DecodeCase]:
+    return [_short("vicuna7b", batch, device) for batch in BATCHES if device.is_gpu and level > Level.SMOKE]
+
+
+def full_cases(device: Device, level: Level) -> list[DecodeCase]:
+    models = MODELS.values() if device.is_gpu and level == Level.DEEP else ()
+    return [DecodeCase(model, batch, PROMPT_TOKENS, GENERATED_TOKENS) for model in models for batch in BATCHES]
+
+
+def generate(case: DecodeCase, device: Device, seed: int) -> tuple[Generation, Parameters]:
+    model, length = case.model, case.prompt + case.generated
+    widest = max(length * model.projections[model.up][1], case.generated * model.vocabulary)
+    reference_bytes = REFERENCE_COPIES * 8 * case.batch * widest
+    require_room(model, needed_bytes(model, 4, 128, case.batch * length) + reference_bytes, device.torch)
+    parameters = random_parameters(model, device.torch, seed)
+    decoder = Decoder(Network(parameters), case.batch, length, case.switches)
+    logits = decoder.generate(random_prompt(model, case.batch, case.prompt, seed), case.generated)
+    return Generation(decoder.tokens, logits), parameters
+
+
+def _short(name: str, batch: int, device: Device, switches: Switches = ALL_ON) -> DecodeCase:
+    """On a GPU the steps cross position 128, where a tile of the attention kernel ends."""
+    if device.is_gpu:
+        return DecodeCase(replace(MODELS[name], layers=FEW_LAYERS), batch, 120, 16, switches)
+    return DecodeCase(MODELS[name].shrunken(), min(batch, 3), 12, 5, switches)

@@ -1,0 +1,68 @@
+"""Which networks each level takes, and their weights and images."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from gpuconform.core.levels import Level
+from gpuconform.device.discovery import Device
+from gpuconform.numerics.draws import Draws
+from gpuconform.operators.conv2d.case import ConvCase
+from gpuconform.workloads.networks.architecture import ALEXNET, NETWORKS, VGG19, Network
+from gpuconform.workloads.networks.weights_file import WeightsFile
+
+SEEDED_FROM = {"cpu": Level.STANDARD, "cuda": Level.DEEP}
+"""The level from which a kind of device runs the networks with seeded weights."""
+
+SHRUNK = (VGG19.shrunk(side=64), ALEXNET.shrunk(side=127))
+BATCH = 2
+BIAS_DEVIATION = 0.1
+PATCH_SIDE = 16
+HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class NetworkCase:
+    """Without a `file`, the weights are seeded."""
+
+    network: Network
+    file: WeightsFile | None = None
+
+    @property
+    def id(self) -> str:
+        name = self.file.case_name if self.file else f"{self.network.name}-weights=seeded"
+        return f"{name}-batch={BATCH}"
+
+    @property
+    def layers(self) -> list[ConvCase]:
+        return [replace(block.case, batch=BATCH) for block in self.network.blocks]
+
+    def parameters(self, seed: int) -> dict[str, torch.Tensor]:
+        """In fp32 on the host, and shared between callers."""
+        return self.file.parameters if self.file else _seeded(self.network, seed)
+
+    def images(self, seed: int) -> torch.Tensor:
+        """Noise of variance 1, as normalized photographs have. Half of it is in patches, which outlast the pools."""
+        shape, draws = self.layers[0].x_shape, Draws(seed, (self.network.name, "images"), HOST)
+        patch_of = torch.arange(shape[-1]) // PATCH_SIDE
+        patches = draws.normal(shape, torch.float32)[:, :, patch_of][..., patch_of]
+        return ((draws.normal(shape, torch.float32) + patches) * math.sqrt(0.5)).contiguous()
+
+
+def network_cases(files: Sequence[WeightsFile], device: Device, level: Level) -> list[NetworkCase]:
+    """A file is judged at full size, on every device and at every level."""
+    seeded = () if level < SEEDED_FROM[device.kind] else NETWORKS if device.is_gpu else SHRUNK
+    return [*map(NetworkCase, seeded), *(NetworkCase(file.network, file) for file in files)]
+
+
+@functools.lru_cache(maxsize=1)
+def _seeded(network: Network, seed: int) -> dict[str, torch.Tensor]:
+    """A ReLU halves the mean square, so weights of variance 2 / terms keep it from layer to layer."""
+    draws = Draws(seed, network.name, HOST)
+    return {
+        key: draws.normal(shape, torch.float32, math.sqrt(2 / math.prod(shape[1:])) if shape[1:] else BIAS_DEVIATION)
+        for key, shape in network.shapes.items()
+    }

@@ -1,0 +1,1 @@
+"""What the suite asks of a spiking network on a device."""

@@ -1,0 +1,82 @@
+"""Which networks each level takes, and the trial that is timed."""
+
+import functools
+
+import torch
+
+from gpuconform.core.levels import Level
+from gpuconform.device.discovery import Device
+from gpuconform.measure.timer import Call
+from gpuconform.workloads.spiking.checks.published import EXPERIMENTS, Experiment
+from gpuconform.workloads.spiking.copies import SideBySide, side_by_side
+from gpuconform.workloads.spiking.engines import HostEngine, MakeEngine, TorchEngine, engine_on
+from gpuconform.workloads.spiking.lvis import lvis
+from gpuconform.workloads.spiking.network import Network, bench, pooled
+from gpuconform.workloads.spiking.schedule import submissions
+from gpuconform.workloads.spiking.simulation import Simulation
+
+COPIES = 16
+
+
+def experiments(device: Device, level: Level) -> list[Experiment]:
+    return list(EXPERIMENTS)
+
+
+def compared_networks(device: Device, level: Level) -> list[Network]:
+    """None at the smoke level, which would otherwise wait for Numba's compiler."""
+    networks = [*timed_networks(device, level), pooled(256), lvis(shrink=8)] if level > Level.SMOKE else []
+    return networks + ([bench(2025 if device.is_gpu else 1024), lvis()] if level == Level.DEEP else [])
+
+
+def varied_networks(device: Device, level: Level) -> list[Network]:
+    """Those that are run in several ways."""
+    if level == Level.SMOKE:
+        return []
+    return [pooled(256), lvis(shrink=8), bench(1024)] if level == Level.DEEP else [pooled(72)]
+
+
+def copied_networks(device: Device, level: Level) -> list[SideBySide]:
+    if level == Level.SMOKE:
+        return []
+    return [side_by_side(one, COPIES) for one in ([bench(100), pooled(72)] if level == Level.DEEP else [bench(25)])]
+
+
+def crowded_networks(device: Device, level: Level) -> list[Network]:
+    """Those to make a `crowd` of. A CPU has no limit on resident threads."""
+    return [lvis(shrink=8)] if device.is_cuda and level == Level.DEEP else []
+
+
+def crowd(network: Network, device: torch.device) -> SideBySide:
+    """So many copies that the GPU cannot hold a thread for each neuron at once."""
+    properties = torch.cuda.get_device_properties(device)
+    resident_threads = properties.multi_processor_count * properties.max_threads_per_multi_processor
+    return side_by_side(network, resident_threads // network.neuron_count + 1)
+
+
+def converging_networks(device: Device, level: Level) -> list[Network]:
+    return [bench(100)] if level == Level.DEEP else []
+
+
+def timed_networks(device: Device, level: Level) -> list[Network]:
+    return [bench(1024 if device.is_gpu else 400)]
+
+
+def reference_engine(device: Device) -> MakeEngine:
+    """A GPU is held against the threaded CPU, and the threaded CPU against a single thread."""
+    return HostEngine if device.is_gpu else functools.partial(HostEngine, threads=1)
+
+
+def learning_trial(network: Network, device: Device) -> Call:
+    """A network's first trial, from the same state each time: the work depends on how much fires."""
+    engine, (launches,) = Simulation(network, engine_on(device), seed=0).engine, submissions(learn=True)
+    assert isinstance(engine, TorchEngine)
+    engine.write("pattern", network.random_patterns(1, seed=0)[0])
+    start = {name: words.clone() for name, words in engine.words.items()}
+
+    def call() -> None:
+        for name, words in start.items():
+            engine.words[name].copy_(words)
+        for launch in launches:
+            engine.run(launch)
+
+    return call

@@ -1,0 +1,37 @@
+"""The memory of a network on an engine, against the size of its state."""
+
+from gpuconform.core.finding import Finding
+from gpuconform.core.levels import Level
+from gpuconform.device.discovery import Device
+from gpuconform.measure.ledger import ledger_of
+from gpuconform.measure.peaks import usage_of
+from gpuconform.workloads.spiking.construction import initial_state
+from gpuconform.workloads.spiking.engines import engine_on
+from gpuconform.workloads.spiking.lvis import lvis
+from gpuconform.workloads.spiking.network import Network, bench, pooled
+from gpuconform.workloads.spiking.schedule import submissions
+from gpuconform.workloads.spiking.simulation import Simulation
+
+BYTES_A_SYNAPSE = 40
+BY_SYNAPSE = ("w", "tr", "plasticity", "calcium")
+
+
+def metered_networks(device: Device, level: Level) -> list[Network]:
+    if level == Level.SMOKE:
+        return []
+    if not device.is_gpu:
+        return [bench(25), pooled(72)]
+    return [bench(1024), pooled(256), lvis() if level == Level.DEEP else lvis(shrink=8)]
+
+
+def holds_only_its_state(network: Network, device: Device) -> list[Finding]:
+    state, (launches,) = initial_state(network, 0), submissions(learn=True)
+    others_bytes = sum(buffer.nbytes for name, buffer in state.items() if name not in BY_SYNAPSE)
+    state_bytes = BYTES_A_SYNAPSE * network.synapse_count + others_bytes
+    with ledger_of(device) as ledger:
+        engine, made = usage_of(lambda: Simulation(network, engine_on(device), state=state).engine, ledger)
+        engine.write("pattern", network.random_patterns(1, seed=0)[0])
+        _, trial = usage_of(lambda: engine.submit(launches), ledger)
+    # The CPU's meter also sees the arrays that the buffers are copied from.
+    loading = [made.peaks_within("loading", state_bytes)] if device.is_cuda else []
+    return [made.keeps("state", state_bytes), *loading, trial.peaks_within("learning trial", 0)]

@@ -1,0 +1,55 @@
+"""Every neuron fires at once, which fills the spike list. The fixed-point sums are held against int64."""
+
+import numpy as np
+import numpy.typing as npt
+
+from gpuconform.core.finding import Finding
+from gpuconform.workloads.spiking.construction import initial_state, matrix
+from gpuconform.workloads.spiking.engines import MakeEngine
+from gpuconform.workloads.spiking.model import inhibition, phases, spikes
+from gpuconform.workloads.spiking.model.state import FIXED_ONE, HIDDEN, INPUT
+from gpuconform.workloads.spiking.network import LayerSpec, Network, ProjectionSpec
+from gpuconform.workloads.spiking.schedule import Step
+from gpuconform.workloads.spiking.simulation import Simulation
+
+SENDERS, RECEIVERS = 1024, 2048
+ALL_SPIKED = np.float32(1)
+"""The feedback that a pool adds to its inhibition."""
+
+STRENGTH = 20
+"""Brings each receiver's input to about 100, where 128 is the most that a slot and a pool's mean may hold."""
+
+
+def volley_sums(engine: MakeEngine, seed: int) -> list[Finding]:
+    layers = (LayerSpec("Input", INPUT, SENDERS), LayerSpec("Hidden", HIDDEN, RECEIVERS))
+    network = Network("volley", layers, (ProjectionSpec("Input", "Hidden", absolute=STRENGTH, delay=0),))
+    state = initial_state(network, seed)
+    state["neurons"]["s"] = 1
+    unit, weights = state["projections"]["scale"][0] * np.float32(FIXED_ONE), matrix(network, state["w"], 0)
+    slots = (unit * weights).astype(np.int64).sum(axis=0)
+    arrived = slots.astype(np.float32) / np.float32(FIXED_ONE)
+    pooled = (arrived * np.float32(FIXED_ONE / RECEIVERS)).astype(np.int64).sum()
+
+    simulation = Simulation(network, engine, state=state)
+    simulation.run([Step(stage, 0) for stage in (spikes.clear_volley, spikes.list_spikes, spikes.send_spike)])
+    volley, spiking, rings = map(simulation.engine.read, ("volley", "spiking", "rings"))
+    simulation.run([Step(stage, 0) for stage in (phases.tick, spikes.gather_spikes)])
+    pools = simulation.engine.read("pools")
+    simulation.run([Step(inhibition.lay_gi, 1)])
+    fast = simulation.engine.read("pools")["fs"][1]
+    return [
+        _equal("length of the spike list", volley["spikes"], np.array([network.neuron_count])),
+        _equal("spike list, sorted", np.sort(spiking), np.arange(network.neuron_count)),
+        _equal("ring slots", rings, slots),
+        _equal("spikes of each pool", pools["spikes"], np.array([SENDERS, RECEIVERS])),
+        _equal("excitation of each pool", pools["sum_e_raw"], np.array([0, pooled])),
+        _equal("inhibition", np.array([fast]), np.array([np.float32(pooled) / np.float32(FIXED_ONE) + ALL_SPIKED])),
+    ]
+
+
+def _equal(check: str, got: npt.NDArray[np.generic], expected: npt.NDArray[np.generic]) -> Finding:
+    wrong = np.flatnonzero(got != expected)
+    if not len(wrong):
+        return Finding(check)
+    first = wrong[0]
+    return Finding(check, failure=f"index {first}: got {got[first]}, in int64 {expected[first]}; {len(wrong):,} differ")

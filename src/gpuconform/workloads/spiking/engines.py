@@ -1,0 +1,181 @@
+"""Running a translated program on a device. An engine owns its copy of the buffers."""
+
+import functools
+import hashlib
+import importlib.util
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuconform.device.cache import cache_dir, write_atomically
+from gpuconform.device.cuda import Source, by_value, multiprocessors_of
+from gpuconform.device.discovery import Device
+from gpuconform.device.graphs import capture_stream
+from gpuconform.device.vulkan import adapter_of
+from gpuconform.workloads.spiking.translate import cuda, host
+from gpuconform.workloads.spiking.translate.grid import shares_of, threads_of
+from gpuconform.workloads.spiking.translate.program import Program
+
+Buffer = np.ndarray[Any, Any]
+State = dict[str, Buffer]
+
+MAX_THREADS = 8
+INDEXES_PER_THREAD = 512
+"""Fewer would take less time than waking the thread does."""
+
+FEW_BLOCKS, MANY_BLOCKS, MANY_INDEXES = 4, 16, 2**15
+"""A multiprocessor's blocks for each stage over the spikes. With few, the three stages of a cycle are resident
+together. In a large network some spikes then wait for others: on an H100, many save a fifth of LVis's time."""
+
+
+class Engine(ABC):
+    """`lanes` is the most threads that one index of a stage can keep busy."""
+
+    def __init__(self, program: Program, state: State, lanes: int) -> None:
+        self.program, self.lanes = program, lanes
+        self.dtypes = {name: of.dtype for name, of in program.buffers.elements}
+        self.counts = {name: len(state[name]) for name in self.dtypes}
+
+    @abstractmethod
+    def run(self, launch: str) -> None:
+        """Queue one stage, or one fusion."""
+
+    def submit(self, launches: tuple[str, ...]) -> None:
+        """Queue launches at once, in whatever way costs the host least."""
+        for launch in launches:
+            self.run(launch)
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Until all that is queued has run."""
+
+    @abstractmethod
+    def read(self, name: str) -> Buffer:
+        """A copy of a buffer, once all that is queued has run."""
+
+    def read_many(self, names: Collection[str]) -> State:
+        return {name: self.read(name) for name in names}
+
+    @abstractmethod
+    def write(self, name: str, values: Buffer) -> None:
+        """Replace a buffer, after all that is queued."""
+
+
+class TorchEngine(Engine):
+    """Holds each buffer as a tensor of 32-bit words, in the order of the program's `Buffers`."""
+
+    def __init__(self, program: Program, state: State, lanes: int, device: torch.device) -> None:
+        super().__init__(program, state, lanes)
+        self.device = device
+        self.words = {name: _as_words(state[name]).to(device, copy=True) for name in self.dtypes}
+        self._addresses = np.array([words.data_ptr() for words in self.words.values()], np.int64)
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def read(self, name: str) -> Buffer:
+        return self.words[name].to("cpu", copy=True).numpy().view(self.dtypes[name])
+
+    def write(self, name: str, values: Buffer) -> None:
+        self.words[name].copy_(_as_words(np.asarray(values, self.dtypes[name])))
+
+
+class HostEngine(TorchEngine):
+    """The program compiled by Numba, and run on several threads."""
+
+    def __init__(self, program: Program, state: State, lanes: int = 1, threads: int | None = None) -> None:
+        super().__init__(program, state, lanes, torch.device("cpu"))
+        self.threads = threads or min(MAX_THREADS, max(2, torch.get_num_threads()))
+        self._run = _compile_for_host(host.emit_host(program))
+        self._numbers = {stage: number for number, stage in enumerate(program.stages)}
+
+    def run(self, launch: str) -> None:
+        for task in self.program.launches[launch].tasks:
+            self._run_stage(task.function.name, self.counts[task.over])
+
+    def _run_stage(self, stage: str, count: int) -> None:
+        threads = max(1, min(self.threads, count // INDEXES_PER_THREAD))
+        share = functools.partial(self._run, self._addresses.ctypes.data, self._numbers[stage], count)
+        others = [_workers().submit(share, thread, threads) for thread in range(1, threads)]
+        try:
+            share(0, threads)
+        finally:
+            for other in others:
+                other.result()
+
+
+class CudaEngine(TorchEngine):
+    def __init__(self, program: Program, state: State, lanes: int, device: torch.device) -> None:
+        super().__init__(program, state, lanes, device)
+        self._source, self._buffers = cuda_source(program), by_value(self._addresses)
+        listed = (self.counts[task.over] for one in program.launches.values() for task in one.tasks if task.first)
+        blocks_each = MANY_BLOCKS if max(listed, default=0) >= MANY_INDEXES else FEW_BLOCKS
+        most_blocks = blocks_each * multiprocessors_of(device)
+        self._grids = {name: shares_of(one, self.counts, lanes, most_blocks) for name, one in program.launches.items()}
+        self._graphs: dict[tuple[str, ...], torch.cuda.CUDAGraph | None] = {}
+
+    def run(self, launch: str) -> None:
+        (blocks, shares), threads = self._grids[launch], threads_of(self.program.launches[launch])
+        if blocks:
+            grid = by_value(np.array(shares, np.int32).ravel())
+            self._source.launch(cuda.kernel_name(launch), blocks, threads, self._buffers, grid, device=self.device)
+
+    def submit(self, launches: tuple[str, ...]) -> None:
+        """As a CUDA graph from the second time on. The first loads the kernels, which a capture cannot."""
+        if launches not in self._graphs:
+            self._graphs[launches] = None
+            return super().submit(launches)
+        with torch.cuda.device(self.device):
+            if (graph := self._graphs[launches]) is None:
+                self._graphs[launches] = graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, stream=capture_stream(self.device)):
+                    super().submit(launches)
+            return graph.replay()
+
+
+MakeEngine = Callable[[Program, State, int], Engine]
+
+
+def engine_on(device: Device) -> MakeEngine:
+    if device.kind == "vulkan":
+        from gpuconform.workloads.spiking.vulkan import VulkanEngine
+
+        return functools.partial(VulkanEngine, adapter=adapter_of(device))
+    return functools.partial(CudaEngine, device=device.torch) if device.is_cuda else HostEngine
+
+
+def cuda_source(program: Program) -> Source:
+    return Source("spiking.cu", cuda.emit_cuda(program), fuse=False)
+
+
+def _as_words(buffer: Buffer) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(buffer).view(np.int32))
+
+
+@functools.cache
+def _workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="spiking")
+
+
+@functools.cache
+def _compile_for_host(text: str) -> Callable[[int, int, int, int, int], None]:
+    """Numba caches machine code only for a module that is a file, and does not notice changes in what it imports."""
+    intrinsics = Path(host.__file__).with_name("intrinsics.py").read_text()
+    name = f"gpuconform_spiking_{hashlib.sha256((text + intrinsics).encode()).hexdigest()[:32]}"
+    path = cache_dir() / f"{name}.py"
+    if not path.exists() or path.read_text() != text:
+        write_atomically(path, text.encode())
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    run: Callable[[int, int, int, int, int], None] = module.run
+    return run

@@ -1,0 +1,26 @@
+"""The memory of a transformer in inference and training. See docs/reference/workloads/vram.md."""
+
+SLOW_IMPORTS = (
+    "gpuconform.workloads.vram.protocol",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.phi.modeling_phi",
+)
+"""What a fresh process needs before it can measure."""
+
+DEFAULT_SETTINGS: dict[str, str | None] = dict.fromkeys(
+    (
+        "PYTORCH_ALLOC_CONF",
+        "PYTORCH_CUDA_ALLOC_CONF",
+        "PYTORCH_NO_CUDA_MEMORY_CACHING",
+        "CUBLAS_WORKSPACE_CONFIG",
+        "CUBLASLT_WORKSPACE_SIZE",
+        "TORCH_CUBLASLT_UNIFIED_WORKSPACE",
+        "TORCH_CUDNN_SDPA_DEPRIORITIZED",
+        "TORCH_CUDNN_SDPA_AVOID_RECOMPILE",
+        "DISABLE_ADDMM_CUDA_LT",
+    )
+)
+"""Memory is measured without these variables, which change the allocator, the workspaces or attention's back end."""
+
+FRESH_PROCESSES = 3
+"""For each device: one measures phi-1.5's memory, one its time, and one the jobs."""

@@ -1,0 +1,150 @@
+"""Finding the causal language model in a user's configuration, and containing what transformers does with it."""
+
+import copy
+import os
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+from gpuconform.core.outcomes import FatalError
+from gpuconform.workloads.vram.job import Attention, Job
+from gpuconform.workloads.vram.user_config import UserConfig, refusal
+
+MAX_PARAMETERS = 2 * 10**12
+MAX_CPU_S = 60
+NO_HUB = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "TRANSFORMERS_VERBOSITY": "critical"}
+"""Some of transformers' own classes fetch kernels, or another model's configuration, when they are built."""
+
+GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+POSITION_TABLE = re.compile(r"(^|\.)(wpe|\w*position\w*|pos_e\w+)(\.|$)")
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, which transformers would catch here and there."""
+
+
+@contextmanager
+def offline_and_quiet() -> Iterator[None]:
+    """Enter it before transformers is imported. A child process inherits the variables."""
+    modules: dict[str, Any] = sys.modules
+    # Whatever the variables say, importing some models loads kernels from the hub's cache if this package is there.
+    modules.setdefault("kernels", None)
+    try:
+        with patch.dict(os.environ, NO_HUB), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        if modules["kernels"] is None:
+            del modules["kernels"]
+
+
+@contextmanager
+def time_limit() -> Iterator[None]:
+    """Raises OutOfTime. No list of fields can tell which model loops over its tokens in Python."""
+
+    def expire(*_: object) -> None:
+        raise OutOfTime
+
+    before = signal.signal(signal.SIGVTALRM, expire)
+    # It repeats, since an exception is lost if it strikes in a finalizer.
+    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_S, 1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
+@contextmanager
+def blamed_on(config: UserConfig) -> Iterator[None]:
+    """transformers checks few fields itself, so a bad one may raise anything."""
+    from gpuconform.workloads.vram.prediction.hollow import Unpredictable
+
+    try:
+        with time_limit():
+            yield
+    except FatalError:
+        raise
+    except OutOfTime:
+        reason = f"predicting it takes more than the limit of {MAX_CPU_S} s of CPU time; try a shorter --length"
+        raise refusal(config.origin, reason) from None
+    except Unpredictable as error:
+        raise refusal(config.origin, f"cannot be predicted: {error}") from error
+    except Exception as error:
+        raise refusal(config.origin, _reason(config, error)) from error
+
+
+def causal_part(config: UserConfig) -> UserConfig:
+    """The configuration itself, or that of a multimodal model's language model."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    causal, kind = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, config.settings["model_type"]
+    if kind not in transformers.CONFIG_MAPPING:
+        unknown = f"transformers {transformers.__version__} has no architecture {kind!r}"
+        raise refusal(config.origin, f"field model_type: {unknown}, and a model's own code is never run")
+    parsed: Any = transformers.AutoConfig.for_model(**copy.deepcopy(config.settings))
+    text, inner = config.settings.get("text_config"), getattr(parsed, "text_config", None)
+    if isinstance(text, dict) and getattr(inner, "model_type", None) in causal:
+        shared = {name: value for name, value in config.settings.items() if name == "tie_word_embeddings"}
+        settings = shared | text | {"model_type": parsed.text_config.model_type}
+        note = "Only the language model in text_config is counted, without the encoders of images or sound."
+        return replace(config, settings=settings, notes=(*config.notes, note))
+    named = [str(name) for name in parsed.architectures or ()]
+    if kind not in causal:
+        raise refusal(config.origin, f"field model_type: transformers has no causal language model of type {kind!r}")
+    is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(parsed, "is_decoder", False)
+    if is_encoder or parsed.is_encoder_decoder:
+        what = "an encoder and a decoder" if parsed.is_encoder_decoder else "an encoder"
+        raise refusal(config.origin, f"this {kind} is {what}, not a causal language model")
+    if named and not any(name == causal[kind] or name.endswith(GENERATES) for name in named):
+        advice = f"remove the field to predict {causal[kind]}"
+        raise refusal(config.origin, f"field architectures: {named[0]} is not a causal language model; {advice}")
+    return config
+
+
+def attention_of(config: UserConfig, chosen: str | None) -> Attention:
+    """By default SDPA where the architecture has it, which is transformers' own choice."""
+    import transformers
+
+    classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    has_sdpa = classes[transformers.CONFIG_MAPPING[config.settings["model_type"]]]._supports_sdpa
+    if chosen == Attention.SDPA and not has_sdpa:
+        raise refusal(config.origin, "transformers has no SDPA for this architecture; pass --attention=eager")
+    return Attention(chosen or (Attention.SDPA if has_sdpa else Attention.EAGER))
+
+
+def checked_parameters(config: UserConfig, job: Job) -> int:
+    """How many the model has. Hollow tensors would let a position run past the end of its table."""
+    import torch
+
+    from gpuconform.workloads.vram.model import build_model
+
+    model: Any = build_model(job.settings, torch.device("meta"), job.attention.value)
+    if (count := sum(parameter.numel() for parameter in model.parameters())) > MAX_PARAMETERS:
+        raise refusal(config.origin, f"{count:,} parameters are past the limit of {MAX_PARAMETERS:,}")
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    has_table = any(POSITION_TABLE.search(name) and tensor.dim() == 2 for name, tensor in tensors)
+    if has_table and job.length > (positions := getattr(model.config, "max_position_embeddings", job.length)):
+        raise refusal(config.origin, f"--length={job.length} is past the model's {positions:,} position embeddings")
+    return int(count)
+
+
+def _reason(config: UserConfig, error: Exception) -> str:
+    if isinstance(error, KeyError) and error.args and (field := _field_with(config.settings, error.args[0])):
+        return f"field {field}: transformers knows no {error}"
+    return f"transformers cannot run this configuration: {type(error).__name__}: {error}"
+
+
+def _field_with(settings: dict[str, Any], value: object) -> str | None:
+    for name, item in settings.items():
+        if item == value:
+            return name
+        if isinstance(item, dict) and (inner := _field_with(item, value)):
+            return f"{name} > {inner}"
+    return None

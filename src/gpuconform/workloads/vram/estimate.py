@@ -1,0 +1,148 @@
+"""What `gpuconform vram` finds out about a job, as it goes into JSON."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuconform.core.outcomes import ExitCode, FatalError, Unfit, escaped
+from gpuconform.device.discovery import Device
+from gpuconform.workloads.vram.architecture import MAX_CPU_S, OutOfTime, time_limit
+from gpuconform.workloads.vram.card import MIB, Card, free_bytes
+from gpuconform.workloads.vram.formula_gaps import Gaps, gaps_of
+from gpuconform.workloads.vram.job import Job
+from gpuconform.workloads.vram.measurement import measure
+from gpuconform.workloads.vram.prediction.capacity import largest_batch
+from gpuconform.workloads.vram.prediction.chip import Chip
+from gpuconform.workloads.vram.prediction.hollow import Unpredictable
+from gpuconform.workloads.vram.prediction.predict import Prediction, fits
+from gpuconform.workloads.vram.prediction.trace import Allocation
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Requested at the phase's end and at its peak; reserved, and as NVML shows it, at its end. None on the CPU."""
+
+    requested_bytes: int
+    peak_bytes: int
+    reserved_bytes: int | None
+    nvml_bytes: int | None
+
+
+@dataclass(frozen=True)
+class PhaseEstimate:
+    name: str
+    predicted: Figures
+    bytes_by_role: dict[str, int]
+    measured: Figures | None = None
+
+
+@dataclass(frozen=True)
+class PeakEstimate:
+    requested_bytes: int
+    phase: str
+    tensor: str
+    tensor_bytes: int
+    bytes_by_role: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The search goes no further than `most_batch`. If it gives up, `unknown_because` says why."""
+
+    card: Card
+    fits: bool
+    most_batch: int
+    largest_batch: int | None
+    unknown_because: str | None = None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`outside_bytes` is an H100's context and libraries. What has no meaning on the CPU is None there."""
+
+    job: dict[str, Any]
+    parameters: int
+    predicted_for: str
+    notes: tuple[str, ...]
+    phases: list[PhaseEstimate]
+    peak: PeakEstimate
+    reserved_bytes: int | None
+    outside_bytes: int | None
+    nvml_bytes: int | None
+    formulas: Gaps | None
+    fit: Fit | None = None
+    measured_context_bytes: int | None = None
+
+
+def estimate_of(
+    job: Job, prediction: Prediction, parameters: int, target: str, notes: tuple[str, ...], outside_bytes: int | None
+) -> Estimate:
+    """With no `outside_bytes`, for the CPU."""
+
+    def on_a_gpu(reserved_bytes: int) -> tuple[int | None, int | None]:
+        return (None, None) if outside_bytes is None else (reserved_bytes, reserved_bytes + outside_bytes)
+
+    def by_role(held: tuple[Allocation, ...]) -> dict[str, int]:
+        return {role.value: size for role, size in prediction.by_role(held).items()}
+
+    phases = [
+        PhaseEstimate(name, Figures(p.requested_bytes, p.peak_bytes, *on_a_gpu(p.reserved_bytes)), by_role(p.held))
+        for name, p in prediction.phases.items()
+    ]
+    peak, (reserved, nvml) = prediction.peak, on_a_gpu(prediction.reserved_bytes)
+    return Estimate(
+        job={"model": job.model, "model_type": job.settings["model_type"], "batch": job.batch, "length": job.length}
+        | {"dtype": job.precision.value, "optimizer": job.optimizer.value, "attention": job.attention.value},
+        parameters=parameters,
+        predicted_for=target,
+        notes=notes,
+        phases=phases,
+        peak=PeakEstimate(peak.requested_bytes, peak.phase, str(peak.cause), peak.cause.size_bytes, by_role(peak.held)),
+        reserved_bytes=reserved,
+        outside_bytes=outside_bytes,
+        nvml_bytes=nvml,
+        formulas=gaps_of(job, prediction),
+    )
+
+
+def with_readings(estimate: Estimate, job: Job, prediction: Prediction, device: Device) -> Estimate:
+    """Runs the job, unless it is predicted not to fit."""
+    free, needed = free_bytes(device), estimate.nvml_bytes or estimate.peak.requested_bytes
+    if free is not None and not fits(prediction.events, free - (estimate.outside_bytes or 0)):
+        figures = (
+            f"the job is predicted to take {needed / MIB:,.0f} MiB, and {device.id} has {free / MIB:,.0f} MiB free"
+        )
+        raise FatalError(
+            f"nothing was measured: {figures}; make it smaller, or drop --measure", ExitCode.NOTHING_CHECKED
+        )
+    try:
+        measurement = measure(job, device)
+    except (FatalError, Unfit):
+        raise
+    except Exception as error:
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise FatalError(
+            escaped(f"nothing was measured: the job failed with {reason}"), ExitCode.NOTHING_CHECKED
+        ) from error
+    phases = []
+    for phase in estimate.phases:
+        read = measurement.phases[phase.name]
+        reserved = read.reserved_bytes if device.is_cuda else None
+        phases.append(
+            replace(phase, measured=Figures(read.requested_bytes, read.peak_bytes, reserved, read.nvml_bytes))
+        )
+    disturbed = (f"NVML's readings are left out: {measurement.disturbance}.",) if measurement.disturbance else ()
+    notes = (*estimate.notes, *disturbed)
+    return replace(estimate, phases=phases, notes=notes, measured_context_bytes=measurement.context_bytes)
+
+
+def fit_of(job: Job, prediction: Prediction, chip: Chip, card: Card, outside_bytes: int, most_batch: int) -> Fit:
+    """Another batch may fail where the job's own did not, which takes nothing from the job's prediction."""
+    room = card.total_bytes - outside_bytes
+    known = card, fits(prediction.events, room), most_batch
+    try:
+        with time_limit():
+            return Fit(*known, largest_batch(job, prediction, chip, room, most_batch))
+    except OutOfTime:
+        return Fit(*known, None, f"the search took more than the limit of {MAX_CPU_S} s of CPU time")
+    except Unpredictable as error:
+        return Fit(*known, None, f"at another batch {error}")

@@ -1,0 +1,146 @@
+"""A job's memory, phase by phase, from really running its script."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from gpuconform.core.outcomes import Inconclusive, NoAnswer
+from gpuconform.device.discovery import Device
+from gpuconform.measure.driver_memory import DriverMemory, Neighbours
+from gpuconform.measure.fresh import in_fresh_process_with, portable
+from gpuconform.measure.ledger import Change, Segment, ledger_of, release_everything
+from gpuconform.workloads.vram import DEFAULT_SETTINGS
+from gpuconform.workloads.vram.job import Job
+from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
+from gpuconform.workloads.vram.script import STEPS, Script
+
+
+@dataclass(frozen=True)
+class MeasuredPhase:
+    """As the prediction's `Phase`. `nvml_bytes` is what the process has taken, the context included."""
+
+    requested_bytes: int
+    peak_bytes: int
+    reserved_bytes: int
+    nvml_bytes: int | None
+
+    def __post_init__(self) -> None:
+        # A NaN would drop out of every maximum, and exceed no bound.
+        if not all(size is None or math.isfinite(size) for size in astuple(self)):
+            raise Inconclusive(f"a meter's reading is not a number of bytes: {self}")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """NVML's figures are None on the CPU, where NVML cannot be read, and after a `disturbance`.
+
+    In `events`, an allocation's `operation` tells all that is known of where it came from.
+    """
+
+    phases: dict[str, MeasuredPhase]
+    context_bytes: int | None
+    events: tuple[Event, ...] = ()
+    disturbance: NoAnswer | None = None
+    segments: tuple[Segment, ...] = ()
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(phase.peak_bytes for phase in self.phases.values())
+
+    @property
+    def reserved_bytes(self) -> int:
+        return max(phase.reserved_bytes for phase in self.phases.values())
+
+
+def measure(job: Job, device: Device, steps: int = STEPS, loading: str | None = None) -> Measurement:
+    """On a GPU in a fresh process, where `loading` sets CUDA_MODULE_LOADING. Raises what the model does."""
+    (result,) = measure_all([job], device, steps, loading)
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def measure_all(
+    jobs: Sequence[Job], device: Device, steps: int = STEPS, loading: str | None = None
+) -> list[Measurement | Exception]:
+    """Jobs share a fresh process until one leaves something in the allocator. NVML counts earlier ones' kernels."""
+    if not device.is_gpu:
+        return [_attempt(job, device, steps, lambda: None, None) for job in jobs]
+    environment = DEFAULT_SETTINGS | ({"CUDA_MODULE_LOADING": loading.upper()} if loading else {})
+    results: list[Measurement | Exception] = []
+    while len(results) < len(jobs):
+        neighbours = Neighbours(device)
+        some = in_fresh_process_with(environment, measure_here, jobs[len(results) :], device, steps)
+        was_read = any(isinstance(one, Measurement) and one.context_bytes is not None for one in some)
+        reason = neighbours.disturbance(was_read)
+        results += [_without_nvml(one, reason) if reason and isinstance(one, Measurement) else one for one in some]
+    return results
+
+
+def measure_here(jobs: Sequence[Job], device: Device, steps: int) -> list[Measurement | Exception]:
+    """In a process with no CUDA context yet: the first job, and the next for as long as nothing is left over."""
+    # Without this, a torch after 2.14 takes a workspace for each product. It is read at the first one.
+    os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
+    driver = DriverMemory(device)
+    torch.cuda.set_device(device.torch)
+    torch.ones(1, device=device.torch)
+    release_everything()
+    context_bytes, results = driver.taken_bytes(), []
+    for job in jobs:
+        results.append(_attempt(job, device, steps, driver.taken_bytes, context_bytes))
+        # After a fault of the GPU every call raises.
+        with contextlib.suppress(RuntimeError):
+            if release_everything():
+                continue
+        break
+    return results
+
+
+def _attempt(
+    job: Job, device: Device, steps: int, nvml_bytes: Callable[[], int | None], context_bytes: int | None
+) -> Measurement | Exception:
+    phases: dict[str, MeasuredPhase] = {}
+    held: dict[int, Allocation] = {}
+    events: list[Event] = []
+    segments: list[Segment] = []
+    try:
+        script = Script(job, device.torch)
+        with ledger_of(device) as ledger, _all_updates(steps if job.trains else 0):
+            for name in script.phases(steps):
+                page = ledger.turn()
+                phases[name] = MeasuredPhase(page.requested_bytes, page.peak_bytes, page.reserved_bytes, nvml_bytes())
+                events += [*_events(page.changes, held), name]
+                segments += page.segments
+    except Exception as error:
+        return portable(error) if device.is_gpu else error
+    return Measurement(phases, context_bytes, tuple(events), segments=tuple(segments))
+
+
+@contextlib.contextmanager
+def _all_updates(steps: int) -> Iterator[None]:
+    updates: list[None] = []
+    with register_optimizer_step_post_hook(lambda *_: updates.append(None)):
+        yield
+    if len(updates) < steps:
+        raise FloatingPointError(
+            f"the gradient scaler skipped {steps - len(updates)} of {steps} updates, since gradients were not finite"
+        )
+
+
+def _events(changes: list[Change], held: dict[int, Allocation]) -> Iterator[Event]:
+    for key, size_bytes, origin in changes:
+        if size_bytes > 0:
+            held[key] = Allocation(size_bytes, origin)
+            yield held[key]
+        elif key in held:
+            yield Release(held.pop(key))
+
+
+def _without_nvml(measurement: Measurement, reason: NoAnswer) -> Measurement:
+    phases = {name: replace(phase, nvml_bytes=None) for name, phase in measurement.phases.items()}
+    return replace(measurement, phases=phases, context_bytes=None, disturbance=reason)

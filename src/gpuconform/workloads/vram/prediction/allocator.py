@@ -1,0 +1,124 @@
+"""The rules of torch's CUDA caching allocator, with its default settings and one stream."""
+
+import bisect
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
+
+MIB = 2**20
+GRAIN_BYTES = 512
+MAX_SMALL_BYTES = MIB
+SMALL_SEGMENT_BYTES, SHARED_SEGMENT_BYTES = 2 * MIB, 20 * MIB
+OWN_SEGMENT_FROM_BYTES = 10 * MIB
+PAGE_BYTES = 2 * MIB
+SEGMENTS_APART = 2**50
+
+Placement = Callable[[int], int]
+"""Gives a new segment of some size its address. Of two equal free blocks, the one at the lower address is taken."""
+
+
+def by_address(seen: Iterable[tuple[int, int]] = ()) -> Placement:
+    """Places segments at the (address, size) that a run was given, and others ever lower, as the driver tends to."""
+    addresses: dict[int, deque[int]] = defaultdict(deque)
+    for address, size in seen:
+        addresses[size].append(address)
+    falling = itertools.count(-SEGMENTS_APART, -SEGMENTS_APART)
+    return lambda size: addresses[size].popleft() if addresses[size] else next(falling)
+
+
+def by_age() -> Placement:
+    """Prefers the older segment wherever it lies, as torch does from 2.13 on."""
+    rising = itertools.count(0, SEGMENTS_APART)
+    return lambda _: next(rising)
+
+
+@dataclass(eq=False, slots=True)
+class _Block:
+    small: bool
+    address: int
+    size: int
+    free: bool = False
+    before: "_Block | None" = None
+    after: "_Block | None" = None
+
+    def __lt__(self, other: "_Block") -> bool:
+        return (self.size, self.address) < (other.size, other.address)
+
+
+class CachingAllocator:
+    """Past `limit_bytes` it gives back its idle segments, as torch does, and then raises MemoryError."""
+
+    def __init__(self, limit_bytes: int | None = None, placement: Placement | None = None) -> None:
+        self.requested_bytes = self.reserved_bytes = 0
+        self._limit_bytes = limit_bytes
+        self._free: dict[bool, list[_Block]] = {True: [], False: []}
+        self._held: dict[Allocation, _Block] = {}
+        self._placement = placement or by_address()
+
+    def allocate(self, allocation: Allocation) -> None:
+        size = _rounded(allocation.size_bytes, GRAIN_BYTES)
+        small = size <= MAX_SMALL_BYTES
+        pool = self._free[small]
+        best = bisect.bisect_left(pool, size, key=lambda block: block.size)
+        block = pool.pop(best) if best < len(pool) else self._new_segment(size, small)
+        if (spare := block.size - size) > (0 if small else MAX_SMALL_BYTES):
+            rest = _Block(small, block.address + size, spare, True, block, block.after)
+            if block.after:
+                block.after.before = rest
+            block.size, block.after = size, rest
+            bisect.insort(pool, rest)
+        block.free, self._held[allocation] = False, block
+        self.requested_bytes += allocation.size_bytes
+
+    def release(self, allocation: Allocation) -> None:
+        block = self._held.pop(allocation)
+        pool = self._free[block.small]
+        if (before := block.before) and before.free:
+            del pool[bisect.bisect_left(pool, before)]
+            block.address, block.size, block.before = before.address, before.size + block.size, before.before
+        if (after := block.after) and after.free:
+            del pool[bisect.bisect_left(pool, after)]
+            block.size, block.after = block.size + after.size, after.after
+        if block.before:
+            block.before.after = block
+        if block.after:
+            block.after.before = block
+        block.free = True
+        bisect.insort(pool, block)
+        self.requested_bytes -= allocation.size_bytes
+
+    def empty_cache(self) -> None:
+        for pool in self._free.values():
+            self.reserved_bytes -= sum(block.size for block in pool if not (block.before or block.after))
+            pool[:] = [block for block in pool if block.before or block.after]
+
+    def _new_segment(self, size: int, small: bool) -> _Block:
+        if small:
+            size = SMALL_SEGMENT_BYTES
+        else:
+            size = SHARED_SEGMENT_BYTES if size < OWN_SEGMENT_FROM_BYTES else _rounded(size, PAGE_BYTES)
+        if self._limit_bytes is not None and self.reserved_bytes + size > self._limit_bytes:
+            self.empty_cache()
+            if self.reserved_bytes + size > self._limit_bytes:
+                raise MemoryError
+        self.reserved_bytes += size
+        return _Block(small, self._placement(size), size)
+
+
+def reserved_by_phase(events: Iterable[Event], placement: Placement) -> dict[str, int]:
+    allocator, reserved = CachingAllocator(placement=placement), {}
+    for event in events:
+        if isinstance(event, Allocation):
+            allocator.allocate(event)
+        elif isinstance(event, Release):
+            allocator.release(event.allocation)
+        else:
+            reserved[event] = allocator.reserved_bytes
+    return reserved
+
+
+def _rounded(size: int, grain: int) -> int:
+    return -(-size // grain) * grain

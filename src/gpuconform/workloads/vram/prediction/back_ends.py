@@ -1,0 +1,92 @@
+"""Which back end `scaled_dot_product_attention` takes on a GPU, for a prompt: as many queries as keys.
+
+These are the rules of sdp_utils.cpp in torch 2.11 to 2.14. A later torch gets those of 2.14.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor, bfloat16
+from torch.nn.attention import SDPBackend
+
+from gpuconform.workloads.vram.prediction.chip import Chip
+
+CUDNN_FIRST_ON = (9, 10)
+"""Major versions of the compute capability. On other chips cuDNN comes after the math back end, which takes all."""
+
+CUDNN_FIRST_AFTER, CUDNN_WIDE_HEADS_AFTER = 91500, 92200
+CUDNN_DROPOUT_STEPS = 16
+NARROW_HEAD, WIDE_HEAD, LATENT_HEADS = 128, 256, (192, 128)
+LARGE_SHARED_BYTES = 163 * 2**10
+"""An A100's. With less, the backward kernels for wide heads take smaller tiles, or do not exist."""
+
+
+@dataclass(frozen=True)
+class Call:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    dropout: float
+    enable_gqa: bool
+    trains: bool
+
+    @property
+    def head_sizes(self) -> tuple[int, int]:
+        return self.query.shape[-1], self.value.shape[-1]
+
+    @property
+    def is_half(self) -> bool:
+        return self.query.dtype.itemsize == 2
+
+
+def back_end(chip: Chip, call: Call) -> SDPBackend:
+    if not _is_fusible(chip, call):
+        return SDPBackend.MATH
+    if _takes_cudnn(chip, call):
+        return SDPBackend.CUDNN_ATTENTION
+    if _takes_flash(chip, call):
+        return SDPBackend.FLASH_ATTENTION
+    return SDPBackend.EFFICIENT_ATTENTION if _takes_efficient(chip, call) else SDPBackend.MATH
+
+
+def _is_fusible(chip: Chip, call: Call) -> bool:
+    if not all(operand.dim() == 4 and operand.stride(-1) == 1 for operand in (call.query, call.key, call.value)):
+        return False
+    broadcast = call.key.shape[1] == 1 and chip.torch_version >= (2, 14)
+    heads_pair_up = call.enable_gqa or broadcast or call.query.shape[1] == call.key.shape[1]
+    return heads_pair_up and (call.query.dtype != bfloat16 or chip.architecture.has_bf16)
+
+
+def _takes_cudnn(chip: Chip, call: Call) -> bool:
+    if chip.architecture.capability[0] not in CUDNN_FIRST_ON or chip.cudnn_version <= CUDNN_FIRST_AFTER:
+        return False
+    if chip.torch_version >= (2, 12) and call.dropout * CUDNN_DROPOUT_STEPS % 1:
+        return False
+    learned_mask = call.mask is not None and call.mask.requires_grad
+    return call.is_half and _cudnn_has_head_sizes(chip, call) and call.key.shape[2] > 1 and not learned_mask
+
+
+def _cudnn_has_head_sizes(chip: Chip, call: Call) -> bool:
+    sizes = call.head_sizes
+    if any(size % 8 or size > WIDE_HEAD for size in sizes):
+        return False
+    if max(sizes) <= NARROW_HEAD or sizes == LATENT_HEADS:
+        return True
+    if chip.torch_version < (2, 14):
+        return chip.architecture.has_wgmma
+    return chip.cudnn_version > CUDNN_WIDE_HEADS_AFTER and (not call.trains or sizes == (WIDE_HEAD, WIDE_HEAD))
+
+
+def _takes_flash(chip: Chip, call: Call) -> bool:
+    size, value_size = call.head_sizes
+    if call.trains and chip.architecture.block_shared_bytes < LARGE_SHARED_BYTES:
+        largest_has_kernel = size > 224 and not call.dropout
+        if size > 192 and not largest_has_kernel:
+            return False
+    return call.is_half and chip.architecture.has_mma_k16 and call.mask is None and size == value_size <= WIDE_HEAD
+
+
+def _takes_efficient(chip: Chip, call: Call) -> bool:
+    on_tensor_cores = call.is_half or chip.architecture.has_tf32
+    aligned = not on_tensor_cores or all(size * call.query.dtype.itemsize % 16 == 0 for size in call.head_sizes)
+    return aligned and (call.query.shape[1] == call.key.shape[1] or chip.torch_version >= (2, 14))

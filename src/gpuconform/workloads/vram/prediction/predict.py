@@ -1,0 +1,148 @@
+"""A job's memory, phase by phase, from a recording of its script."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+import torch
+
+from gpuconform.workloads.vram.job import Job
+from gpuconform.workloads.vram.prediction.allocator import CachingAllocator
+from gpuconform.workloads.vram.prediction.chip import Chip
+from gpuconform.workloads.vram.prediction.recorder import Recorder
+from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
+from gpuconform.workloads.vram.script import BACKWARD, FORWARD, LIBRARIES, LOAD, UPDATE, Script
+
+COMPUTED_ELEMENTS = 2**16
+"""And twice the tokens: enough for positions, rotary frequencies and whatever else a model branches on."""
+
+
+class Role(StrEnum):
+    """What a tensor is for, which follows from the phase that makes it and from whether it outlives that."""
+
+    WORKSPACES = "library workspaces"
+    WEIGHTS = "weights and tokens"
+    STATE = "optimizer state"
+    GRADIENTS = "gradients"
+    WEIGHT_COPIES = "autocast copies of weights"
+    ACTIVATIONS = "activations"
+    OUTPUTS = "logits and KV cache"
+    TEMPORARIES = "temporaries"
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What is held at its end, and the most that was requested during it. Reserved memory only grows."""
+
+    name: str
+    requested_bytes: int
+    peak_bytes: int
+    reserved_bytes: int
+    held: tuple[Allocation, ...]
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The first moment at which the most is requested: in `phase`, on allocating `cause`."""
+
+    requested_bytes: int
+    phase: str
+    cause: Allocation
+    held: tuple[Allocation, ...]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    events: tuple[Event, ...]
+    roles: dict[Allocation, Role]
+    phases: dict[str, Phase]
+    peak: Peak
+
+    @property
+    def reserved_bytes(self) -> int:
+        return max(phase.reserved_bytes for phase in self.phases.values())
+
+    def by_role(self, held: Sequence[Allocation]) -> dict[Role, int]:
+        sizes = Counter[Role]()
+        for allocation in held:
+            sizes[self.roles[allocation]] += allocation.size_bytes
+        return {role: sizes[role] for role in Role if sizes[role]}
+
+
+def predict(job: Job, chip: Chip | None) -> Prediction:
+    """With no chip, for the CPU, where reserved memory has no meaning. Raises Unpredictable, or what the model does."""
+    return replay(record(job, chip))
+
+
+def record(job: Job, chip: Chip | None) -> tuple[Event, ...]:
+    script, recorder = Script(job, torch.device("cpu")), Recorder(chip, COMPUTED_ELEMENTS + 2 * job.batch * job.length)
+    with recorder.recording():
+        for phase in script.phases():
+            recorder.events.append(phase)
+            length = len(recorder.events)
+    return tuple(recorder.events[:length])
+
+
+def replay(events: tuple[Event, ...]) -> Prediction:
+    allocator, phases = CachingAllocator(), {}
+    roles: dict[Allocation, Role] = {}
+    held: dict[Allocation, None] = {}
+    made: list[Allocation] = []
+    peak_bytes, highest_bytes, highest_at = 0, 0, 0
+    for position, event in enumerate(events):
+        if isinstance(event, Allocation):
+            allocator.allocate(event)
+            held[event] = None
+            made.append(event)
+            peak_bytes = max(peak_bytes, allocator.requested_bytes)
+            if peak_bytes > highest_bytes:
+                highest_bytes, highest_at = peak_bytes, position
+        elif isinstance(event, Release):
+            allocator.release(event.allocation)
+            del held[event.allocation]
+        else:
+            phases[event] = Phase(event, allocator.requested_bytes, peak_bytes, allocator.reserved_bytes, tuple(held))
+            roles |= {allocation: _role(allocation, event, kept=allocation in held) for allocation in made}
+            made, peak_bytes = [], allocator.requested_bytes
+    return Prediction(events, roles, phases, _peak(events, highest_at, highest_bytes))
+
+
+def fits(events: Sequence[Event], limit_bytes: int) -> bool:
+    """Whether the allocator manages with so much, which can be less than it reserves when it has more."""
+    allocator = CachingAllocator(limit_bytes)
+    try:
+        for event in events:
+            if isinstance(event, Allocation):
+                allocator.allocate(event)
+            elif isinstance(event, Release):
+                allocator.release(event.allocation)
+    except MemoryError:
+        return False
+    return True
+
+
+def _peak(events: tuple[Event, ...], position: int, requested_bytes: int) -> Peak:
+    before = events[: position + 1]
+    released = {event.allocation for event in before if isinstance(event, Release)}
+    held = tuple(event for event in before if isinstance(event, Allocation) and event not in released)
+    return Peak(requested_bytes, next(event for event in events[position:] if isinstance(event, str)), held[-1], held)
+
+
+def _role(allocation: Allocation, phase: str, kept: bool) -> Role:
+    if allocation.of_weights:
+        return Role.WEIGHT_COPIES
+    if not kept:
+        return Role.TEMPORARIES
+    if phase == FORWARD:
+        return Role.OUTPUTS
+    return _KEPT_FROM[phase.split()[0]]
+
+
+_KEPT_FROM = {
+    LIBRARIES: Role.WORKSPACES,
+    LOAD: Role.WEIGHTS,
+    FORWARD: Role.ACTIVATIONS,
+    BACKWARD: Role.GRADIENTS,
+    UPDATE: Role.STATE,
+}

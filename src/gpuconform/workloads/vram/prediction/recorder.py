@@ -1,0 +1,185 @@
+"""Recording what a program would allocate, while it runs on hollow tensors."""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.nn.modules import module as modules
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gpuconform.workloads.vram.prediction import hollow
+from gpuconform.workloads.vram.prediction.chip import Chip
+from gpuconform.workloads.vram.prediction.dispatch import dispatched_as_on
+from gpuconform.workloads.vram.prediction.hollow import Layout, all_of, mapped
+from gpuconform.workloads.vram.prediction.scratch import allocated, scratch_bytes, workspaces
+from gpuconform.workloads.vram.prediction.trace import SCRATCH, WORKSPACE, Allocation, Event, Release
+
+aten = torch.ops.aten
+MAX_EVENTS = 250_000
+"""A hundred layers make 60,000. A model that loops over its tokens would take hours."""
+
+
+@dataclass(slots=True)
+class _Storage:
+    """One on the host has no allocation."""
+
+    allocation: Allocation | None
+    has_values: bool
+
+
+class Recorder(TorchDispatchMode):
+    """As on a chip, or with none as on the CPU. A result has values if its operands have and it is small."""
+
+    def __init__(self, chip: Chip | None, computed_elements: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.events: list[Event] = []
+        self._chip, self._computed_elements = chip, computed_elements
+        self._results, self._zeros = _results(as_cuda=chip is not None), hollow.Zeros()
+        self._storages: dict[int, _Storage] = {}
+        self._workspaces: set[object] = set()
+        self._names: dict[torch.nn.Module, str] = {}
+        self._inside: list[str] = [""]
+        self._sum: tuple[_Storage, _Storage] | None = None
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Changes torch for the whole process meanwhile."""
+        with ExitStack() as stack:
+            if self._chip:
+                stack.enter_context(dispatched_as_on(self._chip))
+            stack.enter_context(hollow.unwritten_pages())
+            stack.enter_context(modules.register_module_forward_pre_hook(self._enter))
+            stack.enter_context(modules.register_module_forward_hook(self._leave))
+            for name in ("tolist", "numpy"):
+                stack.enter_context(patch.object(Tensor, name, self._reader(name)))
+            stack.enter_context(self)
+            yield
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, self._sum = kwargs or {}, None
+        if len(self.events) > MAX_EVENTS:
+            raise hollow.Unpredictable(f"it allocates and frees more than {MAX_EVENTS:,} times, which is the limit")
+        if func is aten.lift_fresh.default:
+            # Of all that comes from Python's numbers, the scalars are an optimizer's, which keeps them on the host.
+            self._hold(args[0], func, has_values=True, on_host=self._chip is not None and args[0].dim() == 0)
+        if hollow.is_view(func):
+            return func(*args, **kwargs)
+        operands = all_of(Tensor, (args, tuple(kwargs.values())))
+        has_values = all(map(self._has_values, operands))
+        if func._schema.is_mutable:
+            return func(*args, **kwargs) if has_values else self._unwritten(func, args, kwargs)
+        if has_values and hollow.depends_on_values(func):
+            results = func(*args, **kwargs)
+        else:
+            layouts = self._results.of(func, args, kwargs)
+            has_values = has_values and self._is_computed(func, layouts)
+            results = func(*args, **kwargs) if has_values else mapped(Layout, self._zeros.tensor, layouts)
+        of_weights = func is aten._to_copy.default and _is_weight(args[0])
+        tensors = all_of(Tensor, results)
+        for result in allocated(func.overloadpacket.__name__, args, tensors) if self._chip else tensors:
+            self._hold(result, func, has_values, of_weights=of_weights)
+        if self._chip:
+            self._run_kernel(self._chip, func, args, results)
+        return results
+
+    def _is_computed(self, operation: OpOverload, layouts: Any) -> bool:
+        """A model's parameters begin as empty floats."""
+        return all(
+            math.prod(layout.shape) <= self._computed_elements
+            and not (operation.overloadpacket in hollow.UNINITIALIZED and layout.dtype.is_floating_point)
+            for layout in all_of(Layout, layouts)
+        )
+
+    def _unwritten(self, operation: OpOverload, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """What would have been written has no values from now on."""
+        given = dict(zip((one.name for one in operation._schema.arguments), arguments, strict=False)) | keywords
+        written = [given[one.name] for one in operation._schema.arguments if one.alias_info and one.alias_info.is_write]
+        # A gradient scaler is told that nothing overflowed.
+        if operation is not aten._amp_foreach_non_finite_check_and_unscale_.default:
+            for tensor in all_of(Tensor, written):
+                if storage := self._storage_of(tensor):
+                    storage.has_values = False
+        count = len(operation._schema.returns)
+        return written[0] if count == 1 else tuple(written[:count]) or None
+
+    def _run_kernel(self, chip: Chip, operation: OpOverload, arguments: tuple[Any, ...], results: Any) -> None:
+        name, backward = operation.overloadpacket.__name__, torch._C._current_graph_task_id() != -1
+        # The backward pass has a thread of its own, and each thread its workspaces.
+        for library, size in workspaces(chip, name, arguments).items():
+            if (library, backward) not in self._workspaces:
+                self._workspaces.add((library, backward))
+                self.events.append(Allocation(size, f"{library} {WORKSPACE}"))
+        sizes = filter(None, scratch_bytes(chip, name, arguments))
+        scratch = [Allocation(size, f"{SCRATCH} of {name}", self._inside[-1]) for size in sizes]
+        self.events += [*scratch, *map(Release, scratch)]
+        if backward and operation is aten.add.Tensor and _takes_a_sum(arguments[0], results):
+            old, new = self._storage_of(arguments[0]), self._storage_of(results)
+            self._sum = (old, new) if old and new else None
+
+    def _hold(
+        self, tensor: Tensor, operation: OpOverload, has_values: bool, of_weights: bool = False, on_host: bool = False
+    ) -> None:
+        if id(memory := tensor.untyped_storage()) in self._storages:
+            return
+        allocation = None
+        if memory.nbytes() and not on_host:
+            name, shape = operation.overloadpacket.__name__, tuple(tensor.shape)
+            allocation = Allocation(memory.nbytes(), name, self._inside[-1], shape, tensor.dtype, of_weights)
+            self.events.append(allocation)
+        self._storages[id(memory)] = _Storage(allocation, has_values or not memory.nbytes())
+        weakref.finalize(memory, self._release, id(memory))
+
+    def _release(self, key: int) -> None:
+        storage = self._storages.pop(key)
+        if self._sum and storage is self._sum[0] and (new := self._sum[1].allocation) in self.events[-3:]:
+            # Autograd adds to a gradient in place if nothing else holds it, but never under a dispatch mode.
+            del self.events[self.events.index(new, -3)]
+            self._sum[1].allocation, self._sum = storage.allocation, None
+        elif storage.allocation:
+            self.events.append(Release(storage.allocation))
+
+    def _storage_of(self, tensor: Tensor) -> _Storage | None:
+        return self._storages.get(id(tensor.untyped_storage()))
+
+    def _has_values(self, tensor: Tensor) -> bool:
+        return (storage := self._storage_of(tensor)) is None or storage.has_values
+
+    def _reader(self, name: str) -> Any:
+        """These methods go to a tensor's memory without passing the dispatcher."""
+        method = getattr(Tensor, name)
+
+        def read(tensor: Tensor, **keywords: Any) -> Any:
+            if not self._has_values(tensor):
+                raise hollow.reads_values(name)
+            return method(tensor, **keywords)
+
+        return read
+
+    def _enter(self, module: torch.nn.Module, inputs: object) -> None:
+        if module not in self._names:
+            self._names |= {inner: name for name, inner in module.named_modules(prefix=self._inside[-1])}
+        # A module that layers share has the first one's name, so it goes by its caller's.
+        name, caller = self._names[module], self._inside[-1]
+        self._inside.append(name if name.startswith(caller) else caller)
+
+    def _leave(self, module: torch.nn.Module, inputs: object, output: object) -> None:
+        self._inside.pop()
+
+
+_results = functools.cache(hollow.Results)
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
+def _takes_a_sum(old: Tensor, total: Tensor) -> bool:
+    return not old._is_view() and hollow.layout_of(old) == hollow.layout_of(total)

@@ -1,0 +1,64 @@
+"""Which size of model a GPU takes, and whether it has room for one now. Importing this needs no torch."""
+
+import functools
+import gc
+import sys
+
+from gpuconform.core.outcomes import NoAnswer, NotApplicable, Unfit
+from gpuconform.device.architectures import architecture_named
+from gpuconform.device.discovery import Device
+
+GIB = 2**30
+CONTEXT_ROOM_BYTES = 2 * GIB
+"""This is left free beside torch's memory, for the measuring process's context and kernels."""
+
+NEIGHBOURS_BYTES = 5 * GIB // 2
+"""A GPU that is not busy may have this much in use: 1 GiB for the worker's context, and the rest for a desktop."""
+
+CUT_JOB_BYTES = 3 * GIB
+"""A cut model reserves at most this. With the two above it makes 7.5 GiB, which CUDA can use of an 8 GB card."""
+
+MIN_BYTES_FOR_WHOLE_MODELS = 36 * GIB
+"""From here on, the whole phi-1.5 and the whole model of the leak checks fit beside the neighbours."""
+
+
+def takes_whole_models(device: Device) -> bool:
+    """It goes by the card's size and not by what is free, so that a card's tests are the same in every run."""
+    return device.memory_bytes is None or device.memory_bytes >= MIN_BYTES_FOR_WHOLE_MODELS
+
+
+def has_bf16(device: Device) -> bool:
+    return device.architecture is None or architecture_named(device.architecture).has_bf16
+
+
+def lack_of_room(name: str, needed_bytes: int, device: Device) -> NoAnswer | None:
+    """Tells a GPU that is too small from one that is busy."""
+    free, total = _free_and_total_bytes(device)
+    if needed_bytes > free:
+        _forget_operands()
+        free, total = _free_and_total_bytes(device)
+    if needed_bytes <= free:
+        return None
+    figures = f"{name} needs {needed_bytes / GIB:.1f} GiB, and {free / GIB:.1f} of {total / GIB:.1f} are free"
+    return NotApplicable(figures) if needed_bytes + NEIGHBOURS_BYTES > total else Unfit(f"{figures}: the GPU is busy")
+
+
+def require_room(name: str, needed_bytes: int, device: Device) -> None:
+    if problem := lack_of_room(name, needed_bytes, device):
+        raise problem
+
+
+def _free_and_total_bytes(device: Device) -> tuple[int, int]:
+    import torch
+
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device.torch)
+
+
+def _forget_operands() -> None:
+    """Earlier tests of this worker keep their last operands and references, which would pass for another's memory."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("gpuconform.")]
+    for value in (value for module in modules for value in vars(module).values()):
+        if isinstance(value, functools._lru_cache_wrapper) and value.cache_parameters()["maxsize"] is not None:
+            value.cache_clear()
+    gc.collect()
