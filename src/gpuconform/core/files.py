@@ -1,6 +1,7 @@
 """Reading and writing the project's files. An error names the file and the field."""
 
 import json
+import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -8,7 +9,6 @@ import pydantic
 
 from gpuconform.core.outcomes import FatalError
 from gpuconform.core.reading import read_json, spell_field
-from gpuconform.device.cache import write_atomically
 
 T = TypeVar("T")
 
@@ -44,6 +44,19 @@ def write_bytes(path: Path, content: bytes) -> None:
         write_atomically(path, content)
     except OSError as error:
         raise FatalError(f"{path}: cannot be written: {error.strerror}") from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Leave either the old file or the new one, whenever the process is killed."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def clear_path(path: Path) -> Path:

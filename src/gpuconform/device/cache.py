@@ -25,16 +25,3 @@ def cache_dir() -> Path:
     path = Path(tempfile.mkdtemp(prefix="gpuconform-"))
     atexit.register(shutil.rmtree, path, ignore_errors=True)
     return path
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Leave either the old file or the new one, whenever the process is killed."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuconform.core.files import write_atomically
 from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device import launching
 from gpuconform.device.architectures import Architecture, architecture_of
-from gpuconform.device.cache import cache_dir, write_atomically
+from gpuconform.device.cache import cache_dir
 
 Argument = torch.Tensor | np.ndarray[Any, Any] | int | None
 

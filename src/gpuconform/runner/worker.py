@@ -11,7 +11,7 @@ from typing import Any
 import pydantic
 import pytest
 
-from gpuconform.device.cache import write_atomically
+from gpuconform.core.files import write_atomically
 from gpuconform.device.discovery import Pin
 from gpuconform.measure import fresh
 from gpuconform.runner.collection import soaks

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
-from gpuconform.device.cache import write_atomically
+from gpuconform.core.files import write_atomically
 from gpuconform.device.discovery import Device
 from gpuconform.measure.fresh import end_spares, in_fresh_process, start_spares
 from gpuconform.profile.spiking import plan as profile

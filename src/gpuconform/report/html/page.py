@@ -10,9 +10,8 @@ from pathlib import Path
 
 import jinja2
 
-from gpuconform.core.files import make_folder
+from gpuconform.core.files import make_folder, write_atomically
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
-from gpuconform.device.cache import write_atomically
 from gpuconform.report.html import chart
 from gpuconform.report.html import figures as page_figures
 from gpuconform.report.html import verdicts as page_verdicts

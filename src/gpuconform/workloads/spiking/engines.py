@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuconform.device.cache import cache_dir, write_atomically
+from gpuconform.core.files import write_atomically
+from gpuconform.device.cache import cache_dir
 from gpuconform.device.cuda import Source, by_value, multiprocessors_of
 from gpuconform.device.discovery import Device
 from gpuconform.device.graphs import capture_stream

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuconform.core.files import write_atomically
 from gpuconform.core.outcomes import FatalError, escaped
-from gpuconform.device.cache import write_atomically
 from gpuconform.workloads.spiking.construction import initial_state
 from gpuconform.workloads.spiking.engines import MakeEngine
 from gpuconform.workloads.spiking.network import Network
