@@ -5,13 +5,13 @@ import pytest
 from gpuconform.operators.conv2d.subjects import subjects
 from gpuconform.runner.collection import OfWeights
 from gpuconform.workloads.networks.cases import network_cases
-from gpuconform.workloads.networks.judgement import conforming_pass
+from gpuconform.workloads.networks.judgement import check_forward_pass
 
 pytestmark = pytest.mark.workload("conv")
 
 
 @pytest.mark.over(subject=subjects, case=OfWeights(network_cases))
 def test_every_layer_and_the_logits_are_within_their_bounds(subject, case, device, seed, check, network_note):
-    findings, remark = conforming_pass(subject, case, device, seed)
+    findings, remark = check_forward_pass(subject, case, device, seed)
     network_note(remark)
     check(findings)

@@ -3,14 +3,14 @@
 import pytest
 
 from gpuconform.workloads.decode.cases import checked_cases, full_cases, generate, replayed_cases
-from gpuconform.workloads.decode.judgement import conforming_logits, same_bits
+from gpuconform.workloads.decode.judgement import check_logits, same_bits
 
 pytestmark = pytest.mark.workload("qgemm")
 
 
 @pytest.mark.over(case=checked_cases)
 def test_logits_conform_to_the_dequantized_model(case, device, seed, check):
-    check(conforming_logits(*generate(case, device, seed)))
+    check(check_logits(*generate(case, device, seed)))
 
 
 @pytest.mark.over(case=replayed_cases)
@@ -23,4 +23,4 @@ def test_graph_replay_equals_eager_launches(case, device, seed, check):
 @pytest.mark.over(case=full_cases)
 def test_logits_conform_at_full_size(case, device, seed, check, progress):
     progress(f"decoding with {case.model.title} at batch {case.batch} on {device.id}")
-    check(conforming_logits(*generate(case, device, seed)))
+    check(check_logits(*generate(case, device, seed)))

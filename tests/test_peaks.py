@@ -27,7 +27,7 @@ def test_a_decoder_holds_only_its_state(case, device, check):
 @pytest.mark.workload("qgemm", suspect="library")
 @pytest.mark.over(case=decode.largest_cases)
 def test_a_decoder_stays_within_the_room_that_it_asks_for(case, device, check):
-    check(decode.within_its_room(case, device))
+    check(decode.peak_within_estimate(case, device))
 
 
 @pytest.mark.workload("spiking", suspect="library")

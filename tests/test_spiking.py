@@ -6,17 +6,18 @@ The dynamics are chaotic, so one wrong last bit anywhere soon changes the spikes
 import pytest
 
 from gpuconform.measure.timer import time_calls
+from gpuconform.workloads.spiking.backends import engine_on
 from gpuconform.workloads.spiking.checks.cases import (
     compared_networks,
     converging_networks,
     copied_networks,
-    crowd,
-    crowded_networks,
     experiments,
+    invariance_networks,
     learning_trial,
+    oversubscribe,
+    oversubscribed_networks,
     reference_engine,
     timed_networks,
-    varied_networks,
 )
 from gpuconform.workloads.spiking.checks.convergence import EPOCHS, learning_curve, reaches_criterion
 from gpuconform.workloads.spiking.checks.gather import scatter_equals_gather
@@ -24,7 +25,6 @@ from gpuconform.workloads.spiking.checks.invariances import batches_agree, copie
 from gpuconform.workloads.spiking.checks.lockstep import bit_identical
 from gpuconform.workloads.spiking.checks.published import reproduce_trace
 from gpuconform.workloads.spiking.checks.volley import volley_sums
-from gpuconform.workloads.spiking.engines import engine_on
 
 pytestmark = pytest.mark.workload("spiking")
 
@@ -49,12 +49,12 @@ def test_learning_is_bit_identical_to_the_cpu(network, device, seed, progress, c
     check(bit_identical(network, engine_on(device), reference_engine(device), seed))
 
 
-@pytest.mark.over(network=varied_networks)
+@pytest.mark.over(network=invariance_networks)
 def test_1_10_and_200_cycles_a_submission_give_the_same_bits(network, device, seed, check):
     check(batches_agree(network, engine_on(device), seed))
 
 
-@pytest.mark.over(network=varied_networks)
+@pytest.mark.over(network=invariance_networks)
 def test_the_senders_scatter_equals_the_receivers_gather(network, device, seed, check):
     check(scatter_equals_gather(network, engine_on(device), seed))
 
@@ -64,14 +64,14 @@ def test_networks_side_by_side_equal_the_same_alone(network, device, seed, check
     check(copies_agree(network, engine_on(device), seed))
 
 
-@pytest.mark.over(network=varied_networks)
+@pytest.mark.over(network=invariance_networks)
 def test_a_saved_and_resumed_run_equals_a_whole_one(network, device, seed, tmp_path, check):
     check(resuming_agrees(network, engine_on(device), seed, tmp_path / "snapshot.zip"))
 
 
-@pytest.mark.over(network=crowded_networks)
+@pytest.mark.over(network=oversubscribed_networks)
 def test_more_neurons_than_resident_threads_are_bit_identical_to_the_cpu(network, device, seed, progress, check):
-    copies = crowd(network, device.torch)
+    copies = oversubscribe(network, device.torch)
     progress(f"two learning trials of {copies.neuron_count:,} neurons, on {device.id} and on the CPU")
     check(bit_identical(copies, engine_on(device), reference_engine(device), seed))
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from gpuconform.workloads.spiking.backends import engine_on
 from gpuconform.workloads.spiking.checks.layout import round_trip, structures
-from gpuconform.workloads.spiking.engines import engine_on
 
 pytestmark = [pytest.mark.workload("spiking"), pytest.mark.backends("cpu", "cuda", "vulkan")]
 

@@ -17,7 +17,7 @@ from gpuconform.operators.quantized_gemm.models import MODELS
 from gpuconform.operators.quantized_gemm.problems import fused_problem
 from gpuconform.operators.quantized_gemm.subjects import fusing_subjects
 from gpuconform.workloads.decode.cases import checked_cases, generate
-from gpuconform.workloads.decode.judgement import conforming_logits
+from gpuconform.workloads.decode.judgement import check_logits
 
 OUTPUTS = {n for model in MODELS.values() for _, n in model.projections.values()}
 STRIPS = {strip_for(m, n, Format(128, False), emulator.MULTIPROCESSORS) for m, n in product((1, 16), OUTPUTS)}
@@ -50,4 +50,4 @@ def test_the_decoder_conforms_on_its_kernels(cpu, monkeypatch, case):
             monkeypatch.setattr(module, name.replace("on_cuda", "on_cpu"), getattr(module, name))
     with emulator.emulated():
         generated = generate(replace(checked_cases(cpu, Level.STANDARD)[case], generated=3), cpu, seed=0)
-    assert not any(finding.failure for finding in conforming_logits(*generated))
+    assert not any(finding.failure for finding in check_logits(*generated))

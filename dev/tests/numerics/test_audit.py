@@ -156,7 +156,7 @@ def test_a_network_is_not_judged_by_a_plain_layer_that_is_not_finite(cpu, monkey
     sound = networks.plain_convolution
     monkeypatch.setattr(networks, "plain_convolution", lambda inputs: with_one(sound(inputs), bad))
     with pytest.raises(WrongReference, match="plain torch"):
-        networks.conforming_pass(SUBJECT, NetworkCase(SHRUNK[1]), cpu, 0)
+        networks.check_forward_pass(SUBJECT, NetworkCase(SHRUNK[1]), cpu, 0)
 
 
 @pytest.mark.parametrize("bad", NOT_FINITE)

@@ -21,7 +21,8 @@ from gpuconform.profile.spiking.figures import BackEnd, Profile, Trial
 from gpuconform.report.html import profile_plot, profile_raster
 from gpuconform.report.html.profiles import image_address, read_profiles
 from gpuconform.report.terminal import spiking_profile
-from gpuconform.workloads.spiking.engines import HostEngine, engine_on
+from gpuconform.workloads.spiking.backends import engine_on
+from gpuconform.workloads.spiking.engines import HostEngine
 from gpuconform.workloads.spiking.network import Inhibition, bench
 from gpuconform.workloads.spiking.schedule import submissions
 from gpuconform.workloads.spiking.simulation import Simulation

@@ -25,7 +25,7 @@ from gpuconform.workloads.networks.architecture import ALEXNET, VGG19
 from gpuconform.workloads.networks.bounds import for_trained_weights
 from gpuconform.workloads.networks.cases import HOST, SHRUNK, NetworkCase, network_cases
 from gpuconform.workloads.networks.forward import Model, reference_logits
-from gpuconform.workloads.networks.judgement import conforming_pass, takes_a_layer
+from gpuconform.workloads.networks.judgement import check_forward_pass, supports_any_layer
 from gpuconform.workloads.networks.weights_file import WeightsFile
 
 DEEP, SHALLOW = map(NetworkCase, SHRUNK)
@@ -65,7 +65,9 @@ SOUND = {
 
 
 def failures(subject, case, cpu):
-    return {finding.check: finding.failure for finding in conforming_pass(subject, case, cpu, 0)[0] if finding.failure}
+    return {
+        finding.check: finding.failure for finding in check_forward_pass(subject, case, cpu, 0)[0] if finding.failure
+    }
 
 
 def with_weights(case, change):
@@ -127,7 +129,7 @@ def test_seeded_weights_keep_the_activations_alive(case):
 )
 def test_weights_that_test_nothing_are_no_pass(cpu, change, dtype, why):
     with pytest.raises(Inconclusive, match=why):
-        conforming_pass(subject_of(right, dtype), with_weights(SHALLOW, change), cpu, 0)
+        check_forward_pass(subject_of(right, dtype), with_weights(SHALLOW, change), cpu, 0)
 
 
 @pytest.mark.parametrize("name", SOUND)
@@ -141,17 +143,17 @@ def test_the_layers_that_plain_torch_did_are_named(cpu):
             raise NotApplicable("too wide")
         return right(inputs)
 
-    findings, remark = conforming_pass(subject_of(declines_when_called, supports=winograd.why_not), SHALLOW, cpu, 0)
+    findings, remark = check_forward_pass(subject_of(declines_when_called, supports=winograd.why_not), SHALLOW, cpu, 0)
     assert remark == "plain torch did alexnet.conv1, alexnet.conv2, alexnet.conv4, which mine-fp32 does not take"
     assert remark in [finding.check for finding in findings]
 
 
 def test_a_subject_that_takes_no_layer_is_not_judged(cpu):
     idle = subject_of(right, supports=lambda case: "never")
-    assert takes_a_layer(subject_of(right, supports=winograd.why_not), SHALLOW)
-    assert not takes_a_layer(idle, SHALLOW)
+    assert supports_any_layer(subject_of(right, supports=winograd.why_not), SHALLOW)
+    assert not supports_any_layer(idle, SHALLOW)
     with pytest.raises(NotApplicable, match="takes no layer of alexnet: mine-fp32: never"):
-        conforming_pass(idle, SHALLOW, cpu, 0)
+        check_forward_pass(idle, SHALLOW, cpu, 0)
 
 
 @pytest.mark.parametrize(

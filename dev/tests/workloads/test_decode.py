@@ -17,7 +17,7 @@ from gpuconform.numerics.reference import WrongReference
 from gpuconform.operators.quantized_gemm.models import MODELS
 from gpuconform.workloads.checkpoint.formats.quantize import quantize
 from gpuconform.workloads.decode import cases, judgement, reference
-from gpuconform.workloads.decode.judgement import Generation, conforming_logits, same_bits
+from gpuconform.workloads.decode.judgement import Generation, check_logits, same_bits
 from gpuconform.workloads.decode.pretrained import from_transformers
 
 CPU = torch.device("cpu")
@@ -59,7 +59,7 @@ def generated(decoder, after_prompt=lambda decoder: None):
 
 
 def failures(generation, parameters):
-    return {f.check: f.failure for f in conforming_logits(generation, parameters) if f.failure}
+    return {f.check: f.failure for f in check_logits(generation, parameters) if f.failure}
 
 
 def tiny_from_transformers(model, family):

@@ -129,10 +129,10 @@ def judges_a_layer(item: pytest.Item) -> bool:
 
 def judged_weights(item: pytest.Item) -> object:
     """The file of `--weights` that it brings to a subject that takes a layer, if any."""
-    from gpuconform.workloads.networks.judgement import takes_a_layer
+    from gpuconform.workloads.networks.judgement import supports_any_layer
 
     chosen = vars(item)["callspec"].params if item.nodeid.startswith(NETWORK_TESTS) else {}
-    return chosen["case"].file if chosen and takes_a_layer(chosen["subject"], chosen["case"]) else None
+    return chosen["case"].file if chosen and supports_any_layer(chosen["subject"], chosen["case"]) else None
 
 
 def spellable(text: str) -> str:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import emulator
 import torch
 
-from gpuconform.workloads.spiking.checks.cases import crowd
+from gpuconform.workloads.spiking.checks.cases import oversubscribe
 from gpuconform.workloads.spiking.checks.gather import scatter_equals_gather
 from gpuconform.workloads.spiking.checks.invariances import batches_agree, copies_agree, resuming_agrees
 from gpuconform.workloads.spiking.checks.lockstep import bit_identical
@@ -47,7 +47,7 @@ def test_a_volley_of_more_spikes_than_blocks_sums_exactly():
 def test_a_crowd_of_tiled_networks_is_bit_identical_to_the_cpu(monkeypatch):
     small = SimpleNamespace(multi_processor_count=1, max_threads_per_multi_processor=128)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: small)
-    copies = crowd(TILED, torch.device("cuda"))
+    copies = oversubscribe(TILED, torch.device("cuda"))
     assert copies.neuron_count == 150
     assert not failures(bit_identical(copies, emulator.SpikingEngine, HostEngine, seed=0))
 

@@ -15,7 +15,7 @@ from system_programs import software_adapter
 from gpuconform.mutants.spiking_vulkan import VARIANTS, with_body
 from gpuconform.workloads.spiking.engines import HostEngine
 from gpuconform.workloads.spiking.intervals.cases import submission_equals_its_launches
-from gpuconform.workloads.spiking.intervals.judge import Judge, conforms, sampled_launches
+from gpuconform.workloads.spiking.intervals.judge import Judge, check_in_lockstep, sampled_launches
 from gpuconform.workloads.spiking.intervals.memory import Place
 from gpuconform.workloads.spiking.network import bench, pooled
 from gpuconform.workloads.spiking.simulation import Simulation
@@ -200,7 +200,7 @@ def test_a_judgement_that_proves_little_fails(judged):
 def test_a_silent_network_fails():
     network = bench(9)
     silent = replace(network, projections=tuple(replace(one, absolute=0) for one in network.projections))
-    findings = conforms(silent, HostEngine, seed=0, every=200)
+    findings = check_in_lockstep(silent, HostEngine, seed=0, every=200)
     assert (findings[0].failure, "silent" in findings[-1].failure) == (None, True)
 
 
@@ -214,4 +214,4 @@ def test_a_submission_that_is_not_its_launches_fails():
 
 def test_sampling_needs_a_cycle_of_each_trial():
     with pytest.raises(ValueError, match="not one of 0"):
-        conforms(bench(9), HostEngine, seed=0, every=0)
+        check_in_lockstep(bench(9), HostEngine, seed=0, every=0)

@@ -136,13 +136,13 @@ def _run(simulation: Simulation, patterns: Iterator[Pattern], device: Device, pl
 
 def _warm_up(simulation: Simulation, patterns: Iterator[Pattern], cycles: int) -> None:
     for _ in range(WARM_UP_TRIALS):
-        simulation.trial(next(patterns), cycles_a_submission=cycles)
+        simulation.trial(next(patterns), cycles_per_submission=cycles)
 
 
 def _timed(simulation: Simulation, pattern: Pattern, cycles: int) -> Trial:
     simulation.engine.wait()
     start = time.perf_counter()
-    simulation.trial(pattern, learn=True, cycles_a_submission=cycles)
+    simulation.trial(pattern, learn=True, cycles_per_submission=cycles)
     simulation.engine.wait()
     return Trial((time.perf_counter() - start) * 1e3, stages.rates_hz(simulation))
 

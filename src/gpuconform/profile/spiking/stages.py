@@ -11,7 +11,8 @@ import torch
 from gpuconform.device.discovery import Device
 from gpuconform.device.vulkan import adapter_of
 from gpuconform.profile.spiking.figures import Breakdown
-from gpuconform.workloads.spiking.engines import CudaEngine, Engine, MakeEngine, engine_on
+from gpuconform.workloads.spiking.backends import engine_on
+from gpuconform.workloads.spiking.engines import CudaEngine, Engine, EngineFactory
 from gpuconform.workloads.spiking.network import Pattern
 from gpuconform.workloads.spiking.schedule import submissions, trial_steps
 from gpuconform.workloads.spiking.simulation import Simulation
@@ -35,7 +36,7 @@ def stages_apart(simulation: Simulation, pattern: Pattern) -> Breakdown:
     return found
 
 
-def engine_with_a_clock(device: Device) -> MakeEngine:
+def engine_with_a_clock(device: Device) -> EngineFactory:
     """Where the device has one. Trials run as they do on its plain engine."""
     if device.kind == "vulkan":
         from gpuconform.profile.spiking.timestamps import FEATURE, StampedEngine

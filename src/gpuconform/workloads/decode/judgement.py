@@ -33,7 +33,7 @@ class Generation:
     logits: torch.Tensor
 
 
-def conforming_logits(generation: Generation, parameters: Parameters) -> list[Finding]:
+def check_logits(generation: Generation, parameters: Parameters) -> list[Finding]:
     """The other two models are fed the decoder's tokens, so a near tie that goes the other way parts nothing."""
     got, fed = generation.logits, generation.tokens[:, :-1]
     reference = plain_logits(parameters, fed, got.shape[1], torch.float64)

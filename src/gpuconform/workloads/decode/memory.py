@@ -45,7 +45,7 @@ def holds_only_its_state(case: DecodeCase, device: Device) -> list[Finding]:
     return [made.keeps("cache and tokens", state_bytes(case)), stepped.keeps("steps", 0), *replayed]
 
 
-def within_its_room(case: DecodeCase, device: Device) -> Finding:
+def peak_within_estimate(case: DecodeCase, device: Device) -> Finding:
     """From packing the weights to the last token."""
 
     def generate() -> None:

@@ -39,7 +39,9 @@ class Pass:
     logits: torch.Tensor | None = None
 
 
-def conforming_pass(subject: Subject, case: NetworkCase, device: Device, seed: int) -> tuple[list[Finding], str | None]:
+def check_forward_pass(
+    subject: Subject, case: NetworkCase, device: Device, seed: int
+) -> tuple[list[Finding], str | None]:
     """The findings, and a remark if plain torch did some of the convolutions."""
     answer, model = reference_logits(case, seed, subject.dtype), Model(case, seed, subject.dtype, device.torch)
     run = _run(subject, model)
@@ -54,7 +56,7 @@ def conforming_pass(subject: Subject, case: NetworkCase, device: Device, seed: i
     return [*findings, Finding(remark, remark=True)], remark
 
 
-def takes_a_layer(subject: Subject, case: NetworkCase) -> bool:
+def supports_any_layer(subject: Subject, case: NetworkCase) -> bool:
     """As far as `supports` tells. One that raises fails the subject's own test, with its traceback."""
     try:
         with subject.running():

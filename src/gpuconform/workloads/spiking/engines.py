@@ -16,9 +16,7 @@ import torch
 from gpuconform.core.files import write_atomically
 from gpuconform.device.cache import cache_dir
 from gpuconform.device.cuda import Source, by_value, multiprocessors_of
-from gpuconform.device.discovery import Device
 from gpuconform.device.graphs import capture_stream
-from gpuconform.device.vulkan import adapter_of
 from gpuconform.workloads.spiking.translate import cuda, host
 from gpuconform.workloads.spiking.translate.grid import shares_of, threads_of
 from gpuconform.workloads.spiking.translate.program import Program
@@ -141,15 +139,7 @@ class CudaEngine(TorchEngine):
             return graph.replay()
 
 
-MakeEngine = Callable[[Program, State, int], Engine]
-
-
-def engine_on(device: Device) -> MakeEngine:
-    if device.kind == "vulkan":
-        from gpuconform.workloads.spiking.vulkan import VulkanEngine
-
-        return functools.partial(VulkanEngine, adapter=adapter_of(device))
-    return functools.partial(CudaEngine, device=device.torch) if device.is_cuda else HostEngine
+EngineFactory = Callable[[Program, State, int], Engine]
 
 
 def cuda_source(program: Program) -> Source:

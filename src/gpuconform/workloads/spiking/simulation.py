@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from gpuconform.workloads.spiking.adaptation import TRIALS_BETWEEN_ADAPTATIONS, SlowAdaptation
 from gpuconform.workloads.spiking.construction import initial_state
-from gpuconform.workloads.spiking.engines import Buffer, MakeEngine, State
+from gpuconform.workloads.spiking.engines import Buffer, EngineFactory, State
 from gpuconform.workloads.spiking.index_lists import widest_fan
 from gpuconform.workloads.spiking.network import Network, Pattern
 from gpuconform.workloads.spiking.schedule import TRIAL_CYCLES, Step, model_program, submissions, trial_steps
@@ -16,16 +16,16 @@ MAX_LANES = 2048
 
 
 class Simulation:
-    def __init__(self, network: Network, make_engine: MakeEngine, seed: int = 0, state: State | None = None) -> None:
+    def __init__(self, network: Network, make_engine: EngineFactory, seed: int = 0, state: State | None = None) -> None:
         state = state or initial_state(network, seed)
         self.network = network
         self.engine = make_engine(model_program(), state, min(widest_fan(state), MAX_LANES))
         self.adaptation = SlowAdaptation(network, seed)
         self.learning_trials = 0
 
-    def trial(self, pattern: Pattern, learn: bool = True, cycles_a_submission: int = TRIAL_CYCLES) -> None:
+    def trial(self, pattern: Pattern, learn: bool = True, cycles_per_submission: int = TRIAL_CYCLES) -> None:
         self.engine.write("pattern", pattern)
-        for launches in submissions(learn, cycles_a_submission):
+        for launches in submissions(learn, cycles_per_submission):
             self.engine.submit(launches)
         self._end_trial(learn)
 

@@ -15,7 +15,7 @@ import numpy as np
 from gpuconform.core.files import write_atomically
 from gpuconform.core.outcomes import FatalError, escaped
 from gpuconform.workloads.spiking.construction import initial_state
-from gpuconform.workloads.spiking.engines import MakeEngine
+from gpuconform.workloads.spiking.engines import EngineFactory
 from gpuconform.workloads.spiking.network import Network
 from gpuconform.workloads.spiking.schedule import TRIAL_CYCLES, model_program
 from gpuconform.workloads.spiking.simulation import Simulation
@@ -39,7 +39,7 @@ def save(simulation: Simulation, path: Path) -> None:
     write_atomically(path, content.getvalue())
 
 
-def resume(path: Path, network: Network, engine: MakeEngine) -> Simulation:
+def resume(path: Path, network: Network, engine: EngineFactory) -> Simulation:
     try:
         with zipfile.ZipFile(path) as archive:
             return _resume(archive, network, engine)
@@ -54,7 +54,7 @@ class _Refused(Exception):
     pass
 
 
-def _resume(archive: zipfile.ZipFile, network: Network, engine: MakeEngine) -> Simulation:
+def _resume(archive: zipfile.ZipFile, network: Network, engine: EngineFactory) -> Simulation:
     learning_trials, made = _read_header(archive, network), initial_state(network, seed=0)
 
     def read(name: str, dtype: np.dtype[np.generic], count: int) -> np.ndarray:

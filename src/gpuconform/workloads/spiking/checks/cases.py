@@ -7,9 +7,10 @@ import torch
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
 from gpuconform.measure.timer import Call
+from gpuconform.workloads.spiking.backends import engine_on
 from gpuconform.workloads.spiking.checks.published import EXPERIMENTS, Experiment
 from gpuconform.workloads.spiking.copies import SideBySide, side_by_side
-from gpuconform.workloads.spiking.engines import HostEngine, MakeEngine, TorchEngine, engine_on
+from gpuconform.workloads.spiking.engines import EngineFactory, HostEngine, TorchEngine
 from gpuconform.workloads.spiking.lvis import lvis
 from gpuconform.workloads.spiking.network import Network, bench, pooled
 from gpuconform.workloads.spiking.schedule import submissions
@@ -28,7 +29,7 @@ def compared_networks(device: Device, level: Level) -> list[Network]:
     return networks + ([bench(2025 if device.is_gpu else 1024), lvis()] if level == Level.DEEP else [])
 
 
-def varied_networks(device: Device, level: Level) -> list[Network]:
+def invariance_networks(device: Device, level: Level) -> list[Network]:
     """Those that are run in several ways."""
     if level == Level.SMOKE:
         return []
@@ -41,12 +42,12 @@ def copied_networks(device: Device, level: Level) -> list[SideBySide]:
     return [side_by_side(one, COPIES) for one in ([bench(100), pooled(72)] if level == Level.DEEP else [bench(25)])]
 
 
-def crowded_networks(device: Device, level: Level) -> list[Network]:
-    """Those to make a `crowd` of. A CPU has no limit on resident threads."""
+def oversubscribed_networks(device: Device, level: Level) -> list[Network]:
+    """Those to make a `oversubscribe` of. A CPU has no limit on resident threads."""
     return [lvis(shrink=8)] if device.is_cuda and level == Level.DEEP else []
 
 
-def crowd(network: Network, device: torch.device) -> SideBySide:
+def oversubscribe(network: Network, device: torch.device) -> SideBySide:
     """So many copies that the GPU cannot hold a thread for each neuron at once."""
     properties = torch.cuda.get_device_properties(device)
     resident_threads = properties.multi_processor_count * properties.max_threads_per_multi_processor
@@ -61,7 +62,7 @@ def timed_networks(device: Device, level: Level) -> list[Network]:
     return [bench(1024 if device.is_gpu else 400)]
 
 
-def reference_engine(device: Device) -> MakeEngine:
+def reference_engine(device: Device) -> EngineFactory:
     """A GPU is held against the threaded CPU, and the threaded CPU against a single thread."""
     return HostEngine if device.is_gpu else functools.partial(HostEngine, threads=1)
 

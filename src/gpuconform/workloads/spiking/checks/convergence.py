@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuconform.core.finding import Finding
-from gpuconform.workloads.spiking.engines import MakeEngine
+from gpuconform.workloads.spiking.engines import EngineFactory
 from gpuconform.workloads.spiking.network import Network
 from gpuconform.workloads.spiking.simulation import Simulation
 
@@ -14,7 +14,7 @@ SEED = 0
 """Not the run's own: how fast a sound network learns depends on its patterns, and the criterion leaves little room."""
 
 
-def learning_curve(network: Network, engine: MakeEngine, epochs: int = EPOCHS, seed: int = SEED) -> list[float]:
+def learning_curve(network: Network, engine: EngineFactory, epochs: int = EPOCHS, seed: int = SEED) -> list[float]:
     """The last layer's mean CorSim in each epoch, which shows all patterns in a new order."""
     simulation, patterns = Simulation(network, engine, seed), network.random_patterns(PATTERNS, seed)
     generator = np.random.default_rng([seed, 2])

@@ -5,7 +5,7 @@ import numpy.typing as npt
 
 from gpuconform.core.finding import Finding
 from gpuconform.workloads.spiking.construction import initial_state
-from gpuconform.workloads.spiking.engines import MakeEngine, State
+from gpuconform.workloads.spiking.engines import EngineFactory, State
 from gpuconform.workloads.spiking.index_lists import pairs_of
 from gpuconform.workloads.spiking.model.state import FIXED_ONE
 from gpuconform.workloads.spiking.network import Network
@@ -15,7 +15,7 @@ from gpuconform.workloads.spiking.simulation import Simulation
 CHECK = "scatter equals gather"
 
 
-def scatter_equals_gather(network: Network, engine: MakeEngine, seed: int) -> list[Finding]:
+def scatter_equals_gather(network: Network, engine: EngineFactory, seed: int) -> list[Finding]:
     """Every projection's sums in every cycle of a learning trial, whose weights change only after its last."""
     state = initial_state(network, seed)
     simulation, after_each_cycle = Simulation(network, engine, seed, state), []

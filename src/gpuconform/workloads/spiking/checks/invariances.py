@@ -7,7 +7,7 @@ from gpuconform.workloads.spiking.adaptation import TRIALS_BETWEEN_ADAPTATIONS
 from gpuconform.workloads.spiking.checks.lockstep import SYNAPSE_BUFFERS, TRIALS, alive, difference, first_unequal
 from gpuconform.workloads.spiking.construction import initial_state
 from gpuconform.workloads.spiking.copies import SideBySide
-from gpuconform.workloads.spiking.engines import MakeEngine
+from gpuconform.workloads.spiking.engines import EngineFactory
 from gpuconform.workloads.spiking.network import Network
 from gpuconform.workloads.spiking.schedule import TRIAL_CYCLES
 from gpuconform.workloads.spiking.simulation import Simulation
@@ -18,7 +18,7 @@ BY_COPY = ("raster", "neurons", "g_syn", "rings", *SYNAPSE_BUFFERS)
 """Buffers that hold one network after the other. Pools do not, but every neuron's inhibition shows its pool's."""
 
 
-def batches_agree(network: Network, engine: MakeEngine, seed: int) -> list[Finding]:
+def batches_agree(network: Network, engine: EngineFactory, seed: int) -> list[Finding]:
     """It takes two trials, since CUDA makes a graph of a submission only when it comes again."""
     state = initial_state(network, seed)
 
@@ -30,7 +30,7 @@ def batches_agree(network: Network, engine: MakeEngine, seed: int) -> list[Findi
     return [*findings, alive(whole, state)]
 
 
-def copies_agree(network: SideBySide, engine: MakeEngine, seed: int) -> list[Finding]:
+def copies_agree(network: SideBySide, engine: EngineFactory, seed: int) -> list[Finding]:
     state = initial_state(network, seed)
     together = _trained(Simulation(network, engine, seed, state), seed)
     parts = {name: together.engine.read(name).reshape(network.copies, -1) for name in BY_COPY}
@@ -48,7 +48,7 @@ def copies_agree(network: SideBySide, engine: MakeEngine, seed: int) -> list[Fin
     return [Finding("side by side as alone", failure=failure), alive(together, state)]
 
 
-def resuming_agrees(network: Network, engine: MakeEngine, seed: int, path: Path) -> list[Finding]:
+def resuming_agrees(network: Network, engine: EngineFactory, seed: int, path: Path) -> list[Finding]:
     """Stop after each of four trials. Their count starts late, so that a slow adaptation follows the second."""
     state = initial_state(network, seed)
     whole, pieced = (Simulation(network, engine, seed, state) for _ in range(2))
@@ -66,7 +66,7 @@ def resuming_agrees(network: Network, engine: MakeEngine, seed: int, path: Path)
     ]
 
 
-def _trained(simulation: Simulation, seed: int, cycles_a_submission: int = TRIAL_CYCLES) -> Simulation:
+def _trained(simulation: Simulation, seed: int, cycles_per_submission: int = TRIAL_CYCLES) -> Simulation:
     for pattern in simulation.network.random_patterns(TRIALS, seed):
-        simulation.trial(pattern, cycles_a_submission=cycles_a_submission)
+        simulation.trial(pattern, cycles_per_submission=cycles_per_submission)
     return simulation

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from gpuconform.core.finding import Finding
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
-from gpuconform.workloads.spiking.engines import Engine, MakeEngine
+from gpuconform.workloads.spiking.engines import Engine, EngineFactory
 from gpuconform.workloads.spiking.schedule import model_program
 from gpuconform.workloads.spiking.translate import program as p
 from gpuconform.workloads.spiking.translate.subset import Order
@@ -30,7 +30,7 @@ class _Place(NamedTuple):
     type: p.Scalar
 
 
-def round_trip(engine: MakeEngine) -> list[Finding]:
+def round_trip(engine: EngineFactory) -> list[Finding]:
     structs = model_program().buffers.structs
     places = [_Place(buffer, struct, *field) for buffer, struct in structs.items() for field in struct.fields]
     words, program = _distinct_words(places), _probe(structs, places)

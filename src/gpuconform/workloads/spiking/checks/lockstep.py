@@ -8,7 +8,7 @@ import torch
 
 from gpuconform.core.finding import Finding
 from gpuconform.workloads.spiking.construction import initial_state
-from gpuconform.workloads.spiking.engines import Buffer, Engine, MakeEngine, State, TorchEngine
+from gpuconform.workloads.spiking.engines import Buffer, Engine, EngineFactory, State, TorchEngine
 from gpuconform.workloads.spiking.model.state import HIDDEN, UNORDERED
 from gpuconform.workloads.spiking.network import Network, Pattern
 from gpuconform.workloads.spiking.schedule import TRIAL_CYCLES
@@ -24,7 +24,7 @@ LARGE_BUFFERS = (*SYNAPSE_BUFFERS, "targets", "sources", "raster")
 """A replay compares these only after the stages that write them."""
 
 
-def bit_identical(network: Network, subject: MakeEngine, reference: MakeEngine, seed: int) -> list[Finding]:
+def bit_identical(network: Network, subject: EngineFactory, reference: EngineFactory, seed: int) -> list[Finding]:
     """Compare all state, spikes included, after each of two learning trials from one starting state."""
     state, patterns = initial_state(network, seed), network.random_patterns(TRIALS, seed)
     got, expected = (Simulation(network, engine, seed, state) for engine in (subject, reference))

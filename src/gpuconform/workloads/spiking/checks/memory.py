@@ -5,8 +5,8 @@ from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
 from gpuconform.measure.ledger import ledger_of
 from gpuconform.measure.peaks import usage_of
+from gpuconform.workloads.spiking.backends import engine_on
 from gpuconform.workloads.spiking.construction import initial_state
-from gpuconform.workloads.spiking.engines import engine_on
 from gpuconform.workloads.spiking.lvis import lvis
 from gpuconform.workloads.spiking.network import Network, bench, pooled
 from gpuconform.workloads.spiking.schedule import submissions

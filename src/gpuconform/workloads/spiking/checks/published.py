@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from gpuconform.core.finding import Finding
 from gpuconform.workloads.spiking.construction import initial_state, inverse_contrast, matrix
-from gpuconform.workloads.spiking.engines import MakeEngine
+from gpuconform.workloads.spiking.engines import EngineFactory
 from gpuconform.workloads.spiking.model import learning, phases
 from gpuconform.workloads.spiking.model.state import HIDDEN, INPUT, TARGET
 from gpuconform.workloads.spiking.network import Inhibition, LayerSpec, Network, ProjectionSpec, bench
@@ -42,12 +42,12 @@ class Experiment:
     """One of axon's tests."""
 
     id: str
-    run: Callable[[MakeEngine, Any], Iterator[Value]]
+    run: Callable[[EngineFactory, Any], Iterator[Value]]
 
-    def values(self, engine: MakeEngine) -> list[Value]:
+    def values(self, engine: EngineFactory) -> list[Value]:
         return list(self.run(engine, json.loads((DATA / "axon.json").read_text())[self.id]))
 
-    def reproduce(self, engine: MakeEngine) -> list[Finding]:
+    def reproduce(self, engine: EngineFactory) -> list[Finding]:
         values = self.values(engine)
         shares = [np.abs(np.subtract(v.got, v.published, dtype=np.float64)).max() / v.tolerance for v in values]
         shares = [float(np.nan_to_num(share, nan=np.inf, posinf=np.inf)) for share in shares]
@@ -81,7 +81,7 @@ def _one_hot(network: Network, unit: int) -> npt.NDArray[np.float32]:
     return network.pattern(Input=ones, Output=ones)
 
 
-def _weights(engine: MakeEngine, published: Any) -> Iterator[Value]:
+def _weights(engine: EngineFactory, published: Any) -> Iterator[Value]:
     simulation = Simulation(_reference_net(), engine)
     plasticity, after = simulation.engine.read("plasticity")[:1], published["after_setting_w"]
     yield Value("initial w", simulation.engine.read("w")[0], published["initial"]["w"])
@@ -96,7 +96,7 @@ def _weights(engine: MakeEngine, published: Any) -> Iterator[Value]:
     yield Value("w from that lw", simulation.engine.read("w")[0], after["w"])
 
 
-def _delays(engine: MakeEngine, published: Any) -> Iterator[Value]:
+def _delays(engine: EngineFactory, published: Any) -> Iterator[Value]:
     single = _reference_net(units=1)
     for delay, expected in zip(published["delays"], published["expected"], strict=True):
         simulation = Simulation(replace(single, projections=(replace(single.projections[0], delay=delay),)), engine)
@@ -110,8 +110,8 @@ def _delays(engine: MakeEngine, published: Any) -> Iterator[Value]:
         yield Value(f"cycles until a spike is felt, delay {delay}", lag, expected)
 
 
-def _activity(network: Network) -> Callable[[MakeEngine, Any], Iterator[Value]]:
-    def run(engine: MakeEngine, published: Any) -> Iterator[Value]:
+def _activity(network: Network) -> Callable[[EngineFactory, Any], Iterator[Value]]:
+    def run(engine: EngineFactory, published: Any) -> Iterator[Value]:
         simulation = Simulation(network, engine)
         readings = {(reading["trial"], reading["after_cycles"]): reading["values"] for reading in published}
         for trial in range(max(readings)[0] + 1):
@@ -125,8 +125,8 @@ def _activity(network: Network) -> Callable[[MakeEngine, Any], Iterator[Value]]:
     return run
 
 
-def _learning(network: Network) -> Callable[[MakeEngine, Any], Iterator[Value]]:
-    def run(engine: MakeEngine, published: Any) -> Iterator[Value]:
+def _learning(network: Network) -> Callable[[EngineFactory, Any], Iterator[Value]]:
+    def run(engine: EngineFactory, published: Any) -> Iterator[Value]:
         simulation = Simulation(network, engine)
         for trial in range(UNITS):
             for step in simulation.stepwise(_one_hot(network, trial)):
@@ -157,7 +157,7 @@ EXPERIMENTS = (
 )
 
 
-def reproduce_trace(engine: MakeEngine) -> list[Finding]:
+def reproduce_trace(engine: EngineFactory) -> list[Finding]:
     """Four learning trials of the 5 × 25 network, recorded from an independent NumPy implementation."""
     network = bench(25)
     with np.load(DATA / "trace.npz") as file:

@@ -5,7 +5,7 @@ import numpy.typing as npt
 
 from gpuconform.core.finding import Finding
 from gpuconform.workloads.spiking.construction import initial_state, matrix
-from gpuconform.workloads.spiking.engines import MakeEngine
+from gpuconform.workloads.spiking.engines import EngineFactory
 from gpuconform.workloads.spiking.model import inhibition, phases, spikes
 from gpuconform.workloads.spiking.model.state import FIXED_ONE, HIDDEN, INPUT
 from gpuconform.workloads.spiking.network import LayerSpec, Network, ProjectionSpec
@@ -20,7 +20,7 @@ STRENGTH = 20
 """Brings each receiver's input to about 100, where 128 is the most that a slot and a pool's mean may hold."""
 
 
-def volley_sums(engine: MakeEngine, seed: int) -> list[Finding]:
+def volley_sums(engine: EngineFactory, seed: int) -> list[Finding]:
     layers = (LayerSpec("Input", INPUT, SENDERS), LayerSpec("Hidden", HIDDEN, RECEIVERS))
     network = Network("volley", layers, (ProjectionSpec("Input", "Hidden", absolute=STRENGTH, delay=0),))
     state = initial_state(network, seed)

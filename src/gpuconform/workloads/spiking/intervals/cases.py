@@ -9,7 +9,7 @@ from gpuconform.workloads.spiking.checks.lockstep import TRIALS, difference
 from gpuconform.workloads.spiking.checks.published import EXPERIMENTS, Experiment
 from gpuconform.workloads.spiking.checks.volley import STRENGTH
 from gpuconform.workloads.spiking.construction import initial_state
-from gpuconform.workloads.spiking.engines import HostEngine, MakeEngine
+from gpuconform.workloads.spiking.engines import EngineFactory, HostEngine
 from gpuconform.workloads.spiking.intervals.judge import Judge
 from gpuconform.workloads.spiking.lvis import lvis
 from gpuconform.workloads.spiking.model.state import HIDDEN, INPUT
@@ -45,7 +45,7 @@ def sampled_networks(device: Device, level: Level) -> list[Sampled]:
     return networks
 
 
-def running_networks(device: Device, level: Level) -> list[Network]:
+def free_running_networks(device: Device, level: Level) -> list[Network]:
     """Those that run freely."""
     larger = [bench(1024), lvis(shrink=8)] if level == Level.DEEP or (device.is_gpu and level > Level.SMOKE) else []
     return [pooled(72), *larger]
@@ -61,7 +61,7 @@ def robust_experiments(device: Device, level: Level) -> list[Experiment]:
     return [experiment for experiment in EXPERIMENTS if experiment.id in ROBUST_EXPERIMENTS]
 
 
-def volley_conforms(network: Network, subject: MakeEngine, seed: int) -> Finding:
+def volley_conforms(network: Network, subject: EngineFactory, seed: int) -> Finding:
     """Every neuron fires at once, which fills the list of spikes and brings the sums near int32's end."""
     state = initial_state(network, seed)
     state["neurons"]["s"] = 1
@@ -74,7 +74,7 @@ def volley_conforms(network: Network, subject: MakeEngine, seed: int) -> Finding
     return judge.finding()
 
 
-def submission_equals_its_launches(network: Network, engine: MakeEngine, seed: int) -> Finding:
+def submission_equals_its_launches(network: Network, engine: EngineFactory, seed: int) -> Finding:
     """The lock step judges launches one at a time. This carries its verdict over to a whole trial at once."""
     state = initial_state(network, seed)
     whole, single = (Simulation(network, engine, seed, state) for _ in range(2))

@@ -9,7 +9,7 @@ import numpy as np
 from gpuconform.core.finding import Finding
 from gpuconform.workloads.spiking.checks.lockstep import TRIALS, alive
 from gpuconform.workloads.spiking.construction import initial_state
-from gpuconform.workloads.spiking.engines import Buffer, Engine, HostEngine, MakeEngine, State
+from gpuconform.workloads.spiking.engines import Buffer, Engine, EngineFactory, HostEngine, State
 from gpuconform.workloads.spiking.intervals.memory import Stack
 from gpuconform.workloads.spiking.intervals.outcomes import outcomes_of
 from gpuconform.workloads.spiking.intervals.verdict import Tally, Verdict
@@ -36,7 +36,7 @@ class Sample(NamedTuple):
 class Judge:
     """Collects launches of one engine, and keeps the earliest failure."""
 
-    def __init__(self, subject: MakeEngine, reference: Engine, state: State) -> None:
+    def __init__(self, subject: EngineFactory, reference: Engine, state: State) -> None:
         self._program, self._lanes = reference.program, reference.lanes
         self._engines = [_Follower(make(self._program, state, self._lanes), state) for make in (subject, HostEngine)]
         self._waiting: dict[str, list[Sample]] = defaultdict(list)
@@ -87,7 +87,7 @@ class Judge:
         yield _at_most("loose ranges", loose, MAX_LOOSE, text)
 
 
-def conforms(network: Network, subject: MakeEngine, seed: int, every: int = 1) -> list[Finding]:
+def check_in_lockstep(network: Network, subject: EngineFactory, seed: int, every: int = 1) -> list[Finding]:
     """Judge every stage and fusion in one of `every` cycles of two learning trials, and at the ends of phases."""
     state = initial_state(network, seed)
     simulation = Simulation(network, HostEngine, seed, state)
