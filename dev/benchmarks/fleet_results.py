@@ -18,7 +18,7 @@ from gpuconform.operators.conv2d import layers
 from gpuconform.operators.conv2d import subjects as conv
 from gpuconform.operators.quantized_gemm import projections
 from gpuconform.operators.quantized_gemm import subjects as qgemm
-from gpuconform.results.baseline import read_baseline
+from gpuconform.results.baselines.storage import read_baseline
 from gpuconform.results.record import FILE_NAME, CheckRecord, Measurement, RunRecord
 
 BASELINE = read_baseline(Path(__file__).parents[2] / "baselines" / "nvidia-h100-80gb-hbm3-700-w.json")

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from gpuconform.core.outcomes import Verdict
-from gpuconform.results.baseline import read_baseline
+from gpuconform.results.baselines.storage import read_baseline
 from gpuconform.results.record import Measurement, RunRecord, read_run
 
 SELECTION = (

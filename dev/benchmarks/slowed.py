@@ -6,7 +6,7 @@ import torch
 from dev.benchmarks.delayed import LAYER, cycles_per_us
 from gpuconform.kernels.conv.spatial import direct
 from gpuconform.operators.conv2d.case import ConvInputs
-from gpuconform.results.baseline import expected_of
+from gpuconform.results.baselines.storage import expected_entries
 from gpuconform.runner.suite import ROOT
 
 TEST = f"direct-fp32-{LAYER}-batch=1"
@@ -18,7 +18,7 @@ def slowed(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch, curr
     """Only the code changes: the test is held against the baseline that it always has."""
     if request.node.name.endswith(f"-{TEST}]"):
         sound, device = direct.on_cuda, request.getfixturevalue("device")
-        shipped = expected_of([ROOT / "baselines"], device)[f"conv/latency/{TEST}"]
+        shipped = expected_entries([ROOT / "baselines"], device)[f"conv/latency/{TEST}"]
         cycles = round(SLOWDOWN * shipped.entry.value * cycles_per_us())
 
         def on_cuda(inputs: ConvInputs) -> torch.Tensor:

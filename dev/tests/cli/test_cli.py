@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from gpuconform.results.baseline import read_baseline
+from gpuconform.results.baselines.storage import read_baseline
 from gpuconform.results.record import read_run
 
 # Its time is set by the clock, since a refresh refuses that of real work on a busy host as noise.

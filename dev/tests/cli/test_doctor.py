@@ -20,11 +20,11 @@ from gpuconform.doctor.machine import Machine, requirements
 from gpuconform.doctor.questions import Answer, ask
 from gpuconform.health import processes
 from gpuconform.health.recording import Recording
-from gpuconform.results.baseline import expected_of
+from gpuconform.results.baselines.storage import expected_entries
 from gpuconform.runner.suite import ROOT
 
 H100 = {"model": "NVIDIA H100 80GB HBM3", "power_limit_w": 700}
-SHIPPED = next(iter(expected_of([ROOT / "baselines"], Device("cuda", Hardware(**H100), 0)).values()))
+SHIPPED = next(iter(expected_entries([ROOT / "baselines"], Device("cuda", Hardware(**H100), 0)).values()))
 SOUND = {
     "nvml": {"driver": "580.1", "count": 1},
     "driver": {"cuda": 13, "status": 0, "uuids": ["GPU-0"]},

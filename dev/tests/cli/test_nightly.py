@@ -9,7 +9,7 @@ def test_environment(check):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
     check(Finding("tonight", failure="wrong" if os.path.exists("broken") else None))
 def test_memory(gate, check):
-    from gpuconform.results.gate import ALLOCATOR
+    from gpuconform.results.baselines.gate import ALLOCATOR
     check(gate.memory("case", 2**20, ALLOCATOR))
 """
 ON_THE_CPU = """

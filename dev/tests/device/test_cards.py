@@ -6,14 +6,14 @@ import pytest
 from click.testing import CliRunner
 
 from gpuconform.cli.main import main
-from gpuconform.core.files import write_file
+from gpuconform.core.files import write_json
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.device import driver
 from gpuconform.measure.readings import Timing
-from gpuconform.results.baseline import expected_of, file_name, stored_baseline
-from gpuconform.results.comparison import compare_runs
-from gpuconform.results.gate import Gate
+from gpuconform.results.baselines.gate import Gate
+from gpuconform.results.baselines.storage import expected_entries, file_name, stored_baseline
+from gpuconform.results.comparison.changes import compare_runs
 from gpuconform.results.record import CheckRecord, RunRecord, exit_code_of
 from gpuconform.runner import refresh as runner
 
@@ -32,7 +32,7 @@ def run(tmp_path):
     def on(times_us, recording=False, kernels=("fft",), cudnn="9.19", host_dependent=False):
         tests = []
         for card, us in times_us.items():
-            gate = Gate("conv", "fft", card, expected_of([tmp_path], card), "", recording)
+            gate = Gate("conv", "fft", card, expected_entries([tmp_path], card), "", recording)
             finding = gate.latency(
                 "case", lambda us=us: Timing((us,) * 7, 0, kernels, 900.0), host_dependent=host_dependent
             )
@@ -84,7 +84,7 @@ def test_a_second_mode_between_processes_widens_a_pinned_tolerance_and_one_outli
 def test_an_accepted_time_stays_pinned(cards, refresh, run, tmp_path):
     a = cards[0]
     refresh({a: [100, 100]}, "--pin")
-    write_file(tmp_path / "run", run({a: 105}, kernels=("gemm",)))
+    write_json(tmp_path / "run", run({a: 105}, kernels=("gemm",)))
     CliRunner().invoke(main, ["baseline", "accept", str(tmp_path / "run"), f"--baselines={tmp_path}", "--reason=new"])
     entry = stored_baseline(tmp_path, a.hardware, a.uuid).entries[KEY]
     assert (entry.value, entry.tolerance, entry.kernels) == (105, 2.1, ("gemm",))
@@ -137,7 +137,7 @@ def test_one_cards_file_is_not_taken_for_anothers(cards, refresh, tmp_path):
     refresh({a: [100, 100]}, "--pin")
     (tmp_path / file_name(a.hardware, a.uuid)).rename(tmp_path / file_name(b.hardware, b.uuid))
     with pytest.raises(FatalError, match="field card says 'GPU-a'") as stop:
-        expected_of([tmp_path], b)
+        expected_entries([tmp_path], b)
     assert stop.value.exit_code is ExitCode.BAD_INPUT
 
 

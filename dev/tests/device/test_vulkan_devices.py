@@ -13,8 +13,8 @@ from gpuconform.device import discovery, driver, nvml, vulkan
 from gpuconform.device.discovery import Device, Hardware, back_end_for, find_devices, find_pins, pinned_device
 from gpuconform.mutants.mutant import Kind, Mutant
 from gpuconform.report.terminal.verdict import headline, verdict_lines
-from gpuconform.results.baseline import file_name
-from gpuconform.results.comparison_pairs import pair_devices, pair_tests
+from gpuconform.results.baselines.storage import file_name
+from gpuconform.results.comparison.pairing import pair_devices, pair_tests
 from gpuconform.results.record import read_run
 from gpuconform.runner.settings import Settings, read_settings
 
@@ -199,7 +199,7 @@ def test_the_advised_refresh_leaves_out_a_back_end_that_measured_nothing(small_s
     (tmp_path / "machine.py").write_text(MACHINE.format(infos=[info_of(H100)]) + WITH_CUDA)
     measuring = """
     def test_memory(gate, check):
-        from gpuconform.results.gate import ALLOCATOR
+        from gpuconform.results.baselines.gate import ALLOCATOR
         check(gate.memory("case", 2**20, ALLOCATOR))
     """
     ended = small_suite(TESTS + measuring, "-p", "machine", "-n0", "-m", "gpu", "--gpus=all")

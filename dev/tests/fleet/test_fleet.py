@@ -16,7 +16,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpuconform.cli.main import main
-from gpuconform.core.files import write_file
+from gpuconform.core.files import write_json
 from gpuconform.core.finding import Finding
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
@@ -259,7 +259,7 @@ def test_times_of_different_work_are_no_pass(save, merged):
 @pytest.mark.parametrize("share", [math.nan, math.inf])
 def test_a_share_that_is_no_number_is_no_pass_whatever_the_verdict(save, merged, share):
     path = save(*map(run_of, "abc"))
-    write_file(path, run_of("c", odd={"findings": (Finding("RMS bound", share),)}))
+    write_json(path, run_of("c", odd={"findings": (Finding("RMS bound", share),)}))
     assert merged() == (1, ["c"], [("c", "run")])
 
 
@@ -360,7 +360,7 @@ def test_a_file_that_does_not_read_is_named_and_missing(save, tmp_path, damage):
 
 
 def test_a_summary_stands_only_for_the_file_that_it_was_made_of(save, tmp_path):
-    write_file(path := save(run := run_of("a", 2)), run)
+    write_json(path := save(run := run_of("a", 2)), run)
     summary.write_summary(path)
     copy = shutil.copytree(path.parent, tmp_path / "copy", copy_function=shutil.copyfile) / path.name
     os.utime(copy, (1, 1))

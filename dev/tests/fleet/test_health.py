@@ -12,19 +12,19 @@ from types import SimpleNamespace
 import pytest
 from replayed_nvml import COUNTERS, FIRST_COUNTER, HEALTHY, READINGS, Library, card
 
-from gpuconform.core.files import write_file
+from gpuconform.core.files import write_json
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, Verdict
 from gpuconform.device import driver
 from gpuconform.device.discovery import Device, Hardware, Pin, find_pins
-from gpuconform.health import judgement, processes, sensors, watch
+from gpuconform.health import judgement, processes, sampler, sensors
 from gpuconform.health.judgement import findings_of
 from gpuconform.health.recording import Recording
 from gpuconform.report.export.junit import junit_xml
 from gpuconform.report.html.page import write_page
 from gpuconform.report.terminal.comparison import as_markdown
 from gpuconform.report.terminal.verdict import verdict_lines
-from gpuconform.results.comparison import compare_runs
+from gpuconform.results.comparison.changes import compare_runs
 from gpuconform.results.record import CheckRecord, read_run
 from gpuconform.runner.audit import Audit
 from gpuconform.runner.monitor import Monitor
@@ -73,7 +73,7 @@ def recorded(nvml):
 
 def said(recording):
     findings = findings_of("cuda0", recording)
-    assert all(finding.next_step and finding.next_step != judgement.REPORT for finding in findings)
+    assert all(finding.next_step and finding.next_step != judgement.REPORT_BUG for finding in findings)
     return [f"{finding.severity} {finding.topic}: {finding.message}" for finding in findings]
 
 
@@ -262,7 +262,7 @@ def test_an_error_in_a_rule_or_an_older_pynvml_costs_only_its_own_topic(recorded
 
 
 def test_the_watch_samples_until_it_is_ended_and_frees_its_events(nvml, monkeypatch):
-    library, watching = nvml(card({}, {"temperature_c": 95}, {"temperature_c": 40})), watch.Watch(0.001)
+    library, watching = nvml(card({}, {"temperature_c": 95}, {"temperature_c": 40})), sampler.Sampler(0.001)
     monkeypatch.delitem(sys.modules, "torch", raising=False)
     watching.add(["GPU-0"])
     deadline = time.monotonic() + 20
@@ -278,7 +278,7 @@ def test_the_watch_samples_until_it_is_ended_and_frees_its_events(nvml, monkeypa
 def test_a_call_that_blocks_does_not_hold_the_run_up(function, nvml, monkeypatch, h100):
     library, monitor, began = nvml(card()), Monitor(), time.monotonic()
     library.blocked.add(function)
-    monkeypatch.setattr(watch, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(sampler, "PATIENCE_S", 0.05)
     monitor.follow([h100])
     monitor.end()
     (finding,) = monitor.findings([h100])
@@ -287,7 +287,7 @@ def test_a_call_that_blocks_does_not_hold_the_run_up(function, nvml, monkeypatch
 
 
 def test_a_lost_gpu_that_may_be_another_is_not_critical(nvml):
-    library, watching = nvml(card()), watch.Watch()
+    library, watching = nvml(card()), sampler.Sampler()
     library.refusals = dict.fromkeys(("nvmlDeviceGetHandleByUUID", "nvmlDeviceGetHandleByIndex_v2"), "GpuIsLost")
     watching.add(["GPU-0", 0])
     watching.end()
@@ -352,7 +352,7 @@ def test_a_critical_finding_is_in_every_report_as_text(audited, tmp_path):
     ]
     assert b"Xid 48" in junit_xml(run)
     assert "Xid 48" in as_markdown(compare_runs(sound, run), everything=False)
-    write_file(tmp_path / "results.json", run)
+    write_json(tmp_path / "results.json", run)
     write_page([tmp_path], tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert all(text in page for text in ("critical fault of cuda0", "Xid 48", "Next: &lt;b&gt;"))

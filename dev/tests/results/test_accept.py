@@ -9,13 +9,21 @@ import pytest
 from click.testing import CliRunner
 
 from gpuconform.cli.main import main
-from gpuconform.core.files import write_file
+from gpuconform.core.files import write_json
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Verdict
 from gpuconform.device.discovery import Device, Hardware
 from gpuconform.measure.readings import Timing
-from gpuconform.results.baseline import Baseline, Entry, Provenance, expected_of, file_name, merge_into, read_baseline
-from gpuconform.results.gate import Gate
+from gpuconform.results.baselines.gate import Gate
+from gpuconform.results.baselines.storage import (
+    Baseline,
+    Entry,
+    Provenance,
+    expected_entries,
+    file_name,
+    merge_into,
+    read_baseline,
+)
 from gpuconform.results.record import CheckRecord, HealthFinding, Measurement, RunRecord, exit_code_of
 
 CARD = Device("cuda", Hardware("NVIDIA H100 80GB HBM3", None, 700), 0, "GPU-a")
@@ -60,7 +68,7 @@ def path(tmp_path):
 @pytest.fixture
 def accept(tmp_path, path):
     def invoke(results, *options, reason="a new heuristic", name="results.json"):
-        write_file(tmp_path / name, results)
+        write_json(tmp_path / name, results)
         arguments = ["baseline", "accept", str(tmp_path / name), f"--baselines={path.parent}", f"--reason={reason}"]
         return CliRunner().invoke(main, [*arguments, *options], catch_exceptions=False)
 
@@ -83,7 +91,7 @@ def test_a_slower_time_is_taken_in_with_its_reason_and_the_known_spread(accept, 
 
 def test_what_the_real_gate_failed_passes_it_once_accepted(accept, path):
     def judged(us, recording=False):
-        gate = Gate("conv", "fft-batch=8", CARD, expected_of([path.parent], CARD), "", recording)
+        gate = Gate("conv", "fft-batch=8", CARD, expected_entries([path.parent], CARD), "", recording)
         finding = gate.latency("case", lambda: Timing((us,) * 7))
         verdict = "failed" if finding.failure else "conforms"
         return record("test_latency", verdict, findings=(finding,), measurement=gate.measurement)

@@ -15,8 +15,8 @@ from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.device.discovery import Hardware
 from gpuconform.operators.conv2d import layers
 from gpuconform.operators.quantized_gemm import projections
-from gpuconform.results.baseline import merge_into, read_baseline, stored_entries
-from gpuconform.results.pooling import Listed, pool
+from gpuconform.results.baselines.pooling import MeasuringTest, pool
+from gpuconform.results.baselines.storage import merge_into, read_baseline, stored_entries
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord, exit_code_of, read_run
 from gpuconform.runner import refresh as runner
 from gpuconform.workloads.spiking.checks.cases import timed_networks
@@ -82,7 +82,7 @@ def test_an_interrupted_run_is_refused(run):
 
 
 def test_a_nan_survives_the_results_file_so_that_it_can_be_refused(run, tmp_path):
-    files.write_file(tmp_path / "results.json", run({"a": math.nan}))
+    files.write_json(tmp_path / "results.json", run({"a": math.nan}))
     with pytest.raises(FatalError, match="not a number"):
         pool([read_run(tmp_path / "results.json")])
 
@@ -161,9 +161,9 @@ def test_a_failed_write_leaves_the_old_file(path, run, monkeypatch):
 
 
 LIVE = [
-    Listed("cuda0", "conv", "fft-fp32-small", "fft-fp32"),
-    Listed("cuda0", "conv", "fft-fp32-large", "fft-fp32"),
-    Listed("cuda0", "vram", "phi"),
+    MeasuringTest("cuda0", "conv", "fft-fp32-small", "fft-fp32"),
+    MeasuringTest("cuda0", "conv", "fft-fp32-large", "fft-fp32"),
+    MeasuringTest("cuda0", "vram", "phi"),
 ]
 SMALL, LARGE = "conv/latency/fft-fp32-small", "conv/latency/fft-fp32-large"
 ORPHANS = {"conv/latency/retired-fp32-small", "conv/latency/fft-fp32-retired", "vram/memory/retired"}
@@ -297,7 +297,7 @@ def test_the_real_suite_lists_every_measuring_test_whatever_the_environment_sele
     monkeypatch.setenv("PYTEST_ADDOPTS", "-k nothing")
     listed = runner.list_measuring_tests(["--device=cpu", f"--kernels={root / 'examples' / 'unfolded.py'}"])
     assert {test.workload for test in listed} >= {"conv", "qgemm", "spiking", "vram"}
-    assert Listed("cpu", "conv", "fft-fp32-vgg19.conv4_1-batch=8", "fft-fp32") in listed
+    assert MeasuringTest("cpu", "conv", "fft-fp32-vgg19.conv4_1-batch=8", "fft-fp32") in listed
     assert {test.subject.partition("-")[0] for test in listed if not test.built_in} == {"unfolded"}
 
 

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from markdown_it import MarkdownIt
 
 from gpuconform.cli.main import main
-from gpuconform.core.files import write_file
+from gpuconform.core.files import write_json
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Verdict
 from gpuconform.device.discovery import Device, Hardware
@@ -55,8 +55,8 @@ def run(*tests, **fields):
 @pytest.fixture
 def compare(tmp_path):
     def invoke(old, new, *options):
-        write_file(tmp_path / "old.json", old)
-        write_file(tmp_path / "results.json", new)
+        write_json(tmp_path / "old.json", old)
+        write_json(tmp_path / "results.json", new)
         arguments = ["compare", str(tmp_path / "old.json"), str(tmp_path), *options]
         return CliRunner().invoke(main, arguments, catch_exceptions=False)
 

@@ -9,9 +9,9 @@ import pytest
 from gpuconform.core.outcomes import Inconclusive, NoBaseline, NotApplicable, Unfit
 from gpuconform.measure.readings import ALLOCATOR, NVML, Timing
 from gpuconform.measure.timer import time_calls, unthrottled
-from gpuconform.results.baseline import Entry, Expected
-from gpuconform.results.gate import MIB, Gate
-from gpuconform.results.lookup import Absence
+from gpuconform.results.baselines.gate import MIB, Gate
+from gpuconform.results.baselines.lookup import MissingBaseline
+from gpuconform.results.baselines.storage import Entry, Expected
 
 
 def gate_with(device, expected=None, recording=False, **more):
@@ -99,7 +99,7 @@ def test_a_time_that_is_no_number_fails(gate, samples):
 
 def test_a_missing_or_outdated_entry_is_not_judged(gate, h100):
     with pytest.raises(NoBaseline, match=r"lost.* REMEDY"):
-        gate_with(h100, absence=lambda key: Absence("lost", required=True)).latency("work", timings(100))
+        gate_with(h100, absence=lambda key: MissingBaseline("lost", required=True)).latency("work", timings(100))
     with pytest.raises(NoBaseline, match="since changed"):
         gate.latency("other work", timings(100))
     with pytest.raises(NoBaseline, match="REMEDY --pin"):

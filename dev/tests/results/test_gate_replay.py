@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from gpuconform.measure.readings import Timing
-from gpuconform.results.baseline import Expected, read_baseline
-from gpuconform.results.gate import Gate
+from gpuconform.results.baselines.gate import Gate
+from gpuconform.results.baselines.storage import Expected, read_baseline
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,13 @@ from gpuconform.core.finding import CRASH, Finding
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import FatalError
 from gpuconform.operators.subjects import registered
-from gpuconform.results.known import FILE_NAME, Expectations, describe_run, faults_on, read_known_faults
+from gpuconform.results.known_faults.matching import (
+    FILE_NAME,
+    SubjectFaults,
+    describe_run,
+    faults_on,
+    read_known_faults,
+)
 from gpuconform.results.record import read_run
 from gpuconform.runner.kernels import load_subjects
 
@@ -72,12 +78,12 @@ def test_an_entry_that_names_no_real_test_is_refused(tmp_path, root):
     ],
 )
 def test_an_entry_with_no_limit_excuses_neither_garbage_nor_a_crash(tmp_path, finding, excused):
-    assert bool(Expectations(faults_in(tmp_path, ENTRY), "toy/a", "").excuse(finding).known_fault) == excused
+    assert bool(SubjectFaults(faults_in(tmp_path, ENTRY), "toy/a", "").excuse(finding).known_fault) == excused
 
 
 def test_a_fault_need_not_show_in_a_subject_that_only_may_reach_it(tmp_path):
     faults = faults_in(tmp_path, ENTRY + 'also_in = ["other/*"]')
-    sure, perhaps = (Expectations(faults, subject, "test_shows[a]") for subject in ("toy/a", "other/a"))
+    sure, perhaps = (SubjectFaults(faults, subject, "test_shows[a]") for subject in ("toy/a", "other/a"))
     assert (sure.missing_from([]), perhaps.missing_from([])) == (["odd"], [])
     assert perhaps.excuse(Finding("bound", failure="odd length")).known_fault == "odd"
 
@@ -99,14 +105,14 @@ def test_an_entry_holds_only_on_its_hardware_and_versions(tmp_path, h100, hardwa
 
 @pytest.mark.parametrize(("error", "excused"), [(0.001, True), (0.5, False), (float("inf"), False), (None, False)])
 def test_a_larger_error_is_another_fault(tmp_path, error, excused):
-    known = Expectations(faults_in(tmp_path, ENTRY + "error_below = 0.002"), "toy/a", "test_shows")
+    known = SubjectFaults(faults_in(tmp_path, ENTRY + "error_below = 0.002"), "toy/a", "test_shows")
     assert bool(known.excuse(Finding("bound", failure="odd length", error=error)).known_fault) == excused
 
 
 def test_only_a_crash_of_this_subject_is_left_out(tmp_path):
     plain, crashing = faults_in(tmp_path, ENTRY), faults_in(tmp_path, ENTRY + "crashes = true")
     asked = ((plain, "toy/a", "odd"), (crashing, "toy/a", "odd"), (crashing, "toy/a", "even"), (crashing, "b", "odd"))
-    avoided = [Expectations(faults, subject, "").avoid(f"{length} length") for faults, subject, length in asked]
+    avoided = [SubjectFaults(faults, subject, "").avoid(f"{length} length") for faults, subject, length in asked]
     assert avoided == [None, "odd", None, None]
 
 
@@ -147,7 +153,7 @@ def test_shipped_entries_hold_on_any_card_and_on_cuda_12(root, h100, model, arch
     assert held.keys() == {name for name, f in faults.items() if architecture in (f.architectures or [architecture])}
     assert not any(fault.recorded_on for fault in held.values())
     failure = "[a; batch=1 heads=65537 keys=2] sdpa raised AcceleratorError: CUDA error: invalid configuration argument"
-    known = Expectations(held, "attention/sdpa.efficient-bf16", "")
+    known = SubjectFaults(held, "attention/sdpa.efficient-bf16", "")
     assert known.excuse(Finding("call", failure=failure)).known_fault == "attention-grid-limit"
 
 

@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from gpuconform.cli.main import main
-from gpuconform.core.files import write_file
+from gpuconform.core.files import write_json
 from gpuconform.core.finding import CRASH, Finding
-from gpuconform.results.known import FILE_NAME, Expectations, key_of_test, read_known_faults
+from gpuconform.results.known_faults.matching import FILE_NAME, SubjectFaults, key_of_test, read_known_faults
 from gpuconform.results.record import read_run
 
 KERNEL = """
@@ -44,7 +44,7 @@ def test_a_recorded_failure_is_excused_and_no_other_is(cli, tmp_path):
 
     run = read_run(tmp_path / "out")
     (test,) = run.tests
-    known = Expectations(faults, "conv/mine-fp32", key_of_test(test.id, test.parameters))
+    known = SubjectFaults(faults, "conv/mine-fp32", key_of_test(test.id, test.parameters))
     same = next(finding for finding in test.findings if finding.failure)
     larger, elsewhere = replace(same, error=0.1), replace(same, failure=same.failure.replace("batch=3", "batch=4"))
     assert [known.excuse(finding).known_fault for finding in (same, larger, elsewhere)] == ["pointwise", None, None]
@@ -59,7 +59,7 @@ def test_a_recorded_failure_is_excused_and_no_other_is(cli, tmp_path):
         ({"suspect": None}, [], "run the test again"),
         ({"findings": (Finding(CRASH, failure="worker died"),)}, [], "crashed or hung"),
     ]:
-        write_file(tmp_path / "out" / "results.json", replace(run, tests=(replace(test, **change),)))
+        write_json(tmp_path / "out" / "results.json", replace(run, tests=(replace(test, **change),)))
         refused = add(tmp_path, "--reason=x", *options)
         assert (refused.exit_code != 0, message in refused.output) == (True, True), refused.output
     assert (tmp_path / "kept" / FILE_NAME).read_bytes() == before

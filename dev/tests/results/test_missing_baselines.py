@@ -9,9 +9,9 @@ from gpuconform.core.outcomes import Inconclusive, NoAnswer, Unfit, Verdict
 from gpuconform.device.discovery import Device, Hardware
 from gpuconform.measure.readings import ALLOCATOR, Timing
 from gpuconform.report.terminal.verdict import verdict_lines
-from gpuconform.results.baseline import Baseline, Entry, Provenance, merge_into
-from gpuconform.results.gate import Gate
-from gpuconform.results.lookup import DeviceBaselines
+from gpuconform.results.baselines.gate import Gate
+from gpuconform.results.baselines.lookup import DeviceBaselines
+from gpuconform.results.baselines.storage import Baseline, Entry, Provenance, merge_into
 from gpuconform.results.record import CheckRecord, RunRecord, exit_code_of
 
 CARD = Device("cuda", Hardware("NVIDIA L40", None, 300), 0, "GPU-a")

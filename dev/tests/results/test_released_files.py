@@ -8,13 +8,13 @@ import pytest
 from click.testing import CliRunner
 
 from gpuconform.cli.main import main
-from gpuconform.core.files import write_file
+from gpuconform.core.files import write_json
 from gpuconform.core.levels import Level
 from gpuconform.measure.readings import Timing
 from gpuconform.operators.conv2d.layers import timed_cases
-from gpuconform.results.baseline import read_baseline
-from gpuconform.results.gate import Gate
-from gpuconform.results.lookup import DeviceBaselines
+from gpuconform.results.baselines.gate import Gate
+from gpuconform.results.baselines.lookup import DeviceBaselines
+from gpuconform.results.baselines.storage import read_baseline
 from gpuconform.results.record import read_run
 
 RELEASED = Path(__file__).parents[1] / "golden" / "0.1.0"
@@ -37,7 +37,7 @@ def leaves(value, at=()):
     ],
 )
 def test_every_value_is_kept(tmp_path, read, path):
-    write_file(copy := tmp_path / "copy.json", read(path))
+    write_json(copy := tmp_path / "copy.json", read(path))
     assert leaves(json.loads(path.read_bytes())).items() <= leaves(json.loads(copy.read_bytes())).items()
 
 

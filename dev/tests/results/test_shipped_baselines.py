@@ -12,10 +12,10 @@ from gpuconform.operators.conv2d import layers
 from gpuconform.operators.conv2d import subjects as conv
 from gpuconform.operators.quantized_gemm import projections
 from gpuconform.operators.quantized_gemm import subjects as qgemm
-from gpuconform.results.baseline import expected_of, merge_into, read_baseline
-from gpuconform.results.gate import MIB, Gate
-from gpuconform.results.latency import smallest_change_us
-from gpuconform.results.lookup import DeviceBaselines
+from gpuconform.results.baselines.gate import MIB, Gate
+from gpuconform.results.baselines.latency import smallest_change_us
+from gpuconform.results.baselines.lookup import DeviceBaselines
+from gpuconform.results.baselines.storage import expected_entries, merge_into, read_baseline
 from gpuconform.workloads.ceilings.cases import ceilings
 from gpuconform.workloads.spiking.checks.cases import timed_networks
 from gpuconform.workloads.vram import case as vram
@@ -89,7 +89,7 @@ def test_every_entry_is_of_a_current_test_and_few_tests_have_none(stored):
 
 @each_shipped
 def test_every_entry_would_catch_20_percent_or_64_mib(root, stored):
-    expected = expected_of([root / "baselines"], card_of(stored))
+    expected = expected_entries([root / "baselines"], card_of(stored))
     assert expected
     for key, one in expected.items():
         if one.entry.unit == "us":

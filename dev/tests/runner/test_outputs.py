@@ -14,7 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpuconform.cli.main import main
-from gpuconform.core.files import write_file
+from gpuconform.core.files import write_json
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.report.export.allure import begin_results, write_results
 from gpuconform.report.export.junit import junit_xml
@@ -123,7 +123,7 @@ def test_every_report_says_what_a_failure_points_to(tmp_path, request, on, suspe
     failed = CheckRecord("t.py::test", Verdict.FAILED, device.id, reason="wrong", suspect=suspect)
     run = RunRecord("1", "2030-01-01T00:00:00Z", 1, "smoke", 0, (device,), {}, "", ExitCode.FAILED, (failed,))
     write_results(begin_results(tmp_path, clean=False), run)
-    write_file(tmp_path / "results.json", run)
+    write_json(tmp_path / "results.json", run)
     assert CliRunner().invoke(main, ["report", str(tmp_path), f"--out={tmp_path}/page.html"]).exit_code == 0
     (allure,) = tmp_path.glob("*-result.json")
     for text in (junit_xml(run).decode(), allure.read_text(), (tmp_path / "page.html").read_text()):

@@ -1,7 +1,7 @@
 """A slow time is taken again in real pytest processes before it fails."""
 
-from gpuconform.results.baseline import merge_into
-from gpuconform.results.pooling import pool
+from gpuconform.results.baselines.pooling import pool
+from gpuconform.results.baselines.storage import merge_into
 from gpuconform.results.record import read_run
 
 TIMED = """

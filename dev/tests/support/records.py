@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from gpuconform.core.files import write_file
+from gpuconform.core.files import write_json
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import Verdict
 from gpuconform.device.discovery import Device, Hardware
@@ -68,5 +68,5 @@ def saved(folder, runs):
     for number, record in enumerate(runs):
         paths.append(folder / f"run{number}")
         paths[-1].mkdir(parents=True)
-        write_file(paths[-1] / "results.json", record)
+        write_json(paths[-1] / "results.json", record)
     return paths

@@ -14,7 +14,7 @@ from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.runner.suite import baseline_folders, command
 
 if TYPE_CHECKING:
-    from gpuconform.results.baseline import Baseline
+    from gpuconform.results.baselines.storage import Baseline
     from gpuconform.results.record import RunRecord
 
 PROCESSES, PINNED_PROCESSES = 3, 8
@@ -61,11 +61,11 @@ def refresh(
     from gpuconform.core.files import make_folder
     from gpuconform.device.discovery import find_pins
     from gpuconform.report.terminal.tables import print_changes, print_entries, print_problems
-    from gpuconform.results.acceptance import require_reason
-    from gpuconform.results.baseline import merge_into, stored_baseline, stored_entries
-    from gpuconform.results.entries import with_earlier_cards
-    from gpuconform.results.pooling import pool, unmeasured
-    from gpuconform.results.vetting import too_noisy
+    from gpuconform.results.baselines.acceptance import require_reason
+    from gpuconform.results.baselines.entries import with_earlier_cards
+    from gpuconform.results.baselines.pooling import pool, unmeasured
+    from gpuconform.results.baselines.storage import merge_into, stored_baseline, stored_entries
+    from gpuconform.results.baselines.vetting import too_noisy
     from gpuconform.runner.children import interrupted_by_termination
     from gpuconform.runner.refresh import list_measuring_tests, measure
 
@@ -138,8 +138,8 @@ def refresh(
 
 def _worse_than_stored(new: "Baseline", run: "RunRecord", folders: Sequence[Path], named: bool) -> dict[str, str]:
     """A card's first pinned times are held to its model's, or pinning would hide a card that is slow already."""
-    from gpuconform.results.lookup import DeviceBaselines
-    from gpuconform.results.vetting import devices_of, worse
+    from gpuconform.results.baselines.lookup import DeviceBaselines
+    from gpuconform.results.baselines.vetting import devices_of, worse
 
     problems: dict[str, str] = {}
     for device in devices_of(run, new):
@@ -149,7 +149,7 @@ def _worse_than_stored(new: "Baseline", run: "RunRecord", folders: Sequence[Path
 
 
 def _say_where_kept(old: "Baseline", new: "Baseline", pruned: bool, path: Path) -> None:
-    from gpuconform.results.baseline import PREVIOUS
+    from gpuconform.results.baselines.storage import PREVIOUS
 
     if pruned or old.entries.keys() & new.entries.keys():
         click.echo(f"The file as it was is in the newest folder of {path.parent / PREVIOUS}")
@@ -166,8 +166,8 @@ def _say_where_kept(old: "Baseline", new: "Baseline", pruned: bool, path: Path) 
 def accept(run: Path, keyword: str | None, reason: str, dry_run: bool, baselines: Path | None) -> None:
     """Take a reviewed change in from RUN, a results.json or the folder that holds one. Needs no GPU."""
     from gpuconform.report.terminal.tables import print_changes, print_problems
-    from gpuconform.results.acceptance import accepted, differing, is_noisy, require_reason
-    from gpuconform.results.baseline import merge_into, stored_baseline, stored_entries
+    from gpuconform.results.baselines.acceptance import accepted, differing, is_noisy, require_reason
+    from gpuconform.results.baselines.storage import merge_into, stored_baseline, stored_entries
     from gpuconform.results.record import read_run
     from gpuconform.runner.refresh import matching
 
@@ -196,10 +196,10 @@ def accept(run: Path, keyword: str | None, reason: str, dry_run: bool, baselines
 @click.argument("file", type=click.Path(path_type=Path))
 def ship(file: Path) -> None:
     """For maintainers: mark the entries of FILE as ones that come with gpuconform, and are no user's own."""
-    from gpuconform.core.files import write_file
+    from gpuconform.core.files import write_json
     from gpuconform.report.terminal.tables import print_entries
-    from gpuconform.results.baseline import keep_previous, read_baseline
-    from gpuconform.results.vetting import shippable
+    from gpuconform.results.baselines.storage import keep_previous, read_baseline
+    from gpuconform.results.baselines.vetting import shippable
 
     stored = read_baseline(file)
     shipped = shippable(stored)
@@ -207,7 +207,7 @@ def ship(file: Path) -> None:
     print_entries("Left out, since other cards need a steadier figure:", left_out)
     if left_out:
         keep_previous(file)
-    write_file(file, shipped)
+    write_json(file, shipped)
     click.echo(f"{len(shipped.entries)} entries of {file} are marked as shipped")
 
 
@@ -217,7 +217,7 @@ def ship(file: Path) -> None:
 def show(files: tuple[Path, ...], baselines: Path | None) -> None:
     """Print baseline FILES as tables; by default, all that a run could use."""
     from gpuconform.report.terminal.tables import print_baseline
-    from gpuconform.results.baseline import read_baseline
+    from gpuconform.results.baselines.storage import read_baseline
 
     paths = files or [path for folder in baseline_folders(baselines) for path in sorted(folder.glob("*.json"))]
     if not paths:

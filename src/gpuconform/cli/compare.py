@@ -22,7 +22,7 @@ def compare(old: Path, new: Path, markdown: bool, everything: bool) -> None:
     7 NEW's runner was unfit.
     """
     from gpuconform.report.terminal.comparison import as_markdown, print_comparison
-    from gpuconform.results.comparison import compare_runs
+    from gpuconform.results.comparison.changes import compare_runs
     from gpuconform.results.record import read_run
 
     comparison = compare_runs(read_run(old), read_run(new))

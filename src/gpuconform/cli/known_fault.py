@@ -35,7 +35,7 @@ def add(
     baselines: Path | None,
 ) -> None:
     """Record failures of RUN, a results.json or the folder that holds one, as one known fault. Needs no GPU."""
-    from gpuconform.results.known_recording import add_entry, entry_for, why_not_recordable
+    from gpuconform.results.known_faults.recording import add_entry, entry_for, why_not_recordable
     from gpuconform.results.record import read_run
     from gpuconform.runner.refresh import matching
 

@@ -53,12 +53,12 @@ def prepare(device: str, out: Path | None, on_vulkan: bool = False) -> Device:
 
 
 def write_profile(out: Path, device: Device, content: Mapping[str, object], beside: Sequence[Device] = ()) -> None:
-    from gpuconform.core.files import write_file
+    from gpuconform.core.files import write_json
     from gpuconform.device.stack import stack_of
     from gpuconform.report.html.profile_exhibit import FILE_NAME, FORMAT_VERSION
 
     about = {"format_version": FORMAT_VERSION, "device": asdict(device), "stack": stack_of([device, *beside])}
-    write_file(out / FILE_NAME, about | dict(content))
+    write_json(out / FILE_NAME, about | dict(content))
 
 
 def write_plots(out: Path, plots: Mapping[str, Plot]) -> None:

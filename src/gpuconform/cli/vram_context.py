@@ -4,7 +4,7 @@ import math
 
 from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import Hardware
-from gpuconform.results.baseline import file_name, read_baseline
+from gpuconform.results.baselines.storage import file_name, read_baseline
 from gpuconform.runner.suite import ROOT
 
 SEGMENT_GRAIN_BYTES = 2 * 2**20

@@ -4,14 +4,37 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import pydantic
 import pydantic_core
 
 from gpuconform.core.outcomes import FatalError
 
+T = TypeVar("T")
+
 MAX_FILE_BYTES = 512 * 2**20
 """It holds for every command. A standard run leaves about 4 MB for each GPU, and a node may have 56 MIG instances."""
+
+
+def read_versioned(path: Path, schema: type[T], format_version: int) -> T:
+    return validate_versioned(path, read_json(path), schema, format_version)
+
+
+def validate_versioned(path: Path, document: object, schema: type[T], format_version: int) -> T:
+    found = document.get("format_version") if isinstance(document, dict) else None
+    if type(found) is not int or found < 1:
+        raise FatalError(f"{path}: field format_version is missing or invalid, so this is not a file of gpuconform's")
+    if found > format_version:
+        raise FatalError(
+            f"{path}: field format_version is {found}, but this gpuconform reads up to {format_version}; upgrade"
+        )
+    try:
+        return pydantic.TypeAdapter(schema).validate_json(json.dumps(document, default=str))
+    except pydantic.ValidationError as error:
+        first, others = error.errors()[0], error.error_count() - 1
+        more = f" (and {others} more)" if others else ""
+        raise FatalError(f"{path}: field {spell_field(first['loc'])}: {first['msg']}{more}") from error
 
 
 def read_json(path: Path) -> object:

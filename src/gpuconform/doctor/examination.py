@@ -18,12 +18,12 @@ from gpuconform.device.stack import GPU_PACKAGES, HOST_PACKAGES
 from gpuconform.doctor import install
 from gpuconform.doctor.machine import Machine, machine_with
 from gpuconform.doctor.questions import ask
-from gpuconform.health.advice import Sign
-from gpuconform.health.judgement import REPORT, SENSORS, findings_of
+from gpuconform.health.advice import Symptom
+from gpuconform.health.judgement import REPORT_BUG, SENSORS_TOPIC, findings_of
 from gpuconform.health.recording import Recording
-from gpuconform.health.watch import Watch
-from gpuconform.results.lookup import Absence, DeviceBaselines
-from gpuconform.results.record import HealthFinding, critical, gravest_first
+from gpuconform.health.sampler import Sampler
+from gpuconform.results.baselines.lookup import DeviceBaselines, MissingBaseline
+from gpuconform.results.record import HealthFinding, by_severity, critical
 from gpuconform.runner.suite import baseline_folders, command
 
 MACHINE = "machine"
@@ -68,23 +68,23 @@ def conclude(machine: Machine, gpus: dict[str, Recording]) -> Examination:
         try:
             found += [HealthFinding(MACHINE, topic, *sign) for sign in rule(machine)]
         except Exception as error:
-            found.append(HealthFinding(MACHINE, topic, "unknown", f"could not be judged: {error!r}", REPORT))
+            found.append(HealthFinding(MACHINE, topic, "unknown", f"could not be judged: {error!r}", REPORT_BUG))
     if critical(found):
         code = ExitCode.UNFIT
     elif not machine.uuids and (machine.has_nvidia or not machine.told("vulkan").get("gpus")):
         code = ExitCode.NOTHING_CHECKED
-    elif not gpus or any(one.topic == SENSORS or one.next_step == REPORT for one in found):
+    elif not gpus or any(one.topic == SENSORS_TOPIC or one.next_step == REPORT_BUG for one in found):
         code = ExitCode.NOT_JUDGED
     else:
         code = ExitCode.CONFORMS
     adapters, host = tuple(machine.told("vulkan").get("adapters", ())), socket.gethostname()
-    return Examination(gpuconform.__version__, host, code, _stack(machine), gpus, adapters, gravest_first(found))
+    return Examination(gpuconform.__version__, host, code, _stack(machine), gpus, adapters, by_severity(found))
 
 
 def _read_gpus(machine: Machine) -> dict[str, Recording]:
     if not (count := machine.told("nvml").get("count")):
         return {}
-    watch = Watch(PERIOD_S)
+    watch = Sampler(PERIOD_S)
     watch.add(range(count))
     time.sleep(WATCHED_S)
     watch.end()
@@ -102,34 +102,34 @@ def _stack(machine: Machine) -> dict[str, str]:
     return driver | dict(machine.told("stack")) | {"python": platform.python_version()} | versions
 
 
-def _baselines(machine: Machine) -> Iterator[Sign]:
+def _baselines(machine: Machine) -> Iterator[Symptom]:
     described = machine.answers["devices"].value if "devices" in machine.answers else None
-    lacking: dict[Absence, list[str]] = {}
+    lacking: dict[MissingBaseline, list[str]] = {}
     for device in pydantic.TypeAdapter(list[Device]).validate_python(described or []):
         try:
             baselines = DeviceBaselines(baseline_folders(None), device, machine.told("stack"))
             if not baselines.expected:
                 lacking.setdefault(baselines.absence("any test"), []).append(str(device.index))
         except FatalError as stop:
-            yield Sign("critical", str(stop), "Restore that file, or move it away and record it anew.")
+            yield Symptom("critical", str(stop), "Restore that file, or move it away and record it anew.")
     for absence, indexes in lacking.items():
         refresh = command("baseline", "refresh", f"--gpus={','.join(indexes)}")
         if absence.required:
-            yield Sign("warning", f"{absence.reason}, so a run ends with exit code 6", f"`{refresh}`")
+            yield Symptom("warning", f"{absence.reason}, so a run ends with exit code 6", f"`{refresh}`")
         else:
-            yield Sign("note", f"{absence.reason}; with one, a run also finds small slowdowns", f"`{refresh}`")
+            yield Symptom("note", f"{absence.reason}; with one, a run also finds small slowdowns", f"`{refresh}`")
 
 
-def _cache(machine: Machine) -> Iterator[Sign]:
+def _cache(machine: Machine) -> Iterator[Symptom]:
     if cache_dir().parent != cache_home():
         message = f"{cache_home()} cannot be written, so every run compiles anew"
-        yield Sign("warning", message, "Set `XDG_CACHE_HOME` to a folder that can be.")
+        yield Symptom("warning", message, "Set `XDG_CACHE_HOME` to a folder that can be.")
 
 
-def _slurm(machine: Machine) -> Iterator[Sign]:
+def _slurm(machine: Machine) -> Iterator[Symptom]:
     if not shutil.which("sbatch"):
         step = "Run that on a login node. On Debian or Ubuntu: `sudo apt install slurm-client`."
-        yield Sign("note", "sbatch is not on PATH; only `gpuconform fleet run` needs it", step)
+        yield Symptom("note", "sbatch is not on PATH; only `gpuconform fleet run` needs it", step)
 
 
 RULES = {

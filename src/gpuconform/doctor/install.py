@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from gpuconform.doctor.machine import Machine
-from gpuconform.health.advice import Sign
+from gpuconform.health.advice import Symptom
 
 DRIVER = "Install NVIDIA's driver (Ubuntu: `sudo ubuntu-drivers install`). Start a container with `--gpus all`."
 MISMATCH = "Reboot, so that the kernel module and the libraries are of one version; `nvidia-smi` must then answer."
@@ -26,31 +26,31 @@ def pip(*arguments: str) -> str:
     return f"`{shlex.join([sys.executable, '-m', 'pip', *arguments])}`"
 
 
-def driver(machine: Machine) -> Iterator[Sign]:
+def driver(machine: Machine) -> Iterator[Symptom]:
     if not machine.has_nvidia:
-        yield Sign("note", "this machine has no NVIDIA GPU", "If it should, see whether `lspci -d 10de:` lists one.")
+        yield Symptom("note", "this machine has no NVIDIA GPU", "If it should, see whether `lspci -d 10de:` lists one.")
         return
     nvml, status, chosen = machine.error("nvml"), machine.told("driver").get("status"), machine.visible_devices
     if nvml and "LibRmVersionMismatch" in nvml:
-        yield Sign("critical", "the driver's libraries do not match its kernel module", MISMATCH)
+        yield Symptom("critical", "the driver's libraries do not match its kernel module", MISMATCH)
     elif machine.uuids:
         if nvml:
             step = "In a container, add `utility` to `NVIDIA_DRIVER_CAPABILITIES`. Else see what `nvidia-smi` says."
-            yield Sign("unknown", f"NVML does not answer, so no GPU's health is known: {nvml}", step)
+            yield Symptom("unknown", f"NVML does not answer, so no GPU's health is known: {nvml}", step)
     elif chosen in ("", "-1") or (chosen is not None and status in (0, NO_DEVICE, NO_DEVICE + 1) and not nvml):
-        yield Sign("warning", f"CUDA_VISIBLE_DEVICES={chosen!r} hides every GPU", "`unset CUDA_VISIBLE_DEVICES`")
+        yield Symptom("warning", f"CUDA_VISIBLE_DEVICES={chosen!r} hides every GPU", "`unset CUDA_VISIBLE_DEVICES`")
     elif status in CUDA_STATUSES:
         cause, step = CUDA_STATUSES[status]
-        yield Sign("critical", f"CUDA does not start: {cause} (error {status})", step)
+        yield Symptom("critical", f"CUDA does not start: {cause} (error {status})", step)
     elif nvml:
-        yield Sign("critical", f"an NVIDIA card is on the PCI bus, but no driver answers: {nvml}", DRIVER)
+        yield Symptom("critical", f"an NVIDIA card is on the PCI bus, but no driver answers: {nvml}", DRIVER)
     else:
         cause = machine.error("driver") or (f"error {status}" if status else "it lists no device")
         step = "In a container, add `compute` to `NVIDIA_DRIVER_CAPABILITIES`. Else: `sudo modprobe nvidia-uvm`."
-        yield Sign("critical", f"NVML lists a GPU, but CUDA cannot use it: {cause}", step)
+        yield Symptom("critical", f"NVML lists a GPU, but CUDA cannot use it: {cause}", step)
 
 
-def torch(machine: Machine) -> Iterator[Sign]:
+def torch(machine: Machine) -> Iterator[Symptom]:
     version, needs = machine.told("torch").get("version"), machine.torch_cuda
     supported = machine.told("driver").get("cuda")
     build = f"a CUDA {supported} build" if supported else "a build"
@@ -60,24 +60,24 @@ def torch(machine: Machine) -> Iterator[Sign]:
     )
     if error := machine.error("torch"):
         step = apart if "torch" in machine.installed else pip("install", _required(machine, "torch"))
-        yield Sign("critical", f"torch cannot be imported: {error}", step)
+        yield Symptom("critical", f"torch cannot be imported: {error}", step)
     elif machine.has_nvidia and not needs:
-        yield Sign("critical", f"torch {version} was built without CUDA, so it cannot use this machine's GPU", apart)
+        yield Symptom("critical", f"torch {version} was built without CUDA, so it cannot use this machine's GPU", apart)
     elif machine.has_nvidia and needs and supported and supported < needs:
         message = f"the driver supports CUDA {supported}, but torch {version} needs {needs}"
-        yield Sign("critical", message, f"Upgrade the driver to one for CUDA {needs}. Or: {apart}")
+        yield Symptom("critical", message, f"Upgrade the driver to one for CUDA {needs}. Or: {apart}")
     elif (error := machine.error("devices")) and "oldest architecture" in error:
-        yield Sign("critical", error, "Name the newer cards in `CUDA_VISIBLE_DEVICES`. No install mends this one.")
+        yield Symptom("critical", error, "Name the newer cards in `CUDA_VISIBLE_DEVICES`. No install mends this one.")
     elif error:
-        yield Sign("critical", f"torch cannot use the GPU: {error}", apart)
+        yield Symptom("critical", f"torch cannot use the GPU: {error}", apart)
     elif error := machine.error("stack"):
         step = "A library on `LD_LIBRARY_PATH` may stand in for torch's own; try without it."
-        yield Sign("critical", f"torch cannot tell its libraries' versions: {error}", step)
+        yield Symptom("critical", f"torch cannot tell its libraries' versions: {error}", step)
     if version and not _fits(version, wanted := _required(machine, "torch")):
-        yield Sign("critical", f"torch is {version}, and the suite needs {wanted}", apart)
+        yield Symptom("critical", f"torch is {version}, and the suite needs {wanted}", apart)
 
 
-def cupy(machine: Machine) -> Iterator[Sign]:
+def cupy(machine: Machine) -> Iterator[Symptom]:
     if "cupy" not in machine.answers:
         return
     right, error = f"cupy-cuda{machine.torch_cuda}x", machine.error("cupy")
@@ -86,12 +86,12 @@ def cupy(machine: Machine) -> Iterator[Sign]:
         # They share their files, so all must go.
         step = f"{pip('uninstall', *builds)}, then {pip('install', _required(machine, right))}"
         message = f"{' and '.join(wrong)} does not fit torch's CUDA {machine.torch_cuda}"
-        yield Sign("critical" if error else "warning", message, step)
+        yield Symptom("critical" if error else "warning", message, step)
     elif error:
-        yield Sign("critical", f"CuPy cannot be imported: {error}", _mend(machine, right))
+        yield Symptom("critical", f"CuPy cannot be imported: {error}", _mend(machine, right))
 
 
-def compiler(machine: Machine) -> Iterator[Sign]:
+def compiler(machine: Machine) -> Iterator[Symptom]:
     """NVRTC and the bindings are torch's own copies, so they keep their versions, and cuda-core has to fit them."""
     major, version = machine.torch_cuda, machine.told("torch").get("cuda")
     if not (error := machine.error("cuda.bindings") or machine.error("cuda.core") or machine.error("nvrtc")):
@@ -99,47 +99,49 @@ def compiler(machine: Machine) -> Iterator[Sign]:
     bindings = f"cuda-bindings=={major}.*"
     if not ((present := machine.installed.get("cuda-bindings")) and _fits(present, bindings)):
         state = f"{present} does not fit torch's CUDA {major}" if present else "is not installed"
-        yield Sign("critical", f"cuda-bindings {state}", pip("install", bindings, _required(machine, "cuda-core")))
+        yield Symptom("critical", f"cuda-bindings {state}", pip("install", bindings, _required(machine, "cuda-core")))
     elif machine.error("cuda.bindings"):
-        yield Sign("critical", f"cuda-bindings cannot be imported: {error}", _restore(machine, "cuda-bindings"))
+        yield Symptom("critical", f"cuda-bindings cannot be imported: {error}", _restore(machine, "cuda-bindings"))
     elif machine.error("cuda.core"):
-        yield Sign("critical", f"cuda-core cannot be imported: {error}", _mend(machine, "cuda-core"))
+        yield Symptom("critical", f"cuda-core cannot be imported: {error}", _mend(machine, "cuda-core"))
     else:
         name = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
         step = _restore(machine, name) if name in machine.installed else pip("install", f"{name}=={version}.*")
-        yield Sign("critical", f"NVRTC compiles nothing: {error}", step)
+        yield Symptom("critical", f"NVRTC compiles nothing: {error}", step)
 
 
-def packages(machine: Machine) -> Iterator[Sign]:
+def packages(machine: Machine) -> Iterator[Symptom]:
     if error := machine.error("cudnn"):
         message = f"cuDNN's plans will go unjudged, as its frontend cannot be imported: {error}"
-        yield Sign("warning", message, _mend(machine, "nvidia-cudnn-frontend"))
+        yield Symptom("warning", message, _mend(machine, "nvidia-cudnn-frontend"))
     if (error := machine.error("numba")) and "numba" in machine.installed:
         step = pip("install", "--upgrade", _required(machine, "numba"))
-        yield Sign("critical", f"numba cannot be imported: {error}", step)
+        yield Symptom("critical", f"numba cannot be imported: {error}", step)
     for requirement in map(Requirement, machine.requirements):
         name = canonicalize_name(requirement.name)
         if name in ("torch", "wgpu") or (requirement.marker and not requirement.marker.evaluate({"extra": ""})):
             continue
         wanted, version = f"{name}{requirement.specifier}", machine.installed.get(name)
         if version is None:
-            yield Sign("critical", f"{name} is not installed", pip("install", wanted))
+            yield Symptom("critical", f"{name} is not installed", pip("install", wanted))
         elif not _fits(version, wanted):
-            yield Sign("warning", f"{name} is {version}, and the suite needs {wanted}", pip("install", wanted))
+            yield Symptom("warning", f"{name} is {version}, and the suite needs {wanted}", pip("install", wanted))
 
 
-def vulkan(machine: Machine) -> Iterator[Sign]:
+def vulkan(machine: Machine) -> Iterator[Symptom]:
     if error := machine.error("wgpu"):
-        yield Sign("warning", f"Vulkan will be left out, as wgpu cannot be imported: {error}", _mend(machine, "wgpu"))
+        yield Symptom(
+            "warning", f"Vulkan will be left out, as wgpu cannot be imported: {error}", _mend(machine, "wgpu")
+        )
     elif error := machine.error("vulkan"):
         package = "libvulkan1" if "loader" in error else "mesa-vulkan-drivers"
         step = f"On Debian or Ubuntu: `sudo apt install {package}`."
-        yield Sign("warning", f"Vulkan will be left out: {error}", step)
+        yield Symptom("warning", f"Vulkan will be left out: {error}", step)
     elif machine.told("vulkan").get("gpus") and not machine.has_nvidia:
-        yield Sign("unknown", "the suite reads the sensors of NVIDIA's GPUs only", "Use the GPU maker's own tool.")
+        yield Symptom("unknown", "the suite reads the sensors of NVIDIA's GPUs only", "Use the GPU maker's own tool.")
     if machine.uuids and not machine.error("wgpu") and not machine.told("vulkan").get("gpus"):
         step = "Install the driver's Vulkan part. In a container, add `graphics` to `NVIDIA_DRIVER_CAPABILITIES`."
-        yield Sign("note", "Vulkan lists no GPU, so the cards are judged under CUDA alone", step)
+        yield Symptom("note", "Vulkan lists no GPU, so the cards are judged under CUDA alone", step)
 
 
 def _required(machine: Machine, name: str) -> str:

@@ -11,8 +11,8 @@ from scipy import special
 from gpuconform.core.outcomes import ExitCode
 from gpuconform.fleet.findings import FleetFinding
 from gpuconform.fleet.members import Member, table_of
-from gpuconform.results.entries import MAD_TO_DEVIATION
-from gpuconform.results.latency import CHANCE_OF_NOISE, MODEL_FLOOR
+from gpuconform.results.baselines.entries import MAD_TO_DEVIATION
+from gpuconform.results.baselines.latency import CHANCE_OF_NOISE, MODEL_FLOOR
 
 WHOLE_CARD_FLOOR = 0.08
 """For the median over a card's tests, which no single pick of cuDNN's moves. Healthy cards differ by about 5%."""

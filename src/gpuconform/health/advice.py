@@ -15,14 +15,16 @@ ON_THE_HOST = "See whether `nvidia-smi -q` shows it on the host."
 NEIGHBOUR = ", perhaps in another MIG instance"
 
 
-class Sign(NamedTuple):
+class Symptom(NamedTuple):
     severity: Severity
     message: str
     next_step: str
 
 
-def unread(recording: Recording, what: str, *sensors: str, next_step: str = ON_THE_HOST) -> Iterator[Sign]:
+def unread(recording: Recording, what: str, *sensors: str, next_step: str = ON_THE_HOST) -> Iterator[Symptom]:
     """Even one failed reading leaves a time about which nothing is known."""
     if errors := recording.errors(*sensors):
         always = not any(recording.numbers(sensor) or recording.members(sensor) for sensor in sensors)
-        yield Sign("unknown", f"{what} could not be read{'' if always else ' in full'}: {', '.join(errors)}", next_step)
+        yield Symptom(
+            "unknown", f"{what} could not be read{'' if always else ' in full'}: {', '.join(errors)}", next_step
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from gpuconform.health.advice import COOLING, ON_THE_HOST, Sign, unread
+from gpuconform.health.advice import COOLING, ON_THE_HOST, Symptom, unread
 from gpuconform.health.processes import UNTOLD
 from gpuconform.health.recording import Recording, Sample
 
@@ -27,44 +27,44 @@ CLOCK_EVENTS = (
 HARDWARE_SLOWDOWN, ITS_CAUSES = 0x08, 0xC0
 
 
-def clocks(recording: Recording) -> Iterator[Sign]:
+def clocks(recording: Recording) -> Iterator[Symptom]:
     """The software power cap is left out: any large GEMM on a healthy card meets it."""
     masks = recording.numbers("clock_events")
     for bit, name, counters, grave, next_step in CLOCK_EVENTS:
         if count := sum(bool(mask & bit) for mask in masks):
             critical = grave and _lasts(bool(mask & bit) for mask in masks)
             message = f"{name} held the clocks down in {count} of {len(masks)} samples"
-            yield Sign("critical" if critical else "warning", message, next_step)
+            yield Symptom("critical" if critical else "warning", message, next_step)
         elif any(map(recording.rise, counters)):
-            yield Sign("warning", f"{name} held the clocks down between samples, by its counter", next_step)
+            yield Symptom("warning", f"{name} held the clocks down between samples, by its counter", next_step)
     # NVML also sets this bit for a moment when the clocks change.
     if count := sum(mask & (HARDWARE_SLOWDOWN | ITS_CAUSES) == HARDWARE_SLOWDOWN for mask in masks):
-        yield Sign("warning", f"hardware slowdown in {count} of {len(masks)} samples", f"{SUPPLY} {COOLING}")
+        yield Symptom("warning", f"hardware slowdown in {count} of {len(masks)} samples", f"{SUPPLY} {COOLING}")
     yield from unread(recording, "clock events", "clock_events")
     newer = "They need driver 575 or newer. The samples still show a slowdown that lasts."
     yield from unread(recording, "the counters of brief slowdowns", "power_brake", "hardware_thermal", next_step=newer)
 
 
-def temperature(recording: Recording) -> Iterator[Sign]:
+def temperature(recording: Recording) -> Iterator[Symptom]:
     stated = {name: recording.last(f"{name}_limit_c") for name in ("slowdown", "operating")}
     limits = {name: limit for name, limit in stated.items() if limit is not None and limit in ABSOLUTE_LIMITS_C}
     if (hottest := max(recording.numbers("temperature_c"), default=None)) is not None:
         if name := next((name for name, limit in limits.items() if hottest >= limit), None):
-            yield Sign("warning", f"reached {hottest} °C; the card's {name} limit is {limits[name]} °C", COOLING)
+            yield Symptom("warning", f"reached {hottest} °C; the card's {name} limit is {limits[name]} °C", COOLING)
         elif not limits:
-            yield Sign("unknown", f"reached {hottest} °C, but the card states no limit", ON_THE_HOST)
+            yield Symptom("unknown", f"reached {hottest} °C, but the card states no limit", ON_THE_HOST)
     yield from unread(recording, "the temperature", "temperature_c")
 
 
-def power(recording: Recording) -> Iterator[Sign]:
+def power(recording: Recording) -> Iterator[Symptom]:
     default, lowest = recording.last("default_power_limit_mw"), min(recording.numbers("power_limit_mw"), default=None)
     if default and lowest is not None and lowest < default:
         message = f"the limit is {lowest / 1000:g} W, below the card's default of {default / 1000:g} W"
-        yield Sign("warning", message, f"If that is not meant: `nvidia-smi --power-limit={default / 1000:g}`.")
+        yield Symptom("warning", message, f"If that is not meant: `nvidia-smi --power-limit={default / 1000:g}`.")
     yield from unread(recording, "the power limit", "power_limit_mw", "default_power_limit_mw")
 
 
-def pcie(recording: Recording) -> Iterator[Sign]:
+def pcie(recording: Recording) -> Iterator[Symptom]:
     """An idle link trains down to save power, so only a busy GPU's is judged."""
     sensors = ("pcie_generation", "pcie_width", "pcie_max_generation", "pcie_max_width")
     yield from unread(recording, "the link", *sensors)
@@ -74,7 +74,7 @@ def pcie(recording: Recording) -> Iterator[Sign]:
         return
     width = min(card, slot or card)
     if width < card:
-        yield Sign("note", f"the slot has {width} lanes, and the card {card}", "A wider slot would copy faster.")
+        yield Symptom("note", f"the slot has {width} lanes, and the card {card}", "A wider slot would copy faster.")
 
     def is_low(sample: Sample) -> bool:
         now = sample.get("pcie_generation"), sample.get("pcie_width")
@@ -85,41 +85,41 @@ def pcie(recording: Recording) -> Iterator[Sign]:
     if _lasts(map(is_low, busy)):
         step = "Reseat the card and its riser, and check the slot's settings in the firmware."
         doubt = "" if slot else " The slot's own width could not be read, and may be the cause."
-        yield Sign("warning", f"{_link(low[-1])} under load, where {full} is possible", step + doubt)
+        yield Symptom("warning", f"{_link(low[-1])} under load, where {full} is possible", step + doubt)
     elif len(low) == len(busy) and all(map(is_low, recording.samples)):
         message = f"{_link(recording.samples[-1])} of {full}, but not seen under load for long enough to judge"
-        yield Sign("unknown", message, "An idle link trains down. A full `gpuconform run` judges it under load.")
+        yield Symptom("unknown", message, "An idle link trains down. A full `gpuconform run` judges it under load.")
 
 
-def processes(recording: Recording) -> Iterator[Sign]:
+def processes(recording: Recording) -> Iterator[Symptom]:
     first = recording.samples[0] if recording.before_ours else {}
     if first.get("pids") and first.get("other_pids") == []:
         # They are of the command that started this run, and so is the memory.
         first = {}
     pids, used = first.get("pids"), first.get("used_bytes")
     if others := sorted(set(recording.members("other_pids"))):
-        yield Sign("warning", f"other processes used the GPU: {len(others)}, such as PID {others[0]}", OTHERS)
+        yield Symptom("warning", f"other processes used the GPU: {len(others)}, such as PID {others[0]}", OTHERS)
     elif isinstance(pids, list) and pids:
-        yield Sign("warning", f"other processes were on the GPU at the start: {len(pids)}", OTHERS)
+        yield Symptom("warning", f"other processes were on the GPU at the start: {len(pids)}", OTHERS)
     elif isinstance(used, int) and first.get("display_active") == 1:
         message = f"it drives a display, and {used // 2**20} MiB of its memory were in use at the start"
-        yield Sign("note", message, "If times are noisy, leave the desktop idle during the run.")
+        yield Symptom("note", message, "If times are noisy, leave the desktop idle during the run.")
     elif isinstance(used, int) and used > IDLE_BYTES:
-        yield Sign("warning", f"others held {used // 2**20} MiB of its memory at the start", OTHERS)
+        yield Symptom("warning", f"others held {used // 2**20} MiB of its memory at the start", OTHERS)
     elif recording.errors("other_pids") == [UNTOLD]:
         began = "the GPU was free at the start, but " if isinstance(used, int) else ""
         message = f"{began}in a container, others cannot be told from the suite's own"
-        yield Sign("unknown", message, "If times look odd, run `nvidia-smi` on the host meanwhile.")
+        yield Symptom("unknown", message, "If times look odd, run `nvidia-smi` on the host meanwhile.")
     else:
         yield from unread(recording, "the list of processes", "other_pids")
 
 
-def mig(recording: Recording) -> Iterator[Sign]:
+def mig(recording: Recording) -> Iterator[Symptom]:
     if recording.is_instance:
         message = "this is a MIG instance; errors, clocks, heat, power and link are the whole card's"
-        yield Sign("note", message, "To accept the card itself, judge it with MIG off.")
+        yield Symptom("note", message, "To accept the card itself, judge it with MIG off.")
     elif recording.last("mig_enabled") == 1:
-        yield Sign("note", "MIG is on, so CUDA can use only its instances", "`nvidia-smi -L` lists them.")
+        yield Symptom("note", "MIG is on, so CUDA can use only its instances", "`nvidia-smi -L` lists them.")
     # NotSupported is NVML's answer for a card that has no MIG.
     elif recording.errors("mig_enabled") != ["NotSupported"]:
         yield from unread(recording, "the MIG mode", "mig_enabled")

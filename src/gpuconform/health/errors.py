@@ -2,34 +2,40 @@
 
 from collections.abc import Iterator
 
-from gpuconform.health.advice import NEIGHBOUR, RESET, SERVICE, WATCH, Sign, unread
+from gpuconform.health.advice import NEIGHBOUR, RESET, SERVICE, WATCH, Symptom, unread
 from gpuconform.health.recording import Recording
 
 
-def ecc(recording: Recording) -> Iterator[Sign]:
+def ecc(recording: Recording) -> Iterator[Symptom]:
     if recording.last("ecc_enabled") == 0:
-        yield Sign("unknown", "ECC is off, so memory errors go uncounted", "To count them: `nvidia-smi -e 1`; reboot.")
+        yield Symptom(
+            "unknown", "ECC is off, so memory errors go uncounted", "To count them: `nvidia-smi -e 1`; reboot."
+        )
         return
     if new := recording.rise("ecc_uncorrected"):
         message = f"uncorrectable errors rose by {new}"
-        yield Sign("warning", message + NEIGHBOUR, RESET) if recording.is_instance else Sign("critical", message, RESET)
+        yield (
+            Symptom("warning", message + NEIGHBOUR, RESET)
+            if recording.is_instance
+            else Symptom("critical", message, RESET)
+        )
     elif old := recording.last("ecc_uncorrected"):
-        yield Sign("warning", f"uncorrectable errors stand at {old} since the driver was loaded, none new", RESET)
+        yield Symptom("warning", f"uncorrectable errors stand at {old} since the driver was loaded, none new", RESET)
     if new := recording.rise("ecc_corrected"):
-        yield Sign("warning", f"corrected errors rose by {new}", WATCH)
+        yield Symptom("warning", f"corrected errors rose by {new}", WATCH)
     yield from unread(recording, "the error counts", "ecc_corrected", "ecc_uncorrected")
 
 
-def spare_memory(recording: Recording) -> Iterator[Sign]:
+def spare_memory(recording: Recording) -> Iterator[Symptom]:
     """A card remaps rows, from Ampere on, or retires pages. It never does both."""
     retires = not recording.numbers("rows_pending") and recording.numbers("pages_pending")
     kind, what = ("pages", "retired pages") if retires else ("rows", "remapped rows")
     if recording.last("rows_failed") == 1:
-        yield Sign("critical", "a faulty row could not be remapped", SERVICE)
+        yield Symptom("critical", "a faulty row could not be remapped", SERVICE)
     if recording.last(f"{kind}_pending") == 1:
-        yield Sign("warning", f"{what} are pending, and take effect only after a reset", RESET)
+        yield Symptom("warning", f"{what} are pending, and take effect only after a reset", RESET)
     if new := recording.rise(f"{kind}_corrected") + recording.rise(f"{kind}_uncorrected"):
-        yield Sign("warning", f"{what} rose by {new}", WATCH)
+        yield Symptom("warning", f"{what} rose by {new}", WATCH)
     elif old := recording.last(f"{kind}_uncorrected"):
-        yield Sign("note", f"{what} after uncorrectable errors stand at {old}", "None, unless the count grows.")
+        yield Symptom("note", f"{what} after uncorrectable errors stand at {old}", "None, unless the count grows.")
     yield from unread(recording, what, f"{kind}_corrected", f"{kind}_uncorrected", f"{kind}_pending")

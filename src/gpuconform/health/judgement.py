@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 
 from gpuconform.health import conditions, errors, xids
-from gpuconform.health.advice import REBOOT, RESET, Sign
+from gpuconform.health.advice import REBOOT, RESET, Symptom
 from gpuconform.health.recording import Recording
 from gpuconform.results.record import HealthFinding
 
-SENSORS = "sensors"
+SENSORS_TOPIC = "sensors"
 """The topic of a GPU about which nothing, or nothing more, could be learnt."""
 
-RULES: dict[str, Callable[[Recording], Iterator[Sign]]] = {
+RULES: dict[str, Callable[[Recording], Iterator[Symptom]]] = {
     "Xid": xids.xids,
     "ECC": errors.ecc,
     "spare memory": errors.spare_memory,
@@ -22,11 +22,11 @@ RULES: dict[str, Callable[[Recording], Iterator[Sign]]] = {
     "MIG": conditions.mig,
 }
 FATAL = {
-    "GpuIsLost": Sign("critical", "the GPU is lost: the driver can no longer reach it", REBOOT),
-    "ResetRequired": Sign("critical", "the driver says that the GPU must be reset", RESET),
+    "GpuIsLost": Symptom("critical", "the GPU is lost: the driver can no longer reach it", REBOOT),
+    "ResetRequired": Symptom("critical", "the driver says that the GPU must be reset", RESET),
 }
-DOCTOR = "See whether `nvidia-smi` answers, and what `gpuconform doctor` says."
-REPORT = "This is a bug in gpuconform. Report it with the output of `gpuconform doctor --json`."
+RUN_DOCTOR = "See whether `nvidia-smi` answers, and what `gpuconform doctor` says."
+REPORT_BUG = "This is a bug in gpuconform. Report it with the output of `gpuconform doctor --json`."
 
 
 def findings_of(device: str, recording: Recording, by_index: bool = False) -> list[HealthFinding]:
@@ -35,15 +35,19 @@ def findings_of(device: str, recording: Recording, by_index: bool = False) -> li
     fatal = [("GPU", sign) for error, sign in FATAL.items() if error in answers]
     signs = list(fatal)
     if recording.problem in FATAL and not fatal:
-        signs.append(("GPU", Sign("warning", f"NVML says {recording.problem} of some GPU of this machine", DOCTOR)))
+        signs.append(
+            ("GPU", Symptom("warning", f"NVML says {recording.problem} of some GPU of this machine", RUN_DOCTOR))
+        )
     if recording.problem or not recording.samples:
         what = "were not read to the end" if recording.samples else "could not be read"
-        signs.append((SENSORS, Sign("unknown", f"they {what}: {recording.problem or 'no answer yet'}", DOCTOR)))
+        signs.append(
+            (SENSORS_TOPIC, Symptom("unknown", f"they {what}: {recording.problem or 'no answer yet'}", RUN_DOCTOR))
+        )
     for topic, rule in RULES.items() if recording.samples else ():
         try:
             for sign in rule(recording):
                 signs.append((topic, sign))
         except Exception as error:
-            signs.append((topic, Sign("unknown", f"could not be judged: {error!r}", REPORT)))
+            signs.append((topic, Symptom("unknown", f"could not be judged: {error!r}", REPORT_BUG)))
     # Every sensor of a lost GPU is unreadable, which would bury the cause.
     return [HealthFinding(device, topic, *sign) for topic, sign in signs if not (fatal and sign.severity == "unknown")]

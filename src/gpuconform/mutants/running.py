@@ -19,8 +19,8 @@ from gpuconform.device.discovery import Device, cpu_device
 from gpuconform.mutants import plugin as planting
 from gpuconform.mutants.catalogue import MUTANTS
 from gpuconform.mutants.mutant import Kind, Mutant
-from gpuconform.results.baseline import merge_into
-from gpuconform.results.pooling import pool
+from gpuconform.results.baselines.pooling import pool
+from gpuconform.results.baselines.storage import merge_into
 from gpuconform.results.record import FILE_NAME, RunRecord, critical, read_run
 from gpuconform.runner.kernels import load_subjects
 from gpuconform.runner.suite import run_suite

@@ -1,1 +1,1 @@
-"""The record of a run, baselines, and the comparison of the two. See docs/fleet/baselines.md."""
+"""The record of a run, and what is judged from it: baselines, known faults and comparisons of two runs."""

@@ -7,9 +7,9 @@ from typing import Literal
 
 import pydantic
 
-from gpuconform.core.files import read_file
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Suspect, Verdict
+from gpuconform.core.reading import read_versioned
 from gpuconform.device.discovery import Device
 
 FORMAT_VERSION = 1
@@ -109,10 +109,10 @@ class RunRecord:
 
 def read_run(path: Path) -> RunRecord:
     """From a results file, or the folder that holds one."""
-    return read_file(path / FILE_NAME if path.is_dir() else path, RunRecord, FORMAT_VERSION)
+    return read_versioned(path / FILE_NAME if path.is_dir() else path, RunRecord, FORMAT_VERSION)
 
 
-def gravest_first(findings: Iterable[HealthFinding]) -> tuple[HealthFinding, ...]:
+def by_severity(findings: Iterable[HealthFinding]) -> tuple[HealthFinding, ...]:
     order = ("critical", "warning", "unknown", "note")
     return tuple(sorted(findings, key=lambda finding: order.index(finding.severity)))
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 
 import gpuconform
-from gpuconform.core.files import write_file
+from gpuconform.core.files import write_json
 from gpuconform.core.outcomes import CUT_SHORT, ExitCode, FatalError, Verdict
 from gpuconform.device.discovery import Device
 from gpuconform.report.terminal.verdict import headline, health_lines, memory_lines, verdict_lines
@@ -104,7 +104,7 @@ class Audit:
     def _save(self, run: RunRecord, *exports: Callable[[RunRecord], None]) -> None:
         try:
             if self._settings.results_path:
-                write_file(self._settings.results_path, run)
+                write_json(self._settings.results_path, run)
             for export in exports:
                 export(run)
         except FatalError as stop:

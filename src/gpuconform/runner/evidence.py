@@ -11,8 +11,8 @@ import pytest
 
 from gpuconform.core.finding import CRASH, FIXED, Finding
 from gpuconform.core.outcomes import JudgeError, NoAnswer, Suspect, Unfit, Verdict
-from gpuconform.results.gate import Gate
-from gpuconform.results.known import Expectations, key_of_test
+from gpuconform.results.baselines.gate import Gate
+from gpuconform.results.known_faults.matching import SubjectFaults, key_of_test
 from gpuconform.results.record import CheckRecord, Measurement
 from gpuconform.runner.collection import Claim, claim_of
 from gpuconform.runner.settings import SETTINGS
@@ -27,7 +27,7 @@ JUDGING_MODULES = re.compile(r"gpuconform\.(numerics\..*|.*\.reference)")
 class Evidence:
     """`suspect` is set where a failure points to something else than the test's claim says."""
 
-    expectations: Expectations
+    expectations: SubjectFaults
     replay_options: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     gate: Gate | None = None
@@ -69,12 +69,12 @@ _EVIDENCE = pytest.StashKey[Evidence]()
 def evidence_of(item: pytest.Item) -> Evidence:
     if _EVIDENCE not in item.stash:
         claim = claim_of(item)
-        expectations = Expectations({}, "", "")
+        expectations = SubjectFaults({}, "", "")
         # Our own kernels are how a sick card is found, so no entry excuses them.
         if claim and not (claim.suspect == "card" and "subject" in claim.parameters):
             faults = item.config.stash[SETTINGS].known_faults[claim.device.id]
             subject = f"{claim.workload}/{claim.parameters.get('subject', '')}"
-            expectations = Expectations(faults, subject, key_of_test(item.nodeid, claim.parameters))
+            expectations = SubjectFaults(faults, subject, key_of_test(item.nodeid, claim.parameters))
         item.stash[_EVIDENCE] = Evidence(expectations)
     return item.stash[_EVIDENCE]
 

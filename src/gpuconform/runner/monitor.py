@@ -5,16 +5,16 @@ from contextlib import suppress
 
 from gpuconform.device import driver
 from gpuconform.device.discovery import Device, find_pins
-from gpuconform.health.judgement import DOCTOR, REPORT, SENSORS, findings_of
-from gpuconform.health.watch import Watch
-from gpuconform.results.record import HealthFinding, gravest_first
+from gpuconform.health.judgement import REPORT_BUG, RUN_DOCTOR, SENSORS_TOPIC, findings_of
+from gpuconform.health.sampler import Sampler
+from gpuconform.results.record import HealthFinding, by_severity
 
 
 class Monitor:
     """No error in here may end a run."""
 
     def __init__(self) -> None:
-        self._watch = Watch()
+        self._watch = Sampler()
 
     def start(self, choice: str, gpus: str | None) -> None:
         # `follow` takes up whatever is missed here.
@@ -35,11 +35,13 @@ class Monitor:
         for device, key in _keys(devices).items():
             try:
                 recording = self._watch.recordings().get(key)
-                missed = HealthFinding(device, SENSORS, "unknown", "they were not watched", DOCTOR)
+                missed = HealthFinding(device, SENSORS_TOPIC, "unknown", "they were not watched", RUN_DOCTOR)
                 found += findings_of(device, recording) if recording else [missed]
             except Exception as error:
-                found.append(HealthFinding(device, SENSORS, "unknown", f"could not be judged: {error!r}", REPORT))
-        return gravest_first(found)
+                found.append(
+                    HealthFinding(device, SENSORS_TOPIC, "unknown", f"could not be judged: {error!r}", REPORT_BUG)
+                )
+        return by_severity(found)
 
 
 def _keys(devices: Sequence[Device]) -> dict[str, str]:

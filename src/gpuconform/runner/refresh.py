@@ -13,13 +13,13 @@ from _pytest.mark.expression import Expression
 
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError
-from gpuconform.results.pooling import Listed, require_sound
+from gpuconform.results.baselines.pooling import MeasuringTest, require_sound
 from gpuconform.results.record import FILE_NAME, CheckRecord, RunRecord, read_run
 from gpuconform.runner.children import as_child, run_child
 from gpuconform.runner.collection import claim_of, measures, spellable
 
 RUN = (sys.executable, "-m", "gpuconform", "run")
-LISTING = pydantic.TypeAdapter(list[Listed])
+LISTING = pydantic.TypeAdapter(list[MeasuringTest])
 MARKERS = ("workload", "over", "claim")
 
 
@@ -41,7 +41,7 @@ def measure(arguments: Sequence[str], processes: int) -> list[RunRecord]:
     return runs
 
 
-def list_measuring_tests(arguments: Sequence[str]) -> list[Listed]:
+def list_measuring_tests(arguments: Sequence[str]) -> list[MeasuringTest]:
     """Those of every level, whatever a refresh selected. `arguments` name the devices and the user's kernels."""
     # Options from the environment could leave whole files out, whose entries would then look orphaned.
     environment = {name: value for name, value in os.environ.items() if name != "PYTEST_ADDOPTS"}
@@ -68,7 +68,9 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         if (claim := claim_of(item)) and measures(item):
             subject = item.callspec.params.get("subject") if isinstance(item, pytest.Function) else None
             case, built_in = "-".join(claim.parameters.values()), bool(getattr(subject, "built_in", True))
-            listed.append(Listed(claim.device.id, claim.workload, case, claim.parameters.get("subject"), built_in))
+            listed.append(
+                MeasuringTest(claim.device.id, claim.workload, case, claim.parameters.get("subject"), built_in)
+            )
     session.config.option.list_measuring.write_bytes(LISTING.dump_json(listed))
 
 

@@ -14,8 +14,8 @@ from gpuconform.device.discovery import DEVICE_CHOICES, Device, vulkan_on
 from gpuconform.device.stack import stack_of
 from gpuconform.device.vulkan import NoVulkan
 from gpuconform.operators.subjects import registered
-from gpuconform.results.known import KnownFault, describe_run, faults_on, read_known_faults
-from gpuconform.results.lookup import DeviceBaselines
+from gpuconform.results.baselines.lookup import DeviceBaselines
+from gpuconform.results.known_faults.matching import KnownFault, describe_run, faults_on, read_known_faults
 from gpuconform.results.record import FILE_NAME
 from gpuconform.runner.durations import duration_s
 from gpuconform.runner.kernels import absolute, load_subjects

@@ -14,7 +14,7 @@ from gpuconform.core.levels import Level
 from gpuconform.device.architectures import architecture_named
 from gpuconform.device.discovery import cpu_device
 from gpuconform.measure.readings import ALLOCATOR, NVML
-from gpuconform.results.baseline import stored_entries
+from gpuconform.results.baselines.storage import stored_entries
 from gpuconform.workloads.vram import protocol
 from gpuconform.workloads.vram.case import PARTS, SMALL, models
 from gpuconform.workloads.vram.job import Attention, Job, Optimizer, Precision, built_in_config

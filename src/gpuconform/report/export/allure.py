@@ -20,7 +20,7 @@ from gpuconform.report.export.junit import with_the_ending
 from gpuconform.report.html.notes import notes
 from gpuconform.report.html.runs import name_of
 from gpuconform.report.terminal.verdict import explanation, headline, selection_text
-from gpuconform.results.gate import figure
+from gpuconform.results.formatting import format_value
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord
 
 OURS = re.compile(r"gpuconform-([0-9a-f]{32}|unfinished)-(\w+\.json|attachment\.svg)|environment\.properties")
@@ -163,9 +163,9 @@ def _step(finding: Finding) -> dict[str, Any]:
 
 
 def _measured(measurement: Measurement) -> dict[str, Any]:
-    name, unit = f"measured {figure(measurement.value, measurement.unit)}", measurement.unit
+    name, unit = f"measured {format_value(measurement.value, measurement.unit)}", measurement.unit
     if measurement.baseline is not None and measurement.tolerance is not None:
-        name += f" against {figure(measurement.baseline, unit)} ± {figure(measurement.tolerance, unit)}"
+        name += f" against {format_value(measurement.baseline, unit)} ± {format_value(measurement.tolerance, unit)}"
     statuses = {None: "skipped", "inconclusive": "broken", "slower": "failed", "larger": "failed"}
     status = statuses.get(measurement.comparison, "passed")
     return {"name": name, "status": status, "parameters": _pairs(_joined(notes(measurement)))}

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from gpuconform.core.finding import Finding
 from gpuconform.report.export.junit import NOT_XML
 from gpuconform.report.html.figures import rank
-from gpuconform.results.gate import figure
+from gpuconform.results.formatting import format_value
 from gpuconform.results.record import WORSE, CheckRecord, Measurement
 
 WIDTH, ROW, LEFT, RIGHT = 720, 26, 220, 640
@@ -61,7 +61,7 @@ def _against_baseline(measurement: Measurement) -> bytes:
     rows = [
         (label, finite, radius, fill)
         for label, figures, radius, fill in (
-            (figure(value, unit), [value], 6, BAD if measurement.comparison in WORSE else INK),
+            (format_value(value, unit), [value], 6, BAD if measurement.comparison in WORSE else INK),
             ("samples", measurement.samples, 2, FAINT),
             ("earlier attempts", [sample for attempt in measurement.earlier for sample in attempt], 2, FAINT),
             ("fresh processes", measurement.fresh, 4, INK),
@@ -79,14 +79,14 @@ def _against_baseline(measurement: Measurement) -> bytes:
     if band and baseline is not None:
         drawing.box(x(band[0]), x(band[1]), ROW, ROW * len(rows), BAND)
         drawing.box(x(baseline), x(baseline), ROW, ROW * len(rows), FAINT)
-        drawing.text(x(baseline), 0, f"baseline {figure(baseline, unit)}", "middle")
+        drawing.text(x(baseline), 0, f"baseline {format_value(baseline, unit)}", "middle")
     for row, (label, figures, radius, fill) in enumerate(rows, 1):
         drawing.text(LEFT - 10, row, label, "end")
         for number in figures:
             drawing.dot(x(number), row, radius, fill)
     drawing.box(LEFT, RIGHT, ROW * (len(rows) + 1), 1, FAINT)
-    drawing.text(LEFT, len(rows) + 1, figure(low, unit), "start")
-    drawing.text(RIGHT, len(rows) + 1, figure(high, unit), "end")
+    drawing.text(LEFT, len(rows) + 1, format_value(low, unit), "start")
+    drawing.text(RIGHT, len(rows) + 1, format_value(high, unit), "end")
     return drawing.svg()
 
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from gpuconform.results.gate import figure
-from gpuconform.results.latency import new_and_gone
+from gpuconform.results.formatting import format_value, kernel_diff
 from gpuconform.results.record import Measurement
 
 
 def kernel_change(before: Sequence[str], after: Sequence[str]) -> list[tuple[str, str]]:
     """Labels with kernel names."""
-    new, gone = new_and_gone(before, after)
+    new, gone = kernel_diff(before, after)
     return [("No longer runs", name) for name in gone] + [("Runs now", name) for name in new]
 
 
@@ -21,11 +20,13 @@ def notes(measurement: Measurement) -> list[tuple[str, str]]:
     if measurement.earlier:
         found.append(("Attempts", f"{len(measurement.earlier) + 1}, of which this is the last"))
     if measurement.fresh:
-        found.append(("In fresh processes", "; ".join(figure(value, measurement.unit) for value in measurement.fresh)))
+        found.append(
+            ("In fresh processes", "; ".join(format_value(value, measurement.unit) for value in measurement.fresh))
+        )
     if measurement.dropped:
         found.append(("Samples dropped as throttled", f"{measurement.dropped:,}"))
     if measurement.first_call_us is not None:
-        found.append(("First call", figure(measurement.first_call_us, "us")))
+        found.append(("First call", format_value(measurement.first_call_us, "us")))
     if measurement.pinned:
         found.append(("Baseline", "pinned to this card"))
     return found

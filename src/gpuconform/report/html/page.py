@@ -20,9 +20,9 @@ from gpuconform.report.html.runs import Night, read_history, results_files
 from gpuconform.report.html.trend import MIN_TIME_STEP, Trends
 from gpuconform.report.html.trend_steps import MIN_LEVEL
 from gpuconform.report.terminal.verdict import HEADLINES, alike, headline, selection_text, what_a_baseline_adds
-from gpuconform.results.gate import figure
-from gpuconform.results.latency import sensitivities
-from gpuconform.results.record import RunRecord, Unit, critical, gravest_first
+from gpuconform.results.baselines.latency import sensitivities
+from gpuconform.results.formatting import format_value
+from gpuconform.results.record import RunRecord, Unit, by_severity, critical
 
 MAX_TEXT_LENGTH = 2000
 UNJUDGED = sorted((verdict for verdict in Verdict if verdict.unjudged), key=lambda v: v is not Verdict.UNFIT)
@@ -70,7 +70,7 @@ def render(run: RunRecord, history: Sequence[Night], profiles: Sequence[ProfileF
         unjudged=page_verdicts.by_reason(run, UNJUDGED),
         inapplicable=page_verdicts.by_reason(run, [Verdict.NOT_APPLICABLE]),
         faults=page_verdicts.known_faults(run),
-        health=alike(gravest_first(run.health)),
+        health=alike(by_severity(run.health)),
         unhealthy=list(dict.fromkeys(finding.device for finding in critical(run.health))),
         gauges=page_figures.gauges(run),
         sensitivities=[part for part, _ in sensitivities(run)],
@@ -109,7 +109,7 @@ def _shortened(value: object) -> object:
 
 
 def _figure(value: float, unit: Unit) -> str:
-    return figure(value, unit) if math.isfinite(value) else _share(value)
+    return format_value(value, unit) if math.isfinite(value) else _share(value)
 
 
 def _share(share: float) -> str:
@@ -123,7 +123,7 @@ def _change(before: float, after: float, unit: Unit) -> str:
         return ""
     if unit == "us" and before > 0:
         return f"{after / before - 1:+.1%}"
-    return ("+" if after >= before else "") + figure(after - before, unit)
+    return ("+" if after >= before else "") + format_value(after - before, unit)
 
 
 def _counted(count: int, noun: str = "") -> str:

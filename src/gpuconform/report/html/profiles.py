@@ -7,8 +7,8 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from gpuconform.core.files import read_file
 from gpuconform.core.outcomes import FatalError
+from gpuconform.core.reading import read_versioned
 from gpuconform.device.discovery import Device
 from gpuconform.report.html.profile_exhibit import FILE_NAME, FORMAT_VERSION, Exhibit, Plot, Raster, Timeline
 
@@ -36,7 +36,7 @@ def read_profiles(paths: Sequence[Path]) -> dict[Path, ProfileFile]:
                 raise FatalError(f"{path}: not a regular file; give a {FILE_NAME}, or a folder that holds one")
         except OSError as error:
             raise FatalError(f"{given}: cannot be read: {error.strerror}") from error
-        profile = read_file(path, ProfileFile, FORMAT_VERSION)
+        profile = read_versioned(path, ProfileFile, FORMAT_VERSION)
         if profile.exhibit is None:
             raise FatalError(
                 f"{path}: field exhibit is missing, so this profile has nothing for the page; leave it out"

@@ -10,7 +10,7 @@ from gpuconform.core.outcomes import ExitCode, Verdict
 from gpuconform.device.discovery import Device
 from gpuconform.report.html.runs import card_of, name_of
 from gpuconform.report.terminal.verdict import explanation
-from gpuconform.results.gate import REMEDY
+from gpuconform.results.baselines.gate import REMEDY
 from gpuconform.results.record import CheckRecord, RunRecord, exit_code_of
 
 T = TypeVar("T")

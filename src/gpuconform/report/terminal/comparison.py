@@ -10,8 +10,8 @@ from gpuconform.core.outcomes import ExitCode
 from gpuconform.device.discovery import Device
 from gpuconform.report.terminal.tables import print_table, printable
 from gpuconform.report.terminal.verdict import GRAVE
-from gpuconform.results.comparison import Change, Direction, RunComparison, Topic
-from gpuconform.results.comparison_pairs import pair_devices
+from gpuconform.results.comparison.changes import Change, Direction, RunComparison, Topic
+from gpuconform.results.comparison.pairing import pair_devices
 from gpuconform.results.record import critical
 
 ROWS_SHOWN = 20

@@ -11,8 +11,8 @@ from rich.table import Table
 
 from gpuconform.core.files import write_bytes
 from gpuconform.core.outcomes import escaped
-from gpuconform.results.baseline import Baseline, Entry
-from gpuconform.results.gate import figure
+from gpuconform.results.baselines.storage import Baseline, Entry
+from gpuconform.results.formatting import format_value
 
 UNWRAPPED = 10_000
 
@@ -56,7 +56,7 @@ def print_baseline(baseline: Baseline) -> None:
     print_table(
         ("entry", "value", "spread", "tolerance", "recorded"),
         (
-            (key, figure(e.value, e.unit), figure(e.spread, e.unit), _tolerance(e), e.provenance)
+            (key, format_value(e.value, e.unit), format_value(e.spread, e.unit), _tolerance(e), e.provenance)
             for key, e in sorted(baseline.entries.items())
         ),
     )
@@ -66,8 +66,15 @@ def print_changes(old: Mapping[str, Entry], new: Baseline) -> None:
     def row(key: str, entry: Entry) -> tuple[str, ...]:
         before = old.get(key)
         change = f"{entry.value / before.value - 1:+.1%}" if before and before.value else "-"
-        shown = figure(before.value, before.unit) if before else "none"
-        return key, shown, figure(entry.value, entry.unit), change, figure(entry.spread, entry.unit), _tolerance(entry)
+        shown = format_value(before.value, before.unit) if before else "none"
+        return (
+            key,
+            shown,
+            format_value(entry.value, entry.unit),
+            change,
+            format_value(entry.spread, entry.unit),
+            _tolerance(entry),
+        )
 
     print(_title(new))
     print_table(
@@ -78,7 +85,7 @@ def print_changes(old: Mapping[str, Entry], new: Baseline) -> None:
 def print_entries(title: str, entries: Mapping[str, Entry]) -> None:
     if entries:
         print(title)
-        rows = ((key, figure(entry.value, entry.unit), entry.provenance) for key, entry in entries.items())
+        rows = ((key, format_value(entry.value, entry.unit), entry.provenance) for key, entry in entries.items())
         print_table(("entry", "value", "recorded"), rows)
 
 
@@ -93,4 +100,4 @@ def _title(baseline: Baseline) -> str:
 
 
 def _tolerance(entry: Entry) -> str:
-    return f"{entry.tolerance / entry.value:.1%}" if entry.unit == "us" else figure(entry.tolerance, entry.unit)
+    return f"{entry.tolerance / entry.value:.1%}" if entry.unit == "us" else format_value(entry.tolerance, entry.unit)

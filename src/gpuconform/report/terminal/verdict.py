@@ -10,9 +10,10 @@ from typing import get_args
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import SUSPECTS, ExitCode, Verdict, escaped
 from gpuconform.report.terminal.failures import failure_rows
-from gpuconform.results.gate import REMEDY, figure
-from gpuconform.results.latency import MODEL_FLOOR, sensitivities
-from gpuconform.results.lookup import without_baseline
+from gpuconform.results.baselines.gate import REMEDY
+from gpuconform.results.baselines.latency import MODEL_FLOOR, sensitivities
+from gpuconform.results.baselines.lookup import without_baseline
+from gpuconform.results.formatting import format_value
 from gpuconform.results.record import BETTER, CheckRecord, HealthFinding, RunRecord, Severity
 
 HEADLINES = {
@@ -101,7 +102,7 @@ def memory_lines(run: RunRecord) -> list[str]:
     for test in run.tests:
         if test.measurement and test.parameters.keys() == {"model", "part", "meter"}:
             row = tables[f"{test.parameters['model']} on {test.device}"][test.parameters["part"]]
-            row[test.parameters["meter"]] = figure(test.measurement.value, test.measurement.unit)
+            row[test.parameters["meter"]] = format_value(test.measurement.value, test.measurement.unit)
     lines = []
     for title, rows in tables.items():
         meters = sorted({meter for row in rows.values() for meter in row})

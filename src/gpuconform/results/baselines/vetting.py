@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import Device
-from gpuconform.results.baseline import Baseline, Entry, Expected
-from gpuconform.results.gate import MAX_TIME_TOLERANCE, figure, is_too_loose
+from gpuconform.results.baselines.gate import MAX_TIME_TOLERANCE, is_too_loose
+from gpuconform.results.baselines.storage import Baseline, Entry, Expected
+from gpuconform.results.formatting import format_value
 from gpuconform.results.record import Measurement, RunRecord
 
 MAX_SHIPPED_SPREAD = 0.03
@@ -45,7 +46,7 @@ def worse(new: Baseline, device: Device, held_to: Mapping[str, Expected]) -> dic
             found, value = found.on_own_host(device), entry.cards.get(device.uuid or "", value)
         if found and (old := found.entry).case_hash == entry.case_hash and value > old.value + old.tolerance:
             change = f" ({value / old.value - 1:+.1%})" if old.value > 0 else ""
-            problems[key] = f"{figure(value, entry.unit)} against {figure(old.value, old.unit)}{change}"
+            problems[key] = f"{format_value(value, entry.unit)} against {format_value(old.value, old.unit)}{change}"
     return problems
 
 
@@ -60,9 +61,9 @@ def shippable(stored: Baseline) -> Baseline:
 
 def _noise_in(entry: Entry, by_card: Sequence[Sequence[Measurement]]) -> str | None:
     everything = [measurement for measured in by_card for measurement in measured]
-    low, high = (figure(pick(m.value for m in everything), entry.unit) for pick in (min, max))
+    low, high = (format_value(pick(m.value for m in everything), entry.unit) for pick in (min, max))
     if is_too_loose(entry):
-        return f"from {low} to {high}, which would need a tolerance of {figure(entry.tolerance, entry.unit)}"
+        return f"from {low} to {high}, which would need a tolerance of {format_value(entry.tolerance, entry.unit)}"
     if entry.unit != "us":
         return None
     # A disturbance only adds time. If most processes met it, they agree with each other, and only the fastest tells.

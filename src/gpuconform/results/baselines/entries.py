@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuconform.core.outcomes import ExitCode, FatalError
-from gpuconform.results.baseline import Baseline, Entry, Provenance, stored_baseline
-from gpuconform.results.gate import SPREADS_IN_TOLERANCE, figure, is_too_loose
-from gpuconform.results.latency import CARD_FLOOR, MODEL_FLOOR
-from gpuconform.results.lookup import KERNEL_LIBRARIES
+from gpuconform.results.baselines.gate import SPREADS_IN_TOLERANCE, is_too_loose
+from gpuconform.results.baselines.latency import CARD_FLOOR, MODEL_FLOOR
+from gpuconform.results.baselines.lookup import KERNEL_LIBRARIES
+from gpuconform.results.baselines.storage import Baseline, Entry, Provenance, stored_baseline
+from gpuconform.results.formatting import format_value
 from gpuconform.results.record import Measurement
 
 MAD_TO_DEVIATION = 1.4826
@@ -55,9 +56,8 @@ def with_earlier_cards(folders: Sequence[Path], new: Baseline) -> Baseline:
             problem = f"{key} was measured on another version of {', '.join(differing)}"
             raise FatalError(f"nothing was written: {problem}; refresh one card without --pool first")
         if abs(entry.value - old.value) > old.tolerance and not entry.host_dependent:
-            problem = (
-                f"{key} is {figure(entry.value, entry.unit)} here, and {figure(old.value, old.unit)} on the others"
-            )
+            here, others = format_value(entry.value, entry.unit), format_value(old.value, old.unit)
+            problem = f"{key} is {here} here, and {others} on the others"
             raise FatalError(
                 f"nothing was written: a card that is off must not be pooled, and {problem}", ExitCode.FAILED
             )

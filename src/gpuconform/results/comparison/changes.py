@@ -7,10 +7,9 @@ from enum import Enum, auto
 from typing import Literal
 
 from gpuconform.core.outcomes import CUT_SHORT, ExitCode, Verdict
-from gpuconform.results.comparison_pairs import Pair, pair_tests
-from gpuconform.results.gate import figure
-from gpuconform.results.latency import changed_kernels
-from gpuconform.results.pooling import is_number
+from gpuconform.results.baselines.pooling import is_number
+from gpuconform.results.comparison.pairing import Pair, pair_tests
+from gpuconform.results.formatting import changed_kernels, format_value
 from gpuconform.results.record import CheckRecord, HealthFinding, Measurement, RunRecord, critical
 
 ERROR_FACTOR = 2
@@ -192,7 +191,7 @@ def _measurement(name: str, old: CheckRecord | None, new: CheckRecord, same_card
         return
 
     def change(direction: Direction, detail: str, size: float = 0.0) -> Change:
-        before, after = (figure(m.value, m.unit) if m else "-" for m in (was, now))
+        before, after = (format_value(m.value, m.unit) if m else "-" for m in (was, now))
         return Change("time" if either.unit == "us" else "memory", direction, name, before, after, detail, size)
 
     kernels = changed_kernels(was.kernels, now.kernels) if was and now else None
@@ -213,8 +212,8 @@ def _measurement(name: str, old: CheckRecord | None, new: CheckRecord, same_card
             size, detail = abs(grown) / was.value, f"{grown / was.value:+.1%}, tolerance {tolerance / was.value:.1%}"
             detail += f"; {kernels}" if kernels else ""
         else:
-            size, detail = abs(grown), f"{'+' * (grown > 0)}{figure(grown, 'bytes')}, tolerance "
-            detail += figure(tolerance, "bytes")
+            size, detail = abs(grown), f"{'+' * (grown > 0)}{format_value(grown, 'bytes')}, tolerance "
+            detail += format_value(tolerance, "bytes")
         if grown > 0 and min(now.samples, default=now.value) <= limit:
             yield change(Direction.NOT_JUDGED, f"{detail}; too noisy: samples lie on both sides of the limit")
         else:

@@ -12,11 +12,10 @@ import pydantic
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from gpuconform.core.files import validated
 from gpuconform.core.finding import CRASH, Finding
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import FatalError
-from gpuconform.core.reading import read_bytes
+from gpuconform.core.reading import read_bytes, validate_versioned
 from gpuconform.device.discovery import Device
 from gpuconform.device.stack import STACK_NAMES
 
@@ -136,7 +135,7 @@ def parse_known_faults(path: Path, content: bytes) -> dict[str, KnownFault]:
         document = tomllib.loads(content.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise FatalError(f"{path}: not TOML in UTF-8: {error}") from error
-    file = validated(path, document, _File, FORMAT_VERSION)
+    file = validate_versioned(path, document, _File, FORMAT_VERSION)
     return {name: replace(f, recorded_on=f.recorded_on or file.recorded_on) for name, f in file.fault.items()}
 
 
@@ -167,7 +166,7 @@ def faults_on(faults: Mapping[str, KnownFault], device: Device, run: Mapping[str
     }
 
 
-class Expectations:
+class SubjectFaults:
     """The known faults of one test's subject on its device. `test` is from `key_of_test`."""
 
     def __init__(self, faults: Mapping[str, KnownFault], subject: str, test: str) -> None:

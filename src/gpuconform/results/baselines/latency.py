@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from gpuconform.measure.readings import Timing
-from gpuconform.results.baseline import Expected
+from gpuconform.results.baselines.storage import Expected
 from gpuconform.results.record import Comparison, RunRecord
 
 MODEL_FLOOR = 0.12
@@ -16,8 +16,6 @@ CARD_FLOOR = 0.02
 
 CHANCE_OF_NOISE = 0.01
 """That any of a run's unchanged times passes for slower in one process, if the noise is normal."""
-
-KERNELS_NAMED = 3
 
 
 def smallest_change_us(expected: Expected, tests: int) -> float:
@@ -43,22 +41,3 @@ def sensitivities(run: RunRecord) -> list[tuple[float, str]]:
     judged = (m for test in run.tests if (m := test.measurement) and m.comparison in ("same", "faster", "slower"))
     parts = ((m.tolerance / m.baseline, m.key) for m in judged if m.unit == "us" and m.baseline and m.tolerance)
     return sorted(part for part in parts if math.isfinite(part[0]))
-
-
-def new_and_gone(before: Sequence[str], now: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Of two lists of kernels. An empty one means that none were recorded, not that none ran."""
-    if not (before and now):
-        return [], []
-    return [n for n in dict.fromkeys(now) if n not in before], [n for n in dict.fromkeys(before) if n not in now]
-
-
-def changed_kernels(before: Sequence[str], now: Sequence[str]) -> str | None:
-    """Says how the kernels differ, if both lists are known and they do."""
-    new, gone = new_and_gone(before, now)
-    parts = [f"{label} {_few(names)}" for label, names in (("now", new), ("no longer", gone)) if names]
-    return f"other kernels ran: {'; '.join(parts)}" if parts else None
-
-
-def _few(names: Sequence[str]) -> str:
-    more = f" and {len(names) - KERNELS_NAMED} more" if len(names) > KERNELS_NAMED else ""
-    return ", ".join(names[:KERNELS_NAMED]) + more

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.device.discovery import Hardware
 from gpuconform.operators.subjects import DTYPE_NAMES
-from gpuconform.results.baseline import Baseline, Entry, Provenance
-from gpuconform.results.entries import ByCard, entry_of
-from gpuconform.results.gate import MEASURED_ON_HOST
+from gpuconform.results.baselines.entries import ByCard, entry_of
+from gpuconform.results.baselines.gate import MEASURED_ON_HOST
+from gpuconform.results.baselines.storage import Baseline, Entry, Provenance
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord
 
 NAMED_IN_A_REFUSAL = 5
@@ -21,7 +21,7 @@ Target = tuple[Hardware, str | None]
 
 
 @dataclass(frozen=True)
-class Listed:
+class MeasuringTest:
     """A measuring test that the suite has. `case` ends the key of its entry, and begins with any `subject`."""
 
     device: str
@@ -77,7 +77,7 @@ def pool(
     return baselines
 
 
-def unmeasured(stored: Baseline, tests: Sequence[Listed]) -> tuple[dict[str, Entry], dict[str, Entry]]:
+def unmeasured(stored: Baseline, tests: Sequence[MeasuringTest]) -> tuple[dict[str, Entry], dict[str, Entry]]:
     """The entries that none of this hardware's tests has: orphans, and those that may be of a user's other kernels."""
     live = {(test.workload, test.case) for test in tests}
     subjects = {(test.workload, test.subject) for test in tests}

@@ -15,7 +15,7 @@ PATIENCE_S = 5.0
 Key = str | int
 
 
-class Watch:
+class Sampler:
     """A thread for each GPU, so that one that hangs does not hide the others. Keys are those of `Recorder`."""
 
     def __init__(self, period_s: float = PERIOD_S) -> None:

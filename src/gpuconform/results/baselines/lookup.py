@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpuconform.core.outcomes import FatalError, Verdict, escaped
 from gpuconform.device.discovery import Device
-from gpuconform.results.baseline import Baseline, Expected, expected_of, read_baseline
+from gpuconform.results.baselines.storage import Baseline, Expected, expected_entries, read_baseline
 from gpuconform.results.record import CheckRecord, RunRecord
 
 KERNEL_LIBRARIES = ("torch", "cudnn", "cublas", "cufft", "nvrtc")
@@ -18,7 +18,7 @@ MAX_HARDWARE_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Absence:
+class MissingBaseline:
     """Why a test has no entry. If one is `required`, the test counts as not judged."""
 
     reason: str
@@ -42,7 +42,7 @@ class DeviceBaselines:
         self._folders, self._device, self._named, self._required = folders, device, named, required
         self.expected: dict[str, Expected] = {}
         self._other_versions: dict[str, str] = {}
-        for key, found in expected_of(folders, device).items():
+        for key, found in expected_entries(folders, device).items():
             if named or required:
                 self.expected[key] = replace(found, shipped=False)
             elif found.shipped and (others := other_versions(key, found.stack, stack)):
@@ -50,19 +50,19 @@ class DeviceBaselines:
             else:
                 self.expected[key] = found
 
-    def absence(self, key: str) -> Absence:
+    def absence(self, key: str) -> MissingBaseline:
         reason = f"no baseline for {self._device.hardware}"
         # Another power limit or thread count must not switch the user's gates off in silence.
         if elsewhere := [name for name, keys in self._of_other_hardware.items() if key in keys or not self.expected]:
             more = ["others"] if len(elsewhere) > MAX_HARDWARE_NAMED else []
             names = " and ".join(elsewhere[:MAX_HARDWARE_NAMED] + more)
-            return Absence(escaped(f"{reason}: yours are for {names}"), required=True)
+            return MissingBaseline(escaped(f"{reason}: yours are for {names}"), required=True)
         if self._named and not self.expected:
-            return Absence(escaped(f"{reason} in {self._folders[-1]}"), required=True)
+            return MissingBaseline(escaped(f"{reason} in {self._folders[-1]}"), required=True)
         if self._other_versions:
             versions = ", ".join(f"{name} {version}" for name, version in self._other_versions.items())
             reason += f" on this stack: the shipped one is of {versions}"
-        return Absence(reason, self._required)
+        return MissingBaseline(reason, self._required)
 
     @cached_property
     def _of_other_hardware(self) -> dict[str, set[str]]:

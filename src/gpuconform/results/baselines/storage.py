@@ -10,8 +10,9 @@ from typing import Annotated
 import filelock
 import pydantic
 
-from gpuconform.core.files import make_folder, read_file, write_bytes, write_file
+from gpuconform.core.files import make_folder, write_bytes, write_json
 from gpuconform.core.outcomes import FatalError
+from gpuconform.core.reading import read_versioned
 from gpuconform.device.discovery import Device, Hardware
 from gpuconform.results.record import Unit
 
@@ -97,7 +98,7 @@ def file_name(hardware: Hardware, card: str | None = None) -> str:
 
 
 def read_baseline(path: Path) -> Baseline:
-    baseline = read_file(path, Baseline, FORMAT_VERSION)
+    baseline = read_versioned(path, Baseline, FORMAT_VERSION)
     for key, entry in baseline.entries.items():
         if entry.provenance not in baseline.provenance:
             raise FatalError(
@@ -113,7 +114,7 @@ def stored_entries(folders: Sequence[Path], hardware: Hardware, card: str | None
     return {key: entry for folder in folders for key, entry in stored_baseline(folder, hardware, card).entries.items()}
 
 
-def expected_of(folders: Sequence[Path], device: Device) -> dict[str, Expected]:
+def expected_entries(folders: Sequence[Path], device: Device) -> dict[str, Expected]:
     """An entry that is pinned to the card takes precedence over its model's."""
     expected = {}
     for card in dict.fromkeys((None, device.uuid)):
@@ -150,7 +151,7 @@ def merge_into(
             provenance = {key: value for key, value in (old.provenance | new.provenance).items() if key in used}
             if any(entries.get(key) != entry for key, entry in old.entries.items()):
                 keep_previous(path)
-            write_file(path, replace(new, entries=entries, provenance=provenance))
+            write_json(path, replace(new, entries=entries, provenance=provenance))
     except OSError as error:
         raise FatalError(f"{path}: cannot be written: {error.strerror}") from error
     return path

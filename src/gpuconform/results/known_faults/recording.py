@@ -17,8 +17,8 @@ from gpuconform.core.finding import CRASH, Finding
 from gpuconform.core.outcomes import FatalError
 from gpuconform.core.reading import read_bytes
 from gpuconform.device.stack import STACK_NAMES
-from gpuconform.results import known
-from gpuconform.results.gate import BASELINE
+from gpuconform.results.baselines.gate import BASELINE
+from gpuconform.results.known_faults import matching
 from gpuconform.results.record import CheckRecord, RunRecord, critical
 
 ERROR_MARGIN = 2
@@ -35,7 +35,7 @@ def why_not_recordable(run: RunRecord, test: CheckRecord) -> str | None:
         return f"it points to the {test.suspect}, and only faults of a library or of your own kernel are recorded"
     if any(finding.check == BASELINE for finding in _failures(test)):
         return "it differs from a baseline, which `gpuconform baseline accept` records"
-    if not _failures(test) or known.signature(_failures(test)[-1]) == f"{CRASH}:":
+    if not _failures(test) or matching.signature(_failures(test)[-1]) == f"{CRASH}:":
         return "its process crashed or hung, so the case at fault is not known; leave the test out with -k"
     sick = [other.device for other in run.tests if other.suspect == "card" and other.verdict == test.verdict]
     if test.device in sick or any(finding.device == test.device for finding in critical(run.health)):
@@ -47,13 +47,13 @@ def entry_for(run: RunRecord, tests: Sequence[CheckRecord], reason: str, library
     """It holds for the architecture that showed it, and from this version of the library on."""
     failures: dict[str, dict[str, float]] = defaultdict(dict)
     for test in tests:
-        limits = failures[known.key_of_test(test.id, test.parameters)]
+        limits = failures[matching.key_of_test(test.id, test.parameters)]
         for finding in _failures(test):
             limit = math.inf if finding.error is None else float(f"{ERROR_MARGIN * finding.error:.3g}")
-            limits[known.signature(finding)] = max(limit, limits.get(known.signature(finding), 0.0))
+            limits[matching.signature(finding)] = max(limit, limits.get(matching.signature(finding), 0.0))
     devices = [device for device in run.devices if any(test.device == device.id for test in tests)]
     stack = {name: run.stack[name] for name in DECIDING_LIBRARIES if name in run.stack}
-    runs = {tuple(known.describe_run(device, stack, run.level, run.seed).items()) for device in devices}
+    runs = {tuple(matching.describe_run(device, stack, run.level, run.seed).items()) for device in devices}
     subjects = sorted({f"{test.workload}/{test.parameters.get('subject', '')}" for test in tests})
     if library is None and any(test.suspect == "library" for test in tests):
         library = "cudnn" if all("cudnn" in subject for subject in subjects) and "cudnn" in stack else "torch"
@@ -70,16 +70,16 @@ def entry_for(run: RunRecord, tests: Sequence[CheckRecord], reason: str, library
 def add_entry(folder: Path, shipped: Path, name: str | None, entry: dict[str, Any]) -> tuple[Path, str]:
     """Appends, so that the file's comments and layout stay. Returns the file and the entry's name."""
     make_folder(folder)
-    path = folder / known.FILE_NAME
+    path = folder / matching.FILE_NAME
     try:
         with filelock.FileLock(path.with_suffix(".lock")):
-            taken = known.read_known_faults([shipped, folder])
+            taken = matching.read_known_faults([shipped, folder])
             if name in taken:
                 raise FatalError(f"there is a known fault {name} already; choose another --name")
             name = name or _free_name(entry["subjects"][0], list(taken))
-            before = read_bytes(path) if path.exists() else f"format_version = {known.FORMAT_VERSION}\n".encode()
+            before = read_bytes(path) if path.exists() else f"format_version = {matching.FORMAT_VERSION}\n".encode()
             content = before + f"\n{tomli_w.dumps({'fault': {name: entry}})}".encode()
-            known.parse_known_faults(path, content)
+            matching.parse_known_faults(path, content)
             write_bytes(path, content)
     except OSError as error:
         raise FatalError(f"{path}: cannot be written: {error.strerror}") from error

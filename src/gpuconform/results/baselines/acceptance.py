@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from gpuconform.core.outcomes import CUT_SHORT, ExitCode, FatalError, Verdict
-from gpuconform.results.baseline import Baseline, Entry, Provenance
-from gpuconform.results.entries import entry_of
-from gpuconform.results.gate import BASELINE, GATE_CHECKS, is_too_loose
-from gpuconform.results.lookup import without_baseline
-from gpuconform.results.pooling import Target, is_number, refuse
+from gpuconform.results.baselines.entries import entry_of
+from gpuconform.results.baselines.gate import BASELINE, GATE_CHECKS, is_too_loose
+from gpuconform.results.baselines.lookup import without_baseline
+from gpuconform.results.baselines.pooling import Target, is_number, refuse
+from gpuconform.results.baselines.storage import Baseline, Entry, Provenance
+from gpuconform.results.baselines.vetting import scatters
 from gpuconform.results.record import BETTER, WORSE, CheckRecord, Measurement, RunRecord, critical
-from gpuconform.results.vetting import scatters
 
 UNKNOWN = "unknown"
 

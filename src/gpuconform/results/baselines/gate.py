@@ -10,9 +10,10 @@ from gpuconform.core.outcomes import Inconclusive, NoAnswer, NoBaseline, NotAppl
 from gpuconform.device.discovery import Device
 from gpuconform.measure import readings
 from gpuconform.measure.readings import ALLOCATOR, NVML, Timing
-from gpuconform.results import latency
-from gpuconform.results.baseline import Entry, Expected
-from gpuconform.results.lookup import Absence
+from gpuconform.results.baselines import latency
+from gpuconform.results.baselines.lookup import MissingBaseline
+from gpuconform.results.baselines.storage import Entry, Expected
+from gpuconform.results.formatting import changed_kernels, format_value
 from gpuconform.results.record import Measurement, Unit
 
 MIB = 2**20
@@ -39,10 +40,6 @@ ATTEMPTS_HERE = 2
 Measure = Callable[[], Timing]
 
 
-def figure(value: float, unit: Unit) -> str:
-    return f"{value:,.2f} µs" if unit == "us" else f"{value / MIB:,.2f} MiB"
-
-
 def ungated_time(key: str, case: object, time_us: float) -> Measurement:
     """A time that has no baseline, but by which runs and cards can be compared."""
     return Measurement(key, _hash(case), "us", time_us, latency.MODEL_FLOOR * time_us)
@@ -65,13 +62,13 @@ class Gate:
         recording: bool,
         fresh: Sequence[Measure] = (),
         tests: int = 1,
-        absence: Callable[[str], Absence] | None = None,
+        absence: Callable[[str], MissingBaseline] | None = None,
     ) -> None:
         self.measurement: Measurement | None = None
         self._workload, self._case, self._device = workload, case, device
         self._expected, self._remedy, self._recording = expected, remedy, recording
         self._fresh, self._tests = fresh, tests
-        self._absence = absence or (lambda _: Absence(f"no baseline for {device.hardware}"))
+        self._absence = absence or (lambda _: MissingBaseline(f"no baseline for {device.hardware}"))
 
     def latency(self, case: object, measure: Measure, built_in: bool = True, host_dependent: bool = False) -> Finding:
         """`case` is all that the time depends on. `measure` sets the work up anew each time that it is called.
@@ -83,7 +80,7 @@ class Gate:
             self.measurement = measured = _timed(key, case_hash, [measure()])
             return _unusable(measured) or Finding(MEASURED_ON_HOST if host_dependent else MEASURED)
         expected = self._lookup(key, case_hash, "us", host_dependent)
-        if isinstance(expected, Absence):
+        if isinstance(expected, MissingBaseline):
             if expected.required:
                 self.measurement = measured = _timed(key, case_hash, [measure()])
                 if failure := _unusable(measured):
@@ -98,7 +95,7 @@ class Gate:
             self.measurement = measured = _timed(key, case_hash, attempts)
             if failure := _unusable(measured):
                 return failure
-            changed = latency.changed_kernels(expected.entry.kernels, measured.kernels)
+            changed = changed_kernels(expected.entry.kernels, measured.kernels)
             measured = replace(
                 measured,
                 baseline=expected.entry.value,
@@ -127,7 +124,7 @@ class Gate:
         if self._recording:
             return Finding(MEASURED)
         expected = self._lookup(key, measured.case_hash, "bytes")
-        if isinstance(expected, Absence):
+        if isinstance(expected, MissingBaseline):
             raise self._without_baseline(key, expected)
         entry = expected.entry
         measured, change = (
@@ -143,19 +140,21 @@ class Gate:
     def _key(self, quantity: str) -> str:
         return f"{self._workload}/{quantity}/{self._case}"
 
-    def _lookup(self, key: str, case_hash: str, unit: Unit, host_dependent: bool = False) -> Expected | Absence:
+    def _lookup(self, key: str, case_hash: str, unit: Unit, host_dependent: bool = False) -> Expected | MissingBaseline:
         found, hardware = self._expected.get(key), self._device.hardware
         if found is None:
             return self._absence(key)
         if (found.entry.case_hash, found.entry.unit) != (case_hash, unit):
-            return Absence(f"the baseline is of a case that has since changed for {hardware}", not found.shipped)
+            return MissingBaseline(
+                f"the baseline is of a case that has since changed for {hardware}", not found.shipped
+            )
         if host_dependent and (found := found.on_own_host(self._device)) is None:
-            return Absence("a transfer's time depends on the host, and its baseline was recorded on another")
+            return MissingBaseline("a transfer's time depends on the host, and its baseline was recorded on another")
         if is_too_loose(found.entry):
-            return Absence(f"the baseline for {hardware} is too noisy to gate anything", not found.shipped)
+            return MissingBaseline(f"the baseline for {hardware} is too noisy to gate anything", not found.shipped)
         return found
 
-    def _without_baseline(self, key: str, absence: Absence, built_in: bool = True) -> NoAnswer:
+    def _without_baseline(self, key: str, absence: MissingBaseline, built_in: bool = True) -> NoAnswer:
         pinned = key in self._expected and self._expected[key].pinned
         if self.measurement:
             self.measurement = replace(self.measurement, pinned=pinned)
@@ -216,7 +215,7 @@ def _against_baseline(measured: Measurement) -> str:
     assert measured.baseline is not None
     assert measured.tolerance is not None
     value, baseline, tolerance = (
-        figure(f, measured.unit) for f in (measured.value, measured.baseline, measured.tolerance)
+        format_value(f, measured.unit) for f in (measured.value, measured.baseline, measured.tolerance)
     )
     percent = f" ({measured.value / measured.baseline - 1:+.1%})" if measured.baseline else ""
     whose = "this card's" if measured.pinned else "a"
@@ -226,7 +225,7 @@ def _against_baseline(measured: Measurement) -> str:
 def _cause(measured: Measurement, expected: Expected) -> str:
     entry = expected.entry
     same = "the same kernels ran" if entry.kernels and measured.kernels else "the kernels could not be compared"
-    cause = latency.changed_kernels(entry.kernels, measured.kernels) or same
+    cause = changed_kernels(entry.kernels, measured.kernels) or same
     if measured.first_call_us is None or entry.first_call_us is None:
         return cause
     now_ms, then_ms = measured.first_call_us / 1e3, entry.first_call_us / 1e3
