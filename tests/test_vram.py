@@ -4,8 +4,8 @@ import pytest
 
 from gpuconform.core.finding import equal_count
 from gpuconform.measure.readings import ALLOCATOR
-from gpuconform.workloads.vram.case import closed_form_parts, meters, models, parts
-from gpuconform.workloads.vram.protocol import time_training_step
+from gpuconform.workloads.vram.phi.case import closed_form_parts, meters, models, parts
+from gpuconform.workloads.vram.phi.footprint import time_training_step
 
 pytestmark = [pytest.mark.workload("vram", suspect="library"), pytest.mark.alone]
 

@@ -3,8 +3,8 @@
 import pytest
 
 from gpuconform.measure.readings import ALLOCATOR, NVML
-from gpuconform.workloads.vram import judgement
-from gpuconform.workloads.vram.jobs import (
+from gpuconform.workloads.vram.validation import judgement
+from gpuconform.workloads.vram.validation.jobs import (
     EAGER,
     LAZY,
     driver_parts,
@@ -39,7 +39,7 @@ def test_reserved_memory_is_as_predicted(job, pair, check):
 @pytest.mark.over(has_phase, job=jobs, phase=phases)
 def test_peak_of_a_phase_is_within_the_baseline(job, phase, pair, gate, check):
     name = phase.replace("-", " ")
-    check(judgement.with_tensors(gate.memory(job, pair.measured.phases[name].peak_bytes, ALLOCATOR), pair, name))
+    check(judgement.with_tensors_named(gate.memory(job, pair.measured.phases[name].peak_bytes, ALLOCATOR), pair, name))
 
 
 @pytest.mark.over(job=long_jobs)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from gpuconform.device import discovery
-from gpuconform.workloads.vram.room import GIB, NEIGHBOURS_BYTES
+from gpuconform.workloads.vram.free_memory import GIB, OTHER_PROCESSES_BYTES
 
 CARD_BYTES = int(7.6 * GIB)
 """The driver keeps the rest of the 8."""
@@ -25,5 +25,5 @@ def filled(device: discovery.Device, current_device: None) -> None:
     import torch
 
     if device.is_cuda and not _ballast:
-        spare_bytes = torch.cuda.mem_get_info()[0] - (CARD_BYTES - NEIGHBOURS_BYTES)
+        spare_bytes = torch.cuda.mem_get_info()[0] - (CARD_BYTES - OTHER_PROCESSES_BYTES)
         _ballast.append(torch.empty(spare_bytes, dtype=torch.uint8, device=device.torch))

@@ -16,19 +16,19 @@ from vram_tracker import tracked
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import find_devices
 from gpuconform.measure.fresh import pool_without_gpus
-from gpuconform.workloads.vram import judgement
-from gpuconform.workloads.vram.differences import by_phase, partings, signed_bytes
-from gpuconform.workloads.vram.formula_gaps import LAYER
-from gpuconform.workloads.vram.formulas import notebook_activation_bytes
+from gpuconform.workloads.vram.command.formula_comparison import LAYER
+from gpuconform.workloads.vram.command.formulas import notebook_activation_bytes
 from gpuconform.workloads.vram.job import Job
-from gpuconform.workloads.vram.jobs import jobs
-from gpuconform.workloads.vram.judgement import Pair
 from gpuconform.workloads.vram.measurement import Measurement, measure_all
 from gpuconform.workloads.vram.prediction.allocator import by_address, reserved_by_phase
-from gpuconform.workloads.vram.prediction.chip import chip_of
 from gpuconform.workloads.vram.prediction.predict import predict
+from gpuconform.workloads.vram.prediction.target_gpu import target_gpu_of
 from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
-from gpuconform.workloads.vram.script import FORWARD, LIBRARIES, LOAD
+from gpuconform.workloads.vram.program import FORWARD, LIBRARIES, LOAD
+from gpuconform.workloads.vram.validation import judgement
+from gpuconform.workloads.vram.validation.differences import by_phase, first_mismatches, signed_bytes
+from gpuconform.workloads.vram.validation.jobs import jobs
+from gpuconform.workloads.vram.validation.judgement import MemoryPair
 
 COLUMNS = {
     "peak_mib": ("Peak, MiB", ",.0f"),
@@ -54,7 +54,7 @@ def main(out: Path, kind: str, keyword: str) -> None:
     out.mkdir(parents=True, exist_ok=True)
     rows = []
     with pool_without_gpus(2 * len(chosen)) as pool, (out / "errors.jsonl").open("w") as lines:
-        predictions = [pool.submit(predict, job, chip_of(device.torch)) for job in chosen]
+        predictions = [pool.submit(predict, job, target_gpu_of(device.torch)) for job in chosen]
         trackings = [pool.submit(tracked, job) for job in chosen]
         for job, *results in zip(chosen, measure_all(chosen, device), predictions, trackings, strict=True):
             rows.append({"job": job.id, "hardware": str(device.hardware)} | row_of(job, *results, device.is_gpu, out))
@@ -71,7 +71,7 @@ def row_of(
     if isinstance(measured, Exception) or prediction.exception():
         error = measured if isinstance(measured, Exception) else prediction.exception()
         return {"misses": [repr(error)], "notes": getattr(error, "__notes__", [])}
-    pair = Pair(measured, prediction.result(), exact=not on_gpu)
+    pair = MemoryPair(measured, prediction.result(), exact=not on_gpu)
     findings = [judgement.boundaries_as_predicted(pair), judgement.peak_as_predicted(pair)]
     errors = {
         "boundary_bytes": -max(pair.boundary_errors().values(), key=abs),
@@ -106,7 +106,7 @@ def tracker_errors(measured: Measurement, tracking: Future) -> dict[str, Any]:
     return {"tracker_boundary_bytes": max(errors, key=abs), "tracker_peak": peak_bytes / measured.peak_bytes - 1}
 
 
-def layers_bytes(pair: Pair) -> int:
+def layers_bytes(pair: MemoryPair) -> int:
     """What the first forward pass kept, less what the formula is not about: copies of weights, the head, the loss."""
     phase, measured, predicted = f"{FORWARD} 1", pair.measured.phases, pair.predicted.phases
     made = set(predicted[phase].held) - set(predicted[LOAD].held)
@@ -114,12 +114,12 @@ def layers_bytes(pair: Pair) -> int:
     return measured[phase].requested_bytes - measured[LOAD].requested_bytes - others
 
 
-def evidence_of(pair: Pair) -> dict[str, Any]:
+def evidence_of(pair: MemoryPair) -> dict[str, Any]:
     """`reserved_by_our_rules` is from the measured trace, and so tells a wrong rule from a wrong trace."""
     measured, predicted = pair.measured.events, pair.predicted.events
     reserved = reserved_by_phase(measured, by_address(pair.measured.segments))
     return {
-        "first_partings": partings(measured, predicted),
+        "first_partings": first_mismatches(measured, predicted),
         "at_the_end": {phase: pair.difference(phase) for phase in reserved},
         "at_the_peak": {phase: pair.difference(phase, at_peak=True) for phase in reserved},
         "reserved_by_our_rules": reserved,

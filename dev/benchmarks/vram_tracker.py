@@ -1,4 +1,4 @@
-"""torch's MemTracker on a job's script, for vram_errors.py."""
+"""torch's MemTracker on a job's program, for vram_errors.py."""
 
 import warnings
 from typing import Any
@@ -10,7 +10,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.overrides import TorchFunctionMode
 
 from gpuconform.workloads.vram.job import Job
-from gpuconform.workloads.vram.script import LIBRARIES, LOAD, UPDATE, Script
+from gpuconform.workloads.vram.program import LIBRARIES, LOAD, UPDATE, JobProgram
 
 CPU = torch.device("cpu")
 
@@ -38,13 +38,13 @@ class TotalsTracker(MemTracker):
 
 def tracked(job: Job) -> tuple[dict[str, int], int]:
     """The bytes at each phase's end, and the peak. Fake CUDA tensors need a GPU, so these are the CPU's."""
-    script, tracker, ends = Script(job, CPU), TotalsTracker(), {}
+    program, tracker, ends = JobProgram(job, CPU), TotalsTracker(), {}
     # A scaler reads a value, which fake tensors lack. Its own tensors take a few bytes.
     no_scaler = torch.GradScaler("cpu", enabled=False)
     with FakeTensorMode(), WideAsOnCuda(), patch.object(torch, "GradScaler", lambda *_, **__: no_scaler):
-        phases = script.phases()
+        phases = program.phases()
         assert (next(phases), next(phases)) == (LIBRARIES, LOAD)
-        tracker.track_external(script.model, script.tokens)
+        tracker.track_external(program.model, program.tokens)
         ends[LOAD] = tracker.get_tracker_snapshot()[CPU]["Total"]
         with tracker, warnings.catch_warnings(action="ignore"):
             for phase in phases:

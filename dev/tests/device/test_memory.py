@@ -1,4 +1,4 @@
-"""The meters, the VRAM protocol, and the fresh process that it runs in on a GPU."""
+"""The meters, the VRAM footprint, and the fresh process that it runs in on a GPU."""
 
 import os
 
@@ -10,9 +10,11 @@ from gpuconform.core.outcomes import Inconclusive, Unfit
 from gpuconform.measure import driver_memory, fresh
 from gpuconform.measure.memory import metered
 from gpuconform.measure.readings import ALLOCATOR, NVML
-from gpuconform.workloads.vram import SLOW_IMPORTS, protocol
-from gpuconform.workloads.vram.case import PARTS, models
-from gpuconform.workloads.vram.model import build_model, train_step
+from gpuconform.workloads.vram import SLOW_IMPORTS
+from gpuconform.workloads.vram.model import build_model
+from gpuconform.workloads.vram.phi import footprint
+from gpuconform.workloads.vram.phi.case import PARTS, models
+from gpuconform.workloads.vram.phi.training import train_step
 
 
 def test_live_tensors_counts_each_storage_once_until_it_is_freed(cpu):
@@ -35,8 +37,8 @@ def test_phi_has_the_published_number_of_parameters(h100):
 def test_a_fresh_process_measures_the_same_as_this_one(cpu):
     (case,) = models(cpu, Level.STANDARD)
     fresh.start_spares(1, SLOW_IMPORTS)
-    there = fresh.in_fresh_process(protocol.footprint_here, case, cpu)
-    assert there == protocol.measure_footprint(case, cpu)
+    there = fresh.in_fresh_process(footprint.footprint_here, case, cpu)
+    assert there == footprint.measure_footprint(case, cpu)
     assert set(there.parts) == {*PARTS, "leftover"}
     peaks = [there.bytes_of(part, ALLOCATOR) for part in ("peak_step1", "peak_step2")]
     assert 0 < peaks[1] - peaks[0] <= there.bytes_of("optimizer_state", ALLOCATOR)
@@ -49,8 +51,8 @@ def test_a_tensor_leaked_each_step_is_left_over(cpu, monkeypatch):
         leaked.append(torch.zeros(25))
         return train_step(*arguments)
 
-    monkeypatch.setattr(protocol, "train_step", leaky_step)
-    assert protocol.measure_footprint(*models(cpu, Level.STANDARD), cpu).bytes_of("leftover", ALLOCATOR) == 200
+    monkeypatch.setattr(footprint, "train_step", leaky_step)
+    assert footprint.measure_footprint(*models(cpu, Level.STANDARD), cpu).bytes_of("leftover", ALLOCATOR) == 200
 
 
 def test_a_spare_process_serves_only_if_it_began_with_the_wanted_variables(monkeypatch):
@@ -72,15 +74,15 @@ def test_nvml_is_not_trusted_when_another_process_moved_memory(h100, monkeypatch
     readings = iter([0])
     monkeypatch.setattr(driver_memory.nvml, "used_bytes", lambda uuid: next(readings, 2**26))
     monkeypatch.setattr(driver_memory, "RELEASE_WAIT_S", 0.1)
-    monkeypatch.setattr(protocol, "require_room", lambda *_: None)
+    monkeypatch.setattr(footprint, "require_free_memory", lambda *_: None)
     parts = {"context": {ALLOCATOR: 0, NVML: 5}, "weights": {ALLOCATOR: 4, NVML: 9}}
-    monkeypatch.setattr(protocol, "in_fresh_process_with", lambda *_: protocol.Footprint(parts, 0))
-    footprint = protocol.measure_footprint(*models(h100, Level.STANDARD), h100)
-    assert footprint.bytes_of("weights", ALLOCATOR) == 4
+    monkeypatch.setattr(footprint, "in_fresh_process_with", lambda *_: footprint.Footprint(parts, 0))
+    measured = footprint.measure_footprint(*models(h100, Level.STANDARD), h100)
+    assert measured.bytes_of("weights", ALLOCATOR) == 4
     with pytest.raises(Unfit, match=r"\+64 MiB"):
         footprint.bytes_of("weights", NVML)
 
 
 def test_an_unreadable_meter_is_not_a_pass():
     with pytest.raises(Inconclusive):
-        protocol.Footprint({"weights": {ALLOCATOR: 4}}, 0).bytes_of("weights", NVML)
+        footprint.Footprint({"weights": {ALLOCATOR: 4}}, 0).bytes_of("weights", NVML)

@@ -20,7 +20,7 @@ from gpuconform.results.baselines.storage import merge_into, read_baseline, stor
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord, exit_code_of, read_run
 from gpuconform.runner import refresh as runner
 from gpuconform.workloads.spiking.checks.cases import timed_networks
-from gpuconform.workloads.vram.case import models
+from gpuconform.workloads.vram.phi.case import models
 
 
 @pytest.fixture

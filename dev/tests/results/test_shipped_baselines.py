@@ -18,8 +18,8 @@ from gpuconform.results.baselines.lookup import DeviceBaselines
 from gpuconform.results.baselines.storage import expected_entries, merge_into, read_baseline
 from gpuconform.workloads.ceilings.cases import ceilings
 from gpuconform.workloads.spiking.checks.cases import timed_networks
-from gpuconform.workloads.vram import case as vram
-from gpuconform.workloads.vram import jobs
+from gpuconform.workloads.vram.phi import case as vram
+from gpuconform.workloads.vram.validation import jobs
 
 FILES = map(read_baseline, sorted((Path(__file__).parents[3] / "baselines").glob("*.json")))
 MODELS = [stored for stored in FILES if not stored.card]

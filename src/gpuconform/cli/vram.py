@@ -18,10 +18,10 @@ from gpuconform.device.discovery import Device, cpu_device, find_devices
 from gpuconform.workloads.vram.job import BUILT_IN, Attention, Job, Optimizer, Precision
 
 if TYPE_CHECKING:
-    from gpuconform.workloads.vram.card import Card
-    from gpuconform.workloads.vram.estimate import Estimate
+    from gpuconform.workloads.vram.command.card import Card
+    from gpuconform.workloads.vram.command.estimate import Estimate
+    from gpuconform.workloads.vram.command.user_config import UserConfig
     from gpuconform.workloads.vram.prediction.predict import Prediction
-    from gpuconform.workloads.vram.user_config import UserConfig
 
 MAX_BATCH, LONGEST, MAX_TOKENS = 2**16, 2**20, 2**22
 PLOT_NAME = "timeline.png"
@@ -77,9 +77,14 @@ def vram(
     code that the file names is run. For inference, pass --optimizer=none.
     """
     from gpuconform.core.files import make_folder
-    from gpuconform.workloads.vram.architecture import attention_of, blamed_on, causal_part, offline_and_quiet
-    from gpuconform.workloads.vram.card import card_of
-    from gpuconform.workloads.vram.user_config import read_config
+    from gpuconform.workloads.vram.command.architecture import (
+        attention_of,
+        causal_config,
+        errors_blamed_on,
+        offline_and_quiet,
+    )
+    from gpuconform.workloads.vram.command.card import card_of
+    from gpuconform.workloads.vram.command.user_config import read_config
 
     if batch * length > MAX_TOKENS:
         raise FatalError(f"--batch={batch} times --length={length} is past the limit of {MAX_TOKENS:,} tokens")
@@ -93,8 +98,8 @@ def vram(
     precision = Precision(dtype or (Precision.BF16 if optimizer == Optimizer.NONE else Precision.MIXED_BF16))
     with offline_and_quiet(), _collector_spared():
         measured_on = _device(device) if measure else None
-        with blamed_on(config):
-            config = causal_part(config)
+        with errors_blamed_on(config):
+            config = causal_config(config)
             attends = attention_of(config, attention)
         settings = json.dumps(config.settings, sort_keys=True)
         job = Job(config.name, settings, batch, length, precision, Optimizer(optimizer), attends)
@@ -127,26 +132,26 @@ def _device(choice: str | None) -> Device:
 
 def _estimated(config: UserConfig, job: Job, card: Card | None, device: Device | None) -> tuple[Estimate, Prediction]:
     from gpuconform.cli.vram_context import outside_bytes
-    from gpuconform.workloads.vram.architecture import blamed_on, checked_parameters
-    from gpuconform.workloads.vram.card import H100_CARD, card_in
-    from gpuconform.workloads.vram.estimate import estimate_of, fit_of, with_readings
-    from gpuconform.workloads.vram.prediction.chip import H100, chip_of
+    from gpuconform.workloads.vram.command.architecture import checked_parameters, errors_blamed_on
+    from gpuconform.workloads.vram.command.card import H100_CARD, card_in
+    from gpuconform.workloads.vram.command.estimate import batch_fit_of, estimate_of, with_measurement
     from gpuconform.workloads.vram.prediction.predict import predict
+    from gpuconform.workloads.vram.prediction.target_gpu import H100, target_gpu_of
 
-    chip, target = (chip_of(device.torch), device.hardware.model) if device else (H100, "an H100")
-    outside = outside_bytes() if chip else 0
-    with blamed_on(config):
+    gpu, target = (target_gpu_of(device.torch), device.hardware.model) if device else (H100, "an H100")
+    outside = outside_bytes() if gpu else 0
+    with errors_blamed_on(config):
         parameters = checked_parameters(config, job)
         gc.freeze()
-        prediction = predict(job, chip)
-    target = target if chip else "the CPU"
-    estimate = estimate_of(job, prediction, parameters, target, config.notes, outside if chip else None)
+        prediction = predict(job, gpu)
+    target = target if gpu else "the CPU"
+    estimate = estimate_of(job, prediction, parameters, target, config.notes, outside if gpu else None)
     if device:
-        estimate = with_readings(estimate, job, prediction, device)
-    if chip:
+        estimate = with_measurement(estimate, job, prediction, device)
+    if gpu:
         card = card or (card_in(device) if device else H100_CARD)
         most = min(MAX_BATCH, MAX_TOKENS // job.length)
-        estimate = replace(estimate, fit=fit_of(job, prediction, chip, card, outside, most))
+        estimate = replace(estimate, fit=batch_fit_of(job, prediction, gpu, card, outside, most))
     return estimate, prediction
 
 

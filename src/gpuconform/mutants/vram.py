@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from gpuconform.device.discovery import Device
 from gpuconform.mutants.mutant import Kind, Mutant
-from gpuconform.workloads.vram import protocol
-from gpuconform.workloads.vram.case import VramCase
-from gpuconform.workloads.vram.model import Batch, train_step
+from gpuconform.workloads.vram.phi import footprint
+from gpuconform.workloads.vram.phi.case import VramCase
+from gpuconform.workloads.vram.phi.training import Batch, train_step
 
 Step = Callable[[Module, Optimizer, Batch], Tensor]
 
@@ -23,7 +23,7 @@ HIDDEN_BYTES = 8 * 2**20
 
 MUTANTS: list[Mutant] = []
 _kept: list[object] = []
-_footprint_here = protocol.footprint_here
+_footprint_here = footprint.footprint_here
 
 
 def mutant(kind: Kind, on: Literal["cpu", "cuda"] = "cpu", **fields: Any) -> Callable[[Step], Step]:
@@ -40,12 +40,12 @@ def mutant(kind: Kind, on: Literal["cpu", "cuda"] = "cpu", **fields: Any) -> Cal
 def _training_with(step: Step, device: Device) -> AbstractContextManager[object]:
     if device.is_gpu:
         # A GPU's memory is measured in a fresh process, which must mutant the fault itself.
-        return patch.object(protocol, "footprint_here", functools.partial(_footprint_with, step))
-    return patch.object(protocol, "train_step", step)
+        return patch.object(footprint, "footprint_here", functools.partial(_footprint_with, step))
+    return patch.object(footprint, "train_step", step)
 
 
-def _footprint_with(step: Step, case: VramCase, device: Device) -> protocol.Footprint:
-    with patch.object(protocol, "train_step", step):
+def _footprint_with(step: Step, case: VramCase, device: Device) -> footprint.Footprint:
+    with patch.object(footprint, "train_step", step):
         return _footprint_here(case, device)
 
 

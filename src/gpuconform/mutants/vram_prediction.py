@@ -14,7 +14,7 @@ from gpuconform.mutants.mutant import Kind, Mutant
 from gpuconform.mutants.vram import HIDDEN_BYTES
 from gpuconform.workloads.vram import measurement
 from gpuconform.workloads.vram.job import Job
-from gpuconform.workloads.vram.script import BACKWARD, LOAD, STEPS, UPDATE, Script
+from gpuconform.workloads.vram.program import BACKWARD, LOAD, STEPS, UPDATE, JobProgram
 
 Fault = Callable[["Faulty", str], None]
 """Called at the end of each phase, before the memory is read."""
@@ -23,7 +23,7 @@ MUTANTS: list[Mutant] = []
 _measure_here = measurement.measure_here
 
 
-class Faulty(Script):
+class Faulty(JobProgram):
     def __init__(self, fault: Fault, job: Job, device: torch.device) -> None:
         super().__init__(job, device)
         self.kept: list[object] = []
@@ -49,41 +49,41 @@ def _planted(fault: Fault, device: Device) -> AbstractContextManager[object]:
     if device.is_gpu:
         # The fresh process must mutant the fault itself.
         return patch.object(measurement, "measure_here", functools.partial(_measure_with, fault))
-    return patch.object(measurement, "Script", functools.partial(Faulty, fault))
+    return patch.object(measurement, "JobProgram", functools.partial(Faulty, fault))
 
 
 def _measure_with(fault: Fault, jobs: Sequence[Job], device: Device, steps: int) -> object:
-    with patch.object(measurement, "Script", functools.partial(Faulty, fault)):
+    with patch.object(measurement, "JobProgram", functools.partial(Faulty, fault)):
         return _measure_here(jobs, device, steps)
 
 
 @mutant(Kind.SOUND, "llama-small and predicted")
-def gradients_clamped_in_place(script: Faulty, phase: str) -> None:
+def gradients_clamped_in_place(program: Faulty, phase: str) -> None:
     if phase.startswith(BACKWARD):
-        torch.nn.utils.clip_grad_value_(script.model.parameters(), 1)
+        torch.nn.utils.clip_grad_value_(program.model.parameters(), 1)
 
 
 @mutant(Kind.GROWTH, "llama-small and predicted")
-def fp32_copy_kept(script: Faulty, phase: str) -> None:
+def fp32_copy_kept(program: Faulty, phase: str) -> None:
     if phase == LOAD:
-        script.kept += [parameter.detach().float() for parameter in script.model.parameters()]
+        program.kept += [parameter.detach().float() for parameter in program.model.parameters()]
 
 
 @mutant(Kind.GROWTH, "mistral-small and predicted")
-def fp32_copy_for_a_moment(script: Faulty, phase: str) -> None:
+def fp32_copy_for_a_moment(program: Faulty, phase: str) -> None:
     if phase == LOAD:
-        [parameter.detach().float() for parameter in script.model.parameters()]
+        [parameter.detach().float() for parameter in program.model.parameters()]
 
 
 @mutant(Kind.LEAK, "grows")
-def one_tensor_leaked_a_step(script: Faulty, phase: str) -> None:
+def one_tensor_leaked_a_step(program: Faulty, phase: str) -> None:
     if phase.startswith(UPDATE):
-        script.kept.append(script.tokens[0, 0].clone())
+        program.kept.append(program.tokens[0, 0].clone())
 
 
 @mutant(Kind.HIDDEN, "grows", on="cuda")
-def memory_taken_outside_the_allocator(script: Faulty, phase: str) -> None:
+def memory_taken_outside_the_allocator(program: Faulty, phase: str) -> None:
     import cupy
 
     if phase.startswith(UPDATE):
-        script.kept.append(cupy.cuda.runtime.malloc(HIDDEN_BYTES))
+        program.kept.append(cupy.cuda.runtime.malloc(HIDDEN_BYTES))

@@ -15,15 +15,15 @@ from gpuconform.core.outcomes import ExitCode, FatalError, Unfit
 from gpuconform.report.html import vram_timeline
 from gpuconform.report.html.profile_exhibit import Line, Timeline
 from gpuconform.report.html.profiles import image_address, read_profiles
-from gpuconform.workloads.vram import architecture, card, estimate
-from gpuconform.workloads.vram.formula_gaps import gaps_of
-from gpuconform.workloads.vram.formulas import dimensions_of, korthikanti_terms, notebook_activation_bytes
+from gpuconform.workloads.vram.command import architecture, card, estimate
+from gpuconform.workloads.vram.command.formula_comparison import compare_formulas
+from gpuconform.workloads.vram.command.formulas import dimensions_of, korthikanti_terms, notebook_activation_bytes
+from gpuconform.workloads.vram.command.user_config import HUB_NAMES, read_config
 from gpuconform.workloads.vram.job import BUILT_IN, Attention, Job, Optimizer, Precision, built_in_config
 from gpuconform.workloads.vram.measurement import MeasuredPhase, Measurement
 from gpuconform.workloads.vram.prediction import predict as predicting
-from gpuconform.workloads.vram.prediction.chip import H100
-from gpuconform.workloads.vram.prediction.hollow import Unpredictable
-from gpuconform.workloads.vram.user_config import HUB_NAMES, read_config
+from gpuconform.workloads.vram.prediction.shape_only import Unpredictable
+from gpuconform.workloads.vram.prediction.target_gpu import H100
 
 MIB = 2**20
 LLAMA = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 4}
@@ -98,7 +98,7 @@ def test_a_gpus_readings_and_size_are_shown(vram, monkeypatch, h100):
     read = MeasuredPhase(1 * MIB, 2 * MIB, 3 * MIB, None)
     phases = dict.fromkeys(("libraries", "load", "forward", "release"), read)
     monkeypatch.setattr("gpuconform.cli.vram.find_devices", lambda _: [h100])
-    monkeypatch.setattr("gpuconform.workloads.vram.prediction.chip.chip_of", lambda _: H100)
+    monkeypatch.setattr("gpuconform.workloads.vram.prediction.target_gpu.target_gpu_of", lambda _: H100)
     monkeypatch.setattr(card, "card_in", lambda _: card.Card("this GPU", MIB))
     monkeypatch.setattr(estimate, "free_bytes", lambda _: 2**40)
     monkeypatch.setattr(
@@ -142,7 +142,7 @@ def test_the_formulas_give_their_published_figures():
     ids=["phi", "mistral"],
 )
 def test_a_formulas_error_is_traced_to_tensors(job, verdicts, absent):
-    gaps = gaps_of(job, predicting.predict(job, H100))
+    gaps = compare_formulas(job, predicting.predict(job, H100))
     for words, verdict in verdicts.items():
         assert [one.counts["Bekman"].verdict for one in gaps.tensors if words in one.tensor] == [verdict], words
     assert absent <= set(gaps.formulas["Bekman"].absent_bytes)
@@ -208,7 +208,7 @@ def test_a_model_that_is_unpredictable_or_endless_gets_one_line(vram, monkeypatc
 
 
 def test_reading_a_config_needs_no_torch(python):
-    modules = "gpuconform.workloads.vram.architecture, gpuconform.workloads.vram.card"
+    modules = "gpuconform.workloads.vram.command.architecture, gpuconform.workloads.vram.command.card"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert python("-c", code).returncode == 0
 

@@ -15,14 +15,15 @@ from gpuconform.measure import fresh, ledger
 from gpuconform.measure.peaks import Usage, usage_of
 from gpuconform.operators.conv2d.probe_cases import ALIGNED
 from gpuconform.workloads import conv_workspace as conv
-from gpuconform.workloads.vram import judgement, measurement, pairing
-from gpuconform.workloads.vram.differences import partings
+from gpuconform.workloads.vram import measurement
 from gpuconform.workloads.vram.job import BUILT_IN, Attention, Optimizer, Precision
-from gpuconform.workloads.vram.jobs import jobs
-from gpuconform.workloads.vram.judgement import Pair
 from gpuconform.workloads.vram.measurement import MeasuredPhase, Measurement
 from gpuconform.workloads.vram.prediction.predict import replay
 from gpuconform.workloads.vram.prediction.trace import Allocation, Release
+from gpuconform.workloads.vram.validation import judgement, runs
+from gpuconform.workloads.vram.validation.differences import first_mismatches
+from gpuconform.workloads.vram.validation.jobs import jobs
+from gpuconform.workloads.vram.validation.judgement import MemoryPair
 
 MIB, GIB = 2**20, 2**30
 
@@ -36,7 +37,7 @@ def trace(workspace=32 * MIB, kept=(), passing=()):
 def paired(**changes):
     run = replay(trace(**changes))
     phases = {n: MeasuredPhase(p.requested_bytes, p.peak_bytes, p.reserved_bytes, None) for n, p in run.phases.items()}
-    return Pair(Measurement(phases, None, run.events), replay(trace()), exact=False)
+    return MemoryPair(Measurement(phases, None, run.events), replay(trace()), exact=False)
 
 
 def with_three_holes(wanted, addresses, reserved_mib):
@@ -46,7 +47,7 @@ def with_three_holes(wanted, addresses, reserved_mib):
     events = *filled, Allocation(40 * MIB, "empty"), Release(parts[wanted]), Allocation(100 * MIB, "empty"), "load"
     segments = tuple(ledger.Segment(address * GIB, 100 * MIB) for address in addresses)
     measured = Measurement({"load": MeasuredPhase(0, 0, reserved_mib * MIB, None)}, None, events, segments=segments)
-    return Pair(measured, replay(events), exact=False)
+    return MemoryPair(measured, replay(events), exact=False)
 
 
 def stepping(*readings):
@@ -127,7 +128,9 @@ def test_a_meter_that_counts_nothing_passes_no_check(h100, monkeypatch):
 
 
 def test_the_first_allocation_that_differs_is_found():
-    assert partings(trace(kept=[4]), trace()) == {"forward 1": "allocation 1 is 4 bytes, clone; predicted: none"}
+    assert first_mismatches(trace(kept=[4]), trace()) == {
+        "forward 1": "allocation 1 is 4 bytes, clone; predicted: none"
+    }
 
 
 def test_growth_outside_the_allocator_is_told_from_a_new_segment_and_from_warming_up():
@@ -186,7 +189,7 @@ def test_a_fresh_process_gets_its_own_environment(monkeypatch):
 @pytest.mark.parametrize(("free", "total", "outcome"), [(3, 4, NotApplicable), (3, 80, Unfit), (5, 80, type(None))])
 def test_a_job_that_does_not_fit_gets_both_figures(h100, monkeypatch, free, total, outcome):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, total * GIB))
-    problem = pairing.why_no_room(jobs(h100, Level.DEEP)[0], replay(trace()), h100)
+    problem = runs.shortage_for(jobs(h100, Level.DEEP)[0], replay(trace()), h100)
     assert type(problem) is outcome
     assert problem is None or f"needs 4.0 GiB, and 3.0 of {total}.0 are free" in str(problem)
 

@@ -15,22 +15,22 @@ from gpuconform.device.architectures import architecture_named
 from gpuconform.device.discovery import cpu_device
 from gpuconform.measure.readings import ALLOCATOR, NVML
 from gpuconform.results.baselines.storage import stored_entries
-from gpuconform.workloads.vram import protocol
-from gpuconform.workloads.vram.case import PARTS, SMALL, models
+from gpuconform.workloads.vram.free_memory import CUT_JOB_BYTES, GIB
 from gpuconform.workloads.vram.job import Attention, Job, Optimizer, Precision, built_in_config
-from gpuconform.workloads.vram.model import train_step
+from gpuconform.workloads.vram.phi import footprint
+from gpuconform.workloads.vram.phi.case import PARTS, SMALL, models
+from gpuconform.workloads.vram.phi.training import train_step
 from gpuconform.workloads.vram.prediction import recorder as recording
 from gpuconform.workloads.vram.prediction.allocator import CachingAllocator
 from gpuconform.workloads.vram.prediction.capacity import largest_batch
-from gpuconform.workloads.vram.prediction.chip import Chip
-from gpuconform.workloads.vram.prediction.hollow import Unpredictable
 from gpuconform.workloads.vram.prediction.predict import Role, fits, predict
 from gpuconform.workloads.vram.prediction.recorder import Recorder
+from gpuconform.workloads.vram.prediction.shape_only import Unpredictable
+from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import Allocation
-from gpuconform.workloads.vram.room import CUT_JOB_BYTES, GIB
 
 MIB = 2**20
-H100 = Chip(architecture_named("sm_90"), 132, 2048, (2, 11), 91900)
+H100 = TargetGpu(architecture_named("sm_90"), 132, 2048, (2, 11), 91900)
 """With the libraries of the shipped baseline."""
 A100, T4, B200, RTX_5060 = (
     replace(H100, architecture=architecture_named(name)) for name in ("sm_80", "sm_75", "sm_100", "sm_120")
@@ -39,8 +39,8 @@ PHI = Job("phi", built_in_config("phi-1_5", **SMALL), 2, 512, Precision.MIXED_BF
 
 
 @contextlib.contextmanager
-def recorded(chip=H100):
-    recorder = Recorder(chip, computed_elements=64)
+def recorded(gpu=H100):
+    recorder = Recorder(gpu, computed_elements=64)
     with recorder.recording():
         yield recorder.events
 
@@ -73,8 +73,8 @@ class PredictedMeter:
 
 
 @pytest.fixture
-def predicted_protocol(monkeypatch):
-    """Makes the protocol read a prediction for an H100 in place of a meter."""
+def predicted_meter(monkeypatch):
+    """Makes the footprint read a prediction for an H100 in place of a meter."""
 
     @contextlib.contextmanager
     def metered(device):
@@ -85,22 +85,22 @@ def predicted_protocol(monkeypatch):
         train_step(*arguments)
         return torch.tensor(0.0)
 
-    monkeypatch.setattr(protocol, "metered", metered)
-    monkeypatch.setattr(protocol, "train_step", step_with_a_finite_loss)
+    monkeypatch.setattr(footprint, "metered", metered)
+    monkeypatch.setattr(footprint, "train_step", step_with_a_finite_loss)
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_89"])
-def test_the_cut_phi_fits_its_room_and_has_its_closed_forms(h100, architecture, predicted_protocol):
+def test_the_cut_phi_fits_its_room_and_has_its_closed_forms(h100, architecture, predicted_meter):
     (case,) = models(replace(h100, architecture=architecture, memory_bytes=8 * GIB), Level.STANDARD)
-    predicted = protocol.footprint_here(case, cpu_device())
+    predicted = footprint.footprint_here(case, cpu_device())
     expected = case.closed_forms(predicted.buffer_bytes)
     assert {part: predicted.bytes_of(part, ALLOCATOR) for part in expected} == expected
     assert predicted.bytes_of("peak_step2", NVML) <= CUT_JOB_BYTES
 
 
-def test_what_an_h100_measured_is_predicted_to_the_byte(root, h100, predicted_protocol):
+def test_what_an_h100_measured_is_predicted_to_the_byte(root, h100, predicted_meter):
     (case,), entries = models(h100, Level.STANDARD), stored_entries([root / "baselines"], h100.hardware)
-    predicted = protocol.footprint_here(case, cpu_device()).parts
+    predicted = footprint.footprint_here(case, cpu_device()).parts
 
     def measured(part, meter):
         return entries[f"vram/memory/{case.id}-{part}-{meter}"].value
@@ -139,7 +139,7 @@ def test_released_blocks_merge_into_whole_segments(sizes, random):
 
 
 @pytest.mark.parametrize(
-    ("chip", "dtype", "key_heads", "masked", "back_end"),
+    ("gpu", "dtype", "key_heads", "masked", "back_end"),
     [
         (H100, torch.bfloat16, 2, True, "cudnn"),
         (A100, torch.bfloat16, 2, False, "flash"),
@@ -154,8 +154,8 @@ def test_released_blocks_merge_into_whole_segments(sizes, random):
         (T4, torch.bfloat16, 4, False, "softmax"),
     ],
 )
-def test_attention_takes_the_back_end_of_the_chip(chip, dtype, key_heads, masked, back_end):
-    with recorded(chip) as events:
+def test_attention_takes_the_back_end_of_the_chip(gpu, dtype, key_heads, masked, back_end):
+    with recorded(gpu) as events:
         query, key = (torch.empty(1, heads, 100, 64, dtype=dtype, requires_grad=True) for heads in (4, key_heads))
         mask = torch.ones(100, 100, dtype=torch.bool) if masked else None
         functional.scaled_dot_product_attention(query, key, key, mask, enable_gqa=True).sum().backward()
@@ -174,7 +174,7 @@ def test_efficient_attention_takes_grouped_heads_from_torch_2_14(version, back_e
 
 
 @pytest.mark.parametrize(
-    ("chip", "version", "expected_kib"),
+    ("gpu", "version", "expected_kib"),
     [
         (H100, (2, 11), [32768, 1024]),
         (B200, (2, 11), [8320, 1024]),
@@ -183,8 +183,8 @@ def test_efficient_attention_takes_grouped_heads_from_torch_2_14(version, back_e
         (A100, (2, 14), [8320]),
     ],
 )
-def test_workspaces_follow_the_chip_and_the_version_of_torch(chip, version, expected_kib):
-    with recorded(replace(chip, torch_version=version)) as events:
+def test_workspaces_follow_the_chip_and_the_version_of_torch(gpu, version, expected_kib):
+    with recorded(replace(gpu, torch_version=version)) as events:
         matrix = torch.empty(64, 64)
         functional.linear(matrix, matrix, matrix[0])
     assert [block.size_bytes / 1024 for block in made(events, "workspace")] == expected_kib

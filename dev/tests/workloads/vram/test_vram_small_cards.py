@@ -9,14 +9,19 @@ import torch
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import NotApplicable, Unfit
 from gpuconform.device.architectures import ARCHITECTURES, architecture_named
-from gpuconform.workloads.vram import room
-from gpuconform.workloads.vram.case import models
+from gpuconform.workloads.vram import free_memory
+from gpuconform.workloads.vram.free_memory import (
+    GIB,
+    MIN_BYTES_FOR_FULL_SIZE,
+    OTHER_PROCESSES_BYTES,
+    require_free_memory,
+)
 from gpuconform.workloads.vram.job import BUILT_IN, Precision
-from gpuconform.workloads.vram.jobs import eagerly_loaded_jobs, jobs, long_jobs
-from gpuconform.workloads.vram.pairing import why_no_room
-from gpuconform.workloads.vram.prediction.chip import H100
+from gpuconform.workloads.vram.phi.case import models
 from gpuconform.workloads.vram.prediction.predict import predict
-from gpuconform.workloads.vram.room import GIB, MIN_BYTES_FOR_WHOLE_MODELS, NEIGHBOURS_BYTES, require_room
+from gpuconform.workloads.vram.prediction.target_gpu import H100
+from gpuconform.workloads.vram.validation.jobs import eagerly_loaded_jobs, jobs, long_jobs
+from gpuconform.workloads.vram.validation.runs import shortage_for
 
 OF_8_GB = int(7.6 * GIB)
 
@@ -25,32 +30,32 @@ OF_8_GB = int(7.6 * GIB)
 def card(h100, monkeypatch):
     """Makes a GPU on which the worker and a desktop hold all that they may."""
 
-    def of(total_bytes, architecture="sm_89", used_bytes=NEIGHBOURS_BYTES):
+    def of(total_bytes, architecture="sm_89", used_bytes=OTHER_PROCESSES_BYTES):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (total_bytes - used_bytes, total_bytes))
         return replace(h100, architecture=architecture, memory_bytes=total_bytes)
 
     return of
 
 
-def lack_of_room(job, device):
-    return why_no_room(job, predict(job, replace(H100, architecture=architecture_named(device.architecture))), device)
+def memory_shortage(job, device):
+    return shortage_for(job, predict(job, replace(H100, architecture=architecture_named(device.architecture))), device)
 
 
 @pytest.mark.parametrize(
-    "total_bytes", [OF_8_GB, 24 * GIB, MIN_BYTES_FOR_WHOLE_MODELS - 1, MIN_BYTES_FOR_WHOLE_MODELS], ids=str
+    "total_bytes", [OF_8_GB, 24 * GIB, MIN_BYTES_FOR_FULL_SIZE - 1, MIN_BYTES_FOR_FULL_SIZE], ids=str
 )
 def test_a_card_of_any_size_has_room_for_both_leak_checks(card, total_bytes):
     device = card(total_bytes)
     (case,), (job,) = models(device, Level.SMOKE), long_jobs(device, Level.STANDARD)
-    require_room(case.id, case.needs_bytes, device)
-    assert lack_of_room(job, device) is None
+    require_free_memory(case.id, case.needs_bytes, device)
+    assert memory_shortage(job, device) is None
     assert eagerly_loaded_jobs(device, Level.DEEP) == [job]
 
 
 def test_every_job_of_the_deep_level_fits_an_8_gb_card(card):
     """Turing takes the most, since it has the fewest fused kernels."""
     device = card(OF_8_GB, "sm_75")
-    assert [problem for job in jobs(device, Level.DEEP) if (problem := lack_of_room(job, device))] == []
+    assert [problem for job in jobs(device, Level.DEEP) if (problem := memory_shortage(job, device))] == []
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda row: row.name)
@@ -74,14 +79,14 @@ def test_a_large_card_gets_the_cases_of_the_shipped_baseline_and_no_more(card, h
 def test_a_small_gpu_is_told_from_a_busy_one(card, total_gib, used_gib, outcome):
     device = card(total_gib * GIB, used_bytes=used_gib * GIB)
     with pytest.raises(outcome, match=rf"a job needs 5\.0 GiB, and 4\.0 of {total_gib}\.0 are free"):
-        require_room("a job", 5 * GIB, device)
+        require_free_memory("a job", 5 * GIB, device)
 
 
 def test_operands_that_earlier_tests_keep_do_not_make_the_gpu_busy(h100, monkeypatch):
     operands = functools.lru_cache(maxsize=1)(object)
-    monkeypatch.setattr(room, "operands", operands, raising=False)
+    monkeypatch.setattr(free_memory, "operands", operands, raising=False)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: ((7 - 4 * operands.cache_info().currsize) * GIB, 8 * GIB))
     operands()
-    assert room.lack_of_room("a job", 2 * GIB, h100) is None
+    assert free_memory.memory_shortage("a job", 2 * GIB, h100) is None
     assert operands.cache_info().currsize == 1
-    assert room.lack_of_room("a job", 5 * GIB, h100) is None
+    assert free_memory.memory_shortage("a job", 5 * GIB, h100) is None

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from gpuconform.report.html.profile_exhibit import Exhibit, Line, Statement, Timeline
 from gpuconform.report.terminal.vram_estimate import conclusions, formula_conclusions, title
-from gpuconform.workloads.vram.card import MIB
-from gpuconform.workloads.vram.estimate import Estimate
+from gpuconform.workloads.vram.command.card import MIB
+from gpuconform.workloads.vram.command.estimate import Estimate
 from gpuconform.workloads.vram.prediction.allocator import CachingAllocator
 from gpuconform.workloads.vram.prediction.predict import Prediction, Role
 from gpuconform.workloads.vram.prediction.trace import Allocation, Release

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import astuple
 
 from gpuconform.report.terminal.tables import print_table, printable
-from gpuconform.workloads.vram.card import MIB
-from gpuconform.workloads.vram.estimate import Estimate, Fit
-from gpuconform.workloads.vram.formula_gaps import COUNTED, MISSED, Count, Gaps
+from gpuconform.workloads.vram.command.card import MIB
+from gpuconform.workloads.vram.command.estimate import BatchFit, Estimate
+from gpuconform.workloads.vram.command.formula_comparison import COUNTED, MISSED, FormulaComparison, FormulaCount
 from gpuconform.workloads.vram.job import Optimizer
 from gpuconform.workloads.vram.prediction.predict import Role
 
@@ -84,7 +84,7 @@ def formula_conclusions(estimate: Estimate) -> Iterator[tuple[str, str]]:
         yield name, f"{_mib(formula.all_layers_bytes)} MiB ({error:+.1%}). A layer's tensors: {detail}."
 
 
-def _fit(fit: Fit, batch: int) -> str:
+def _fit(fit: BatchFit, batch: int) -> str:
     card = f"{fit.card.name} ({fit.card.total_bytes / MIB:,.0f} MiB)"
     own = f"Batch {batch} {'fits' if fit.fits else 'does not fit'}."
     if fit.largest_batch is None:
@@ -116,7 +116,7 @@ def _print_phases(estimate: Estimate) -> None:
     print_table(("phase", *(heading for name in names for heading in (name, *beside))), rows)
 
 
-def _print_gaps(gaps: Gaps) -> None:
+def _print_gaps(gaps: FormulaComparison) -> None:
     formulas, rows, small = gaps.formulas, [], []
     for saved in gaps.tensors:
         missed = all(count.verdict == MISSED for count in saved.counts.values())
@@ -132,7 +132,7 @@ def _print_gaps(gaps: Gaps) -> None:
     print_table((f"kept for the backward pass by {printable(gaps.layer)}", "ours", *formulas), rows)
 
 
-def _counted(count: Count) -> str:
+def _counted(count: FormulaCount) -> str:
     if count.verdict == MISSED:
         return MISSED
     return _mib(count.size_bytes) if count.verdict == COUNTED else f"{count.verdict}: {_mib(count.size_bytes)}"

@@ -1,7 +1,7 @@
 """The memory of a transformer in inference and training. See docs/reference/workloads/vram.md."""
 
 SLOW_IMPORTS = (
-    "gpuconform.workloads.vram.protocol",
+    "gpuconform.workloads.vram.phi.footprint",
     "transformers.models.auto.modeling_auto",
     "transformers.models.phi.modeling_phi",
 )

@@ -1,4 +1,4 @@
-"""A job's memory, phase by phase, from really running its script."""
+"""A job's memory, phase by phase, from really running its program."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ from gpuconform.measure.ledger import Change, Segment, ledger_of, release_everyt
 from gpuconform.workloads.vram import DEFAULT_SETTINGS
 from gpuconform.workloads.vram.job import Job
 from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
-from gpuconform.workloads.vram.script import STEPS, Script
+from gpuconform.workloads.vram.program import STEPS, JobProgram
 
 
 @dataclass(frozen=True)
@@ -109,9 +109,9 @@ def _attempt(
     events: list[Event] = []
     segments: list[Segment] = []
     try:
-        script = Script(job, device.torch)
+        program = JobProgram(job, device.torch)
         with ledger_of(device) as ledger, _all_updates(steps if job.trains else 0):
-            for name in script.phases(steps):
+            for name in program.phases(steps):
                 page = ledger.turn()
                 phases[name] = MeasuredPhase(page.requested_bytes, page.peak_bytes, page.reserved_bytes, nvml_bytes())
                 events += [*_events(page.changes, held), name]

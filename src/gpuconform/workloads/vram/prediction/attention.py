@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
-from gpuconform.workloads.vram.prediction.back_ends import Call, back_end
-from gpuconform.workloads.vram.prediction.chip import Chip
+from gpuconform.workloads.vram.prediction.sdpa_backends import SdpaCall, sdpa_backend
+from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 
 aten = torch.ops.aten
 ALIGNMENT = 8
 
 
 def attention(
-    chip: Chip,
+    gpu: TargetGpu,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -31,7 +31,7 @@ def attention(
     trains = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, torch.scalar_tensor(0, dtype=query.dtype), -math.inf)
-    chosen = back_end(chip, Call(*operands, mask, dropout, enable_gqa, trains))
+    chosen = sdpa_backend(gpu, SdpaCall(*operands, mask, dropout, enable_gqa, trains))
     if chosen == SDPBackend.CUDNN_ATTENTION:
         return aten._scaled_dot_product_cudnn_attention(*operands, mask, trains, dropout, causal, scale=scale)[0]
     if chosen == SDPBackend.FLASH_ATTENTION:

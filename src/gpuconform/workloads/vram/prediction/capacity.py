@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpuconform.workloads.vram.job import Job
-from gpuconform.workloads.vram.prediction.chip import Chip
 from gpuconform.workloads.vram.prediction.predict import Prediction, fits, predict
+from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
 
 
-def largest_batch(job: Job, known: Prediction, chip: Chip, limit_bytes: int, most: int) -> int:
+def largest_batch(job: Job, known: Prediction, gpu: TargetGpu, limit_bytes: int, most: int) -> int:
     """A batch of up to `most` that fits while the next does not, or 0. `known` is the prediction of the job itself.
 
     Fragmentation varies with the batch, so one close by may go the other way.
@@ -19,7 +19,7 @@ def largest_batch(job: Job, known: Prediction, chip: Chip, limit_bytes: int, mos
 
     @functools.cache
     def predicted(batch: int) -> Prediction:
-        return known if batch == job.batch else predict(replace(job, batch=batch), chip)
+        return known if batch == job.batch else predict(replace(job, batch=batch), gpu)
 
     def fitting(batch: int) -> bool:
         return batch == 0 or (batch <= most and fits(predicted(batch).events, limit_bytes))

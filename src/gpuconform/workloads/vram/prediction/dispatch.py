@@ -16,8 +16,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from gpuconform.workloads.vram.prediction.attention import attention
-from gpuconform.workloads.vram.prediction.chip import Chip
-from gpuconform.workloads.vram.prediction.hollow import Unpredictable, all_of
+from gpuconform.workloads.vram.prediction.shape_only import Unpredictable, all_of
+from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 
 aten = torch.ops.aten
 AUTOCAST_HEADER = Path(torch.__file__).with_name("include") / "ATen" / "autocast_mode.h"
@@ -26,7 +26,7 @@ NO_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
 @contextmanager
-def dispatched_as_on(chip: Chip) -> Iterator[None]:
+def dispatched_as_on(gpu: TargetGpu) -> Iterator[None]:
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCPU")
     on_the_cpu = {name.removeprefix("aten::") for name in registered if name.startswith("aten::")}
     kernels: dict[str, Callable[..., Any]] = dict.fromkeys(on_the_cpu, torch.library.fallthrough_kernel)
@@ -40,7 +40,7 @@ def dispatched_as_on(chip: Chip) -> Iterator[None]:
         "rms_norm": _rms_norm,
         "softmax.int": functools.partial(_softmax, aten._softmax),
         "log_softmax.int": functools.partial(_softmax, aten._log_softmax),
-        "scaled_dot_product_attention": functools.partial(attention, chip),
+        "scaled_dot_product_attention": functools.partial(attention, gpu),
     }
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):

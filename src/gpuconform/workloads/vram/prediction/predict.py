@@ -1,4 +1,4 @@
-"""A job's memory, phase by phase, from a recording of its script."""
+"""A job's memory, phase by phase, from a recording of its program."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ import torch
 
 from gpuconform.workloads.vram.job import Job
 from gpuconform.workloads.vram.prediction.allocator import CachingAllocator
-from gpuconform.workloads.vram.prediction.chip import Chip
 from gpuconform.workloads.vram.prediction.recorder import Recorder
+from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
-from gpuconform.workloads.vram.script import BACKWARD, FORWARD, LIBRARIES, LOAD, UPDATE, Script
+from gpuconform.workloads.vram.program import BACKWARD, FORWARD, LIBRARIES, LOAD, UPDATE, JobProgram
 
 COMPUTED_ELEMENTS = 2**16
 """And twice the tokens: enough for positions, rotary frequencies and whatever else a model branches on."""
@@ -70,15 +70,18 @@ class Prediction:
         return {role: sizes[role] for role in Role if sizes[role]}
 
 
-def predict(job: Job, chip: Chip | None) -> Prediction:
-    """With no chip, for the CPU, where reserved memory has no meaning. Raises Unpredictable, or what the model does."""
-    return replay(record(job, chip))
+def predict(job: Job, gpu: TargetGpu | None) -> Prediction:
+    """With no gpu, for the CPU, where reserved memory has no meaning. Raises Unpredictable, or what the model does."""
+    return replay(record(job, gpu))
 
 
-def record(job: Job, chip: Chip | None) -> tuple[Event, ...]:
-    script, recorder = Script(job, torch.device("cpu")), Recorder(chip, COMPUTED_ELEMENTS + 2 * job.batch * job.length)
+def record(job: Job, gpu: TargetGpu | None) -> tuple[Event, ...]:
+    program, recorder = (
+        JobProgram(job, torch.device("cpu")),
+        Recorder(gpu, COMPUTED_ELEMENTS + 2 * job.batch * job.length),
+    )
     with recorder.recording():
-        for phase in script.phases():
+        for phase in program.phases():
             recorder.events.append(phase)
             length = len(recorder.events)
     return tuple(recorder.events[:length])

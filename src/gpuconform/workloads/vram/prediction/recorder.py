@@ -15,11 +15,11 @@ from torch._ops import OpOverload
 from torch.nn.modules import module as modules
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpuconform.workloads.vram.prediction import hollow
-from gpuconform.workloads.vram.prediction.chip import Chip
+from gpuconform.workloads.vram.prediction import shape_only
 from gpuconform.workloads.vram.prediction.dispatch import dispatched_as_on
-from gpuconform.workloads.vram.prediction.hollow import Layout, all_of, mapped
 from gpuconform.workloads.vram.prediction.scratch import allocated, scratch_bytes, workspaces
+from gpuconform.workloads.vram.prediction.shape_only import Layout, all_of, mapped
+from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import SCRATCH, WORKSPACE, Allocation, Event, Release
 
 aten = torch.ops.aten
@@ -36,13 +36,13 @@ class _Storage:
 
 
 class Recorder(TorchDispatchMode):
-    """As on a chip, or with none as on the CPU. A result has values if its operands have and it is small."""
+    """As on a gpu, or with none as on the CPU. A result has values if its operands have and it is small."""
 
-    def __init__(self, chip: Chip | None, computed_elements: int) -> None:
+    def __init__(self, gpu: TargetGpu | None, computed_elements: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.events: list[Event] = []
-        self._chip, self._computed_elements = chip, computed_elements
-        self._results, self._zeros = _results(as_cuda=chip is not None), hollow.Zeros()
+        self._chip, self._computed_elements = gpu, computed_elements
+        self._results, self._zeros = _results(as_cuda=gpu is not None), shape_only.ZeroPages()
         self._storages: dict[int, _Storage] = {}
         self._workspaces: set[object] = set()
         self._names: dict[torch.nn.Module, str] = {}
@@ -55,7 +55,7 @@ class Recorder(TorchDispatchMode):
         with ExitStack() as stack:
             if self._chip:
                 stack.enter_context(dispatched_as_on(self._chip))
-            stack.enter_context(hollow.unwritten_pages())
+            stack.enter_context(shape_only.unwritten_pages())
             stack.enter_context(modules.register_module_forward_pre_hook(self._enter))
             stack.enter_context(modules.register_module_forward_hook(self._leave))
             for name in ("tolist", "numpy"):
@@ -66,17 +66,17 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, self._sum = kwargs or {}, None
         if len(self.events) > MAX_EVENTS:
-            raise hollow.Unpredictable(f"it allocates and frees more than {MAX_EVENTS:,} times, which is the limit")
+            raise shape_only.Unpredictable(f"it allocates and frees more than {MAX_EVENTS:,} times, which is the limit")
         if func is aten.lift_fresh.default:
             # Of all that comes from Python's numbers, the scalars are an optimizer's, which keeps them on the host.
             self._hold(args[0], func, has_values=True, on_host=self._chip is not None and args[0].dim() == 0)
-        if hollow.is_view(func):
+        if shape_only.is_view(func):
             return func(*args, **kwargs)
         operands = all_of(Tensor, (args, tuple(kwargs.values())))
         has_values = all(map(self._has_values, operands))
         if func._schema.is_mutable:
             return func(*args, **kwargs) if has_values else self._unwritten(func, args, kwargs)
-        if has_values and hollow.depends_on_values(func):
+        if has_values and shape_only.depends_on_values(func):
             results = func(*args, **kwargs)
         else:
             layouts = self._results.of(func, args, kwargs)
@@ -94,7 +94,7 @@ class Recorder(TorchDispatchMode):
         """A model's parameters begin as empty floats."""
         return all(
             math.prod(layout.shape) <= self._computed_elements
-            and not (operation.overloadpacket in hollow.UNINITIALIZED and layout.dtype.is_floating_point)
+            and not (operation.overloadpacket in shape_only.UNINITIALIZED and layout.dtype.is_floating_point)
             for layout in all_of(Layout, layouts)
         )
 
@@ -110,14 +110,14 @@ class Recorder(TorchDispatchMode):
         count = len(operation._schema.returns)
         return written[0] if count == 1 else tuple(written[:count]) or None
 
-    def _run_kernel(self, chip: Chip, operation: OpOverload, arguments: tuple[Any, ...], results: Any) -> None:
+    def _run_kernel(self, gpu: TargetGpu, operation: OpOverload, arguments: tuple[Any, ...], results: Any) -> None:
         name, backward = operation.overloadpacket.__name__, torch._C._current_graph_task_id() != -1
         # The backward pass has a thread of its own, and each thread its workspaces.
-        for library, size in workspaces(chip, name, arguments).items():
+        for library, size in workspaces(gpu, name, arguments).items():
             if (library, backward) not in self._workspaces:
                 self._workspaces.add((library, backward))
                 self.events.append(Allocation(size, f"{library} {WORKSPACE}"))
-        sizes = filter(None, scratch_bytes(chip, name, arguments))
+        sizes = filter(None, scratch_bytes(gpu, name, arguments))
         scratch = [Allocation(size, f"{SCRATCH} of {name}", self._inside[-1]) for size in sizes]
         self.events += [*scratch, *map(Release, scratch)]
         if backward and operation is aten.add.Tensor and _takes_a_sum(arguments[0], results):
@@ -158,7 +158,7 @@ class Recorder(TorchDispatchMode):
 
         def read(tensor: Tensor, **keywords: Any) -> Any:
             if not self._has_values(tensor):
-                raise hollow.reads_values(name)
+                raise shape_only.reads_values(name)
             return method(tensor, **keywords)
 
         return read
@@ -174,7 +174,7 @@ class Recorder(TorchDispatchMode):
         self._inside.pop()
 
 
-_results = functools.cache(hollow.Results)
+_results = functools.cache(shape_only.LayoutCache)
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -182,4 +182,4 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def _takes_a_sum(old: Tensor, total: Tensor) -> bool:
-    return not old._is_view() and hollow.layout_of(old) == hollow.layout_of(total)
+    return not old._is_view() and shape_only.layout_of(old) == shape_only.layout_of(total)

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from gpuconform.device.cuda import blocks_for
-from gpuconform.workloads.vram.prediction.back_ends import LARGE_SHARED_BYTES
-from gpuconform.workloads.vram.prediction.chip import Chip
+from gpuconform.workloads.vram.prediction.sdpa_backends import LARGE_SHARED_BYTES
+from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 
 MIB = 2**20
 FP32_BYTES, INDEX_BYTES = 4, 8
@@ -30,14 +30,14 @@ EMBEDDING_ROWS_A_THREAD = 10
 CUDNN_SPARE_BYTES, LOCK_BYTES = 256, 16
 
 
-def workspaces(chip: Chip, operation: str, arguments: tuple[Any, ...]) -> dict[str, int]:
+def workspaces(gpu: TargetGpu, operation: str, arguments: tuple[Any, ...]) -> dict[str, int]:
     """Bytes by library, which a thread takes at its first such operation and keeps."""
     if operation not in PRODUCTS:
         return {}
-    sizes = {"cuBLAS": chip.architecture.cublas_workspace_bytes(chip.torch_version)}
+    sizes = {"cuBLAS": gpu.architecture.cublas_workspace_bytes(gpu.torch_version)}
     # From torch 2.12 on, cuBLASLt works in cuBLAS's.
     fused_bias = operation == "addmm" and arguments[0].dim() == 1
-    return sizes | ({"cuBLASLt": MIB} if fused_bias and chip.torch_version < (2, 12) else {})
+    return sizes | ({"cuBLASLt": MIB} if fused_bias and gpu.torch_version < (2, 12) else {})
 
 
 def allocated(operation: str, arguments: tuple[Any, ...], results: list[Tensor]) -> list[Tensor]:
@@ -50,13 +50,13 @@ def allocated(operation: str, arguments: tuple[Any, ...], results: list[Tensor])
     return results
 
 
-def scratch_bytes(chip: Chip, operation: str, arguments: tuple[Any, ...]) -> Iterable[int]:
+def scratch_bytes(gpu: TargetGpu, operation: str, arguments: tuple[Any, ...]) -> Iterable[int]:
     """The blocks that an operation holds together, beside its results."""
     if operation in CONTIGUOUS_OPERANDS:
         return [_copy(arguments[position]) for position in CONTIGUOUS_OPERANDS[operation]]
     if operation in PRODUCTS:
         return [matrix.nbytes for matrix in arguments[-2:] if not _suits_cublas(matrix)]
-    return _RULES[operation](chip, *arguments) if operation in _RULES else ()
+    return _RULES[operation](gpu, *arguments) if operation in _RULES else ()
 
 
 def _copy(tensor: Tensor) -> int:
@@ -68,12 +68,12 @@ def _suits_cublas(matrix: Tensor) -> bool:
     return matrix.is_contiguous() or (across == 1 and down >= columns) or (down == 1 and across >= rows)
 
 
-def _softmax_backward(chip: Chip, gradient: Tensor, output: Tensor, *_: Any) -> list[int]:
+def _softmax_backward(gpu: TargetGpu, gradient: Tensor, output: Tensor, *_: Any) -> list[int]:
     """It multiplies its operands in a kernel of its own, and the product has the gradient's layout."""
     return [output.nbytes, _copy(gradient)]
 
 
-def _sum(chip: Chip, x: Tensor, dims: list[int] | None = None, *_: Any) -> list[int]:
+def _sum(gpu: TargetGpu, x: Tensor, dims: list[int] | None = None, *_: Any) -> list[int]:
     """Many rows, as in a bias's gradient, are shared out among blocks, whose partial sums lie far apart in a buffer."""
     if not dims or sorted(dim % x.dim() for dim in dims) != list(range(len(dims))) or not x.is_contiguous():
         return []
@@ -81,14 +81,14 @@ def _sum(chip: Chip, x: Tensor, dims: list[int] | None = None, *_: Any) -> list[
     vector = math.gcd(columns, 4)
     threads, width = 512 // vector, 32
     rows_a_thread, blocks = blocks_for(rows, threads // width), blocks_for(columns // vector, width)
-    resident = chip.multiprocessors * (chip.threads_a_multiprocessor // threads)
+    resident = gpu.multiprocessors * (gpu.threads_per_multiprocessor // threads)
     if columns // vector < width or rows_a_thread < 256 or blocks > resident:
         return []
     shares = max(min(blocks_for(resident, blocks), blocks_for(rows_a_thread, 16)), blocks_for(rows_a_thread, 256))
     return [FP32_BYTES * columns * shares * width * vector, FP32_BYTES * blocks] if shares > 1 else []
 
 
-def _embedding_backward(chip: Chip, gradient: Tensor, indexes: Tensor, words: int, *_: Any) -> list[int]:
+def _embedding_backward(gpu: TargetGpu, gradient: Tensor, indexes: Tensor, words: int, *_: Any) -> list[int]:
     """Many indexes are sorted, and the rows of each word are summed in parts."""
     if (count := indexes.numel()) <= UNSORTED_EMBEDDING_INDEXES:
         return [_copy(gradient)]
@@ -97,27 +97,27 @@ def _embedding_backward(chip: Chip, gradient: Tensor, indexes: Tensor, words: in
     return [_copy(gradient), *lists, FP32_BYTES * parts * gradient.shape[-1]]
 
 
-def _safe_softmax(chip: Chip, x: Tensor, *_: Any) -> list[int]:
+def _safe_softmax(gpu: TargetGpu, x: Tensor, *_: Any) -> list[int]:
     """It marks the scores that are masked, and then the rows that have no other."""
     return [x.numel(), x.numel() // x.shape[-1]]
 
 
-def _cudnn_attention_backward(chip: Chip, *arguments: Any) -> list[int]:
-    return [sum(_attention_backward(chip, *arguments)) + CUDNN_SPARE_BYTES]
+def _cudnn_attention_backward(gpu: TargetGpu, *arguments: Any) -> list[int]:
+    return [sum(_attention_backward(gpu, *arguments)) + CUDNN_SPARE_BYTES]
 
 
-def _efficient_attention_backward(chip: Chip, gradient: Tensor, query: Tensor, key: Tensor, *_: Any) -> list[int]:
+def _efficient_attention_backward(gpu: TargetGpu, gradient: Tensor, query: Tensor, key: Tensor, *_: Any) -> list[int]:
     """In fp32 the query's gradient is summed in whole tiles, each with a lock."""
     if query.dtype.itemsize != FP32_BYTES:
-        return _attention_backward(chip, gradient, query, key)
+        return _attention_backward(gpu, gradient, query, key)
     batch, heads, length, head = query.shape
-    rows = 128 if head > 64 and chip.architecture.block_shared_bytes >= LARGE_SHARED_BYTES else 64
+    rows = 128 if head > 64 and gpu.architecture.block_shared_bytes >= LARGE_SHARED_BYTES else 64
     tiles = batch * heads * blocks_for(length, rows) * blocks_for(head, 64)
     sums = [FP32_BYTES * batch * heads * length, tiles * (FP32_BYTES * rows * 64 + LOCK_BYTES)]
     return [*_shared_heads(query, key), *sums]
 
 
-def _attention_backward(chip: Chip, gradient: Tensor, query: Tensor, key: Tensor, *_: Any) -> list[int]:
+def _attention_backward(gpu: TargetGpu, gradient: Tensor, query: Tensor, key: Tensor, *_: Any) -> list[int]:
     """The fused back ends sum the query's gradient in fp32."""
     return [FP32_BYTES * query.numel() // query.shape[-1], FP32_BYTES * query.numel(), *_shared_heads(query, key)]
 

@@ -13,8 +13,8 @@ from typing import Any
 from unittest.mock import patch
 
 from gpuconform.core.outcomes import FatalError
+from gpuconform.workloads.vram.command.user_config import UserConfig, refusal
 from gpuconform.workloads.vram.job import Attention, Job
-from gpuconform.workloads.vram.user_config import UserConfig, refusal
 
 MAX_PARAMETERS = 2 * 10**12
 MAX_CPU_S = 60
@@ -61,9 +61,9 @@ def time_limit() -> Iterator[None]:
 
 
 @contextmanager
-def blamed_on(config: UserConfig) -> Iterator[None]:
+def errors_blamed_on(config: UserConfig) -> Iterator[None]:
     """transformers checks few fields itself, so a bad one may raise anything."""
-    from gpuconform.workloads.vram.prediction.hollow import Unpredictable
+    from gpuconform.workloads.vram.prediction.shape_only import Unpredictable
 
     try:
         with time_limit():
@@ -79,7 +79,7 @@ def blamed_on(config: UserConfig) -> Iterator[None]:
         raise refusal(config.origin, _reason(config, error)) from error
 
 
-def causal_part(config: UserConfig) -> UserConfig:
+def causal_config(config: UserConfig) -> UserConfig:
     """The configuration itself, or that of a multimodal model's language model."""
     import transformers
     from transformers.models.auto import modeling_auto

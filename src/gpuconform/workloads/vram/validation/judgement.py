@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import Inconclusive, Unfit
 from gpuconform.measure.driver_memory import UNREADABLE
-from gpuconform.workloads.vram.differences import difference, held_in, named
 from gpuconform.workloads.vram.measurement import Measurement
 from gpuconform.workloads.vram.prediction.allocator import by_address, by_age, reserved_by_phase
 from gpuconform.workloads.vram.prediction.predict import Prediction
-from gpuconform.workloads.vram.script import LIBRARIES, STEPS
+from gpuconform.workloads.vram.program import LIBRARIES, STEPS
+from gpuconform.workloads.vram.validation.differences import difference, held_in, named
 
 BOUNDARY_BYTES = 2**20
 PEAK_SHARE, RESERVED_SHARE = 0.005, 0.02
 
 
 @dataclass(frozen=True)
-class Pair:
+class MemoryPair:
     """An `exact` one, the CPU's, may be off by nothing: its tensors are so small that the bounds would hide them."""
 
     measured: Measurement
@@ -45,7 +45,7 @@ class Pair:
         return difference(*(held_in(run.events, phase, at_peak) for run in (self.measured, self.predicted)))
 
 
-def boundaries_as_predicted(pair: Pair) -> Finding:
+def boundaries_as_predicted(pair: MemoryPair) -> Finding:
     """Names the first phase that is off, since later ones inherit its error."""
     errors, limit = pair.boundary_errors(), 0 if pair.exact else BOUNDARY_BYTES
     share = max(map(abs, errors.values())) / limit if limit else None
@@ -55,7 +55,7 @@ def boundaries_as_predicted(pair: Pair) -> Finding:
     return Finding("phase boundaries", share, f"{seen}; {pair.difference(phase)}")
 
 
-def peak_as_predicted(pair: Pair) -> Finding:
+def peak_as_predicted(pair: MemoryPair) -> Finding:
     """An exact pair must agree in the peak of every phase."""
     measured, predicted = pair.measured.phases, pair.predicted.phases
     if pair.exact:
@@ -69,7 +69,7 @@ def peak_as_predicted(pair: Pair) -> Finding:
     return replace(finding, failure=f"in {phase}, {finding.failure}; {pair.difference(phase, at_peak=True)}")
 
 
-def reserved_as_predicted(pair: Pair) -> Finding:
+def reserved_as_predicted(pair: MemoryPair) -> Finding:
     predicted, measured = pair.predicted_reserved(), pair.measured.phases
     most_bytes = max(predicted.values())
     finding = _near("reserved", pair.measured.reserved_bytes, most_bytes, RESERVED_SHARE)
@@ -107,7 +107,7 @@ def eager_is_larger(eager: Measurement, lazy: Measurement) -> Finding:
     return Finding("module loading", failure=f"CUDA_MODULE_LOADING saves nothing: the context takes {sizes}")
 
 
-def with_tensors(finding: Finding, pair: Pair, phase: str) -> Finding:
+def with_tensors_named(finding: Finding, pair: MemoryPair, phase: str) -> Finding:
     """For a baseline's failure. A baseline stores no tensors, and a prediction follows an upgrade of torch."""
     if not finding.failure:
         return finding

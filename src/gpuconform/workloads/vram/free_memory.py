@@ -9,29 +9,29 @@ from gpuconform.device.architectures import architecture_named
 from gpuconform.device.discovery import Device
 
 GIB = 2**30
-CONTEXT_ROOM_BYTES = 2 * GIB
+CONTEXT_HEADROOM_BYTES = 2 * GIB
 """This is left free beside torch's memory, for the measuring process's context and kernels."""
 
-NEIGHBOURS_BYTES = 5 * GIB // 2
+OTHER_PROCESSES_BYTES = 5 * GIB // 2
 """A GPU that is not busy may have this much in use: 1 GiB for the worker's context, and the rest for a desktop."""
 
 CUT_JOB_BYTES = 3 * GIB
 """A cut model reserves at most this. With the two above it makes 7.5 GiB, which CUDA can use of an 8 GB card."""
 
-MIN_BYTES_FOR_WHOLE_MODELS = 36 * GIB
+MIN_BYTES_FOR_FULL_SIZE = 36 * GIB
 """From here on, the whole phi-1.5 and the whole model of the leak checks fit beside the neighbours."""
 
 
-def takes_whole_models(device: Device) -> bool:
+def runs_full_size_models(device: Device) -> bool:
     """It goes by the card's size and not by what is free, so that a card's tests are the same in every run."""
-    return device.memory_bytes is None or device.memory_bytes >= MIN_BYTES_FOR_WHOLE_MODELS
+    return device.memory_bytes is None or device.memory_bytes >= MIN_BYTES_FOR_FULL_SIZE
 
 
 def has_bf16(device: Device) -> bool:
     return device.architecture is None or architecture_named(device.architecture).has_bf16
 
 
-def lack_of_room(name: str, needed_bytes: int, device: Device) -> NoAnswer | None:
+def memory_shortage(name: str, needed_bytes: int, device: Device) -> NoAnswer | None:
     """Tells a GPU that is too small from one that is busy."""
     free, total = _free_and_total_bytes(device)
     if needed_bytes > free:
@@ -40,11 +40,13 @@ def lack_of_room(name: str, needed_bytes: int, device: Device) -> NoAnswer | Non
     if needed_bytes <= free:
         return None
     figures = f"{name} needs {needed_bytes / GIB:.1f} GiB, and {free / GIB:.1f} of {total / GIB:.1f} are free"
-    return NotApplicable(figures) if needed_bytes + NEIGHBOURS_BYTES > total else Unfit(f"{figures}: the GPU is busy")
+    return (
+        NotApplicable(figures) if needed_bytes + OTHER_PROCESSES_BYTES > total else Unfit(f"{figures}: the GPU is busy")
+    )
 
 
-def require_room(name: str, needed_bytes: int, device: Device) -> None:
-    if problem := lack_of_room(name, needed_bytes, device):
+def require_free_memory(name: str, needed_bytes: int, device: Device) -> None:
+    if problem := memory_shortage(name, needed_bytes, device):
         raise problem
 
 

@@ -5,20 +5,20 @@ from typing import Any
 
 from gpuconform.core.outcomes import ExitCode, FatalError, Unfit, escaped
 from gpuconform.device.discovery import Device
-from gpuconform.workloads.vram.architecture import MAX_CPU_S, OutOfTime, time_limit
-from gpuconform.workloads.vram.card import MIB, Card, free_bytes
-from gpuconform.workloads.vram.formula_gaps import Gaps, gaps_of
+from gpuconform.workloads.vram.command.architecture import MAX_CPU_S, OutOfTime, time_limit
+from gpuconform.workloads.vram.command.card import MIB, Card, free_bytes
+from gpuconform.workloads.vram.command.formula_comparison import FormulaComparison, compare_formulas
 from gpuconform.workloads.vram.job import Job
 from gpuconform.workloads.vram.measurement import measure
 from gpuconform.workloads.vram.prediction.capacity import largest_batch
-from gpuconform.workloads.vram.prediction.chip import Chip
-from gpuconform.workloads.vram.prediction.hollow import Unpredictable
 from gpuconform.workloads.vram.prediction.predict import Prediction, fits
+from gpuconform.workloads.vram.prediction.shape_only import Unpredictable
+from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import Allocation
 
 
 @dataclass(frozen=True)
-class Figures:
+class PhaseBytes:
     """Requested at the phase's end and at its peak; reserved, and as NVML shows it, at its end. None on the CPU."""
 
     requested_bytes: int
@@ -30,9 +30,9 @@ class Figures:
 @dataclass(frozen=True)
 class PhaseEstimate:
     name: str
-    predicted: Figures
+    predicted: PhaseBytes
     bytes_by_role: dict[str, int]
-    measured: Figures | None = None
+    measured: PhaseBytes | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class PeakEstimate:
 
 
 @dataclass(frozen=True)
-class Fit:
+class BatchFit:
     """The search goes no further than `most_batch`. If it gives up, `unknown_because` says why."""
 
     card: Card
@@ -68,8 +68,8 @@ class Estimate:
     reserved_bytes: int | None
     outside_bytes: int | None
     nvml_bytes: int | None
-    formulas: Gaps | None
-    fit: Fit | None = None
+    formulas: FormulaComparison | None
+    fit: BatchFit | None = None
     measured_context_bytes: int | None = None
 
 
@@ -85,7 +85,7 @@ def estimate_of(
         return {role.value: size for role, size in prediction.by_role(held).items()}
 
     phases = [
-        PhaseEstimate(name, Figures(p.requested_bytes, p.peak_bytes, *on_a_gpu(p.reserved_bytes)), by_role(p.held))
+        PhaseEstimate(name, PhaseBytes(p.requested_bytes, p.peak_bytes, *on_a_gpu(p.reserved_bytes)), by_role(p.held))
         for name, p in prediction.phases.items()
     ]
     peak, (reserved, nvml) = prediction.peak, on_a_gpu(prediction.reserved_bytes)
@@ -100,11 +100,11 @@ def estimate_of(
         reserved_bytes=reserved,
         outside_bytes=outside_bytes,
         nvml_bytes=nvml,
-        formulas=gaps_of(job, prediction),
+        formulas=compare_formulas(job, prediction),
     )
 
 
-def with_readings(estimate: Estimate, job: Job, prediction: Prediction, device: Device) -> Estimate:
+def with_measurement(estimate: Estimate, job: Job, prediction: Prediction, device: Device) -> Estimate:
     """Runs the job, unless it is predicted not to fit."""
     free, needed = free_bytes(device), estimate.nvml_bytes or estimate.peak.requested_bytes
     if free is not None and not fits(prediction.events, free - (estimate.outside_bytes or 0)):
@@ -128,21 +128,23 @@ def with_readings(estimate: Estimate, job: Job, prediction: Prediction, device: 
         read = measurement.phases[phase.name]
         reserved = read.reserved_bytes if device.is_cuda else None
         phases.append(
-            replace(phase, measured=Figures(read.requested_bytes, read.peak_bytes, reserved, read.nvml_bytes))
+            replace(phase, measured=PhaseBytes(read.requested_bytes, read.peak_bytes, reserved, read.nvml_bytes))
         )
     disturbed = (f"NVML's readings are left out: {measurement.disturbance}.",) if measurement.disturbance else ()
     notes = (*estimate.notes, *disturbed)
     return replace(estimate, phases=phases, notes=notes, measured_context_bytes=measurement.context_bytes)
 
 
-def fit_of(job: Job, prediction: Prediction, chip: Chip, card: Card, outside_bytes: int, most_batch: int) -> Fit:
+def batch_fit_of(
+    job: Job, prediction: Prediction, gpu: TargetGpu, card: Card, outside_bytes: int, most_batch: int
+) -> BatchFit:
     """Another batch may fail where the job's own did not, which takes nothing from the job's prediction."""
     room = card.total_bytes - outside_bytes
     known = card, fits(prediction.events, room), most_batch
     try:
         with time_limit():
-            return Fit(*known, largest_batch(job, prediction, chip, room, most_batch))
+            return BatchFit(*known, largest_batch(job, prediction, gpu, room, most_batch))
     except OutOfTime:
-        return Fit(*known, None, f"the search took more than the limit of {MAX_CPU_S} s of CPU time")
+        return BatchFit(*known, None, f"the search took more than the limit of {MAX_CPU_S} s of CPU time")
     except Unpredictable as error:
-        return Fit(*known, None, f"at another batch {error}")
+        return BatchFit(*known, None, f"at another batch {error}")

@@ -13,9 +13,10 @@ from gpuconform.measure.memory import Meter, metered
 from gpuconform.measure.readings import NVML, Reading, Timing
 from gpuconform.measure.timer import time_calls
 from gpuconform.workloads.vram import DEFAULT_SETTINGS
-from gpuconform.workloads.vram.case import VramCase
-from gpuconform.workloads.vram.model import Batch, build_model, new_optimizer, train_step
-from gpuconform.workloads.vram.room import require_room
+from gpuconform.workloads.vram.free_memory import require_free_memory
+from gpuconform.workloads.vram.model import build_model
+from gpuconform.workloads.vram.phi.case import VramCase
+from gpuconform.workloads.vram.phi.training import Batch, new_optimizer, train_step
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def measure_footprint(case: VramCase, device: Device) -> Footprint:
     """On a GPU this takes a fresh process, so that neither context nor workspaces depend on what ran before."""
     if not device.is_gpu:
         return footprint_here(case, device)
-    require_room(case.id, case.needs_bytes, device)
+    require_free_memory(case.id, case.needs_bytes, device)
     neighbours = Neighbours(device)
     footprint = in_fresh_process_with(DEFAULT_SETTINGS, footprint_here, case, device)
     return replace(footprint, disturbance=neighbours.disturbance(was_read=NVML in footprint.parts["context"]))
@@ -48,7 +49,7 @@ def time_training_step(case: VramCase, device: Device) -> Timing:
     """On a GPU this takes a fresh process too, which spares this one the import of transformers."""
     if not device.is_gpu:
         return training_time_here(case, device)
-    require_room(case.id, case.needs_bytes, device)
+    require_free_memory(case.id, case.needs_bytes, device)
     return in_fresh_process(training_time_here, case, device)
 
 

@@ -12,25 +12,25 @@ NEWEST_CUDNN = 92400
 
 
 @dataclass(frozen=True)
-class Chip:
+class TargetGpu:
     """A GPU, by default under the installed torch."""
 
     architecture: Architecture
     multiprocessors: int
-    threads_a_multiprocessor: int
+    threads_per_multiprocessor: int
     torch_version: tuple[int, int] = (MAJOR, MINOR)
     cudnn_version: int = NEWEST_CUDNN
 
 
-H100 = Chip(architecture_of((9, 0)), 132, 2048)
+H100 = TargetGpu(architecture_of((9, 0)), 132, 2048)
 
 
-def chip_of(device: torch.device) -> Chip | None:
+def target_gpu_of(device: torch.device) -> TargetGpu | None:
     """None for the CPU."""
     if device.type != "cuda":
         return None
     properties = torch.cuda.get_device_properties(device)
-    return Chip(
+    return TargetGpu(
         architecture_of((properties.major, properties.minor)),
         properties.multi_processor_count,
         properties.max_threads_per_multi_processor,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor, bfloat16
 from torch.nn.attention import SDPBackend
 
-from gpuconform.workloads.vram.prediction.chip import Chip
+from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 
 CUDNN_FIRST_ON = (9, 10)
 """Major versions of the compute capability. On other chips cuDNN comes after the math back end, which takes all."""
@@ -21,7 +21,7 @@ LARGE_SHARED_BYTES = 163 * 2**10
 
 
 @dataclass(frozen=True)
-class Call:
+class SdpaCall:
     query: Tensor
     key: Tensor
     value: Tensor
@@ -39,54 +39,54 @@ class Call:
         return self.query.dtype.itemsize == 2
 
 
-def back_end(chip: Chip, call: Call) -> SDPBackend:
-    if not _is_fusible(chip, call):
+def sdpa_backend(gpu: TargetGpu, call: SdpaCall) -> SDPBackend:
+    if not _is_fusible(gpu, call):
         return SDPBackend.MATH
-    if _takes_cudnn(chip, call):
+    if _takes_cudnn(gpu, call):
         return SDPBackend.CUDNN_ATTENTION
-    if _takes_flash(chip, call):
+    if _takes_flash(gpu, call):
         return SDPBackend.FLASH_ATTENTION
-    return SDPBackend.EFFICIENT_ATTENTION if _takes_efficient(chip, call) else SDPBackend.MATH
+    return SDPBackend.EFFICIENT_ATTENTION if _takes_efficient(gpu, call) else SDPBackend.MATH
 
 
-def _is_fusible(chip: Chip, call: Call) -> bool:
+def _is_fusible(gpu: TargetGpu, call: SdpaCall) -> bool:
     if not all(operand.dim() == 4 and operand.stride(-1) == 1 for operand in (call.query, call.key, call.value)):
         return False
-    broadcast = call.key.shape[1] == 1 and chip.torch_version >= (2, 14)
+    broadcast = call.key.shape[1] == 1 and gpu.torch_version >= (2, 14)
     heads_pair_up = call.enable_gqa or broadcast or call.query.shape[1] == call.key.shape[1]
-    return heads_pair_up and (call.query.dtype != bfloat16 or chip.architecture.has_bf16)
+    return heads_pair_up and (call.query.dtype != bfloat16 or gpu.architecture.has_bf16)
 
 
-def _takes_cudnn(chip: Chip, call: Call) -> bool:
-    if chip.architecture.capability[0] not in CUDNN_FIRST_ON or chip.cudnn_version <= CUDNN_FIRST_AFTER:
+def _takes_cudnn(gpu: TargetGpu, call: SdpaCall) -> bool:
+    if gpu.architecture.capability[0] not in CUDNN_FIRST_ON or gpu.cudnn_version <= CUDNN_FIRST_AFTER:
         return False
-    if chip.torch_version >= (2, 12) and call.dropout * CUDNN_DROPOUT_STEPS % 1:
+    if gpu.torch_version >= (2, 12) and call.dropout * CUDNN_DROPOUT_STEPS % 1:
         return False
     learned_mask = call.mask is not None and call.mask.requires_grad
-    return call.is_half and _cudnn_has_head_sizes(chip, call) and call.key.shape[2] > 1 and not learned_mask
+    return call.is_half and _cudnn_has_head_sizes(gpu, call) and call.key.shape[2] > 1 and not learned_mask
 
 
-def _cudnn_has_head_sizes(chip: Chip, call: Call) -> bool:
+def _cudnn_has_head_sizes(gpu: TargetGpu, call: SdpaCall) -> bool:
     sizes = call.head_sizes
     if any(size % 8 or size > WIDE_HEAD for size in sizes):
         return False
     if max(sizes) <= NARROW_HEAD or sizes == LATENT_HEADS:
         return True
-    if chip.torch_version < (2, 14):
-        return chip.architecture.has_wgmma
-    return chip.cudnn_version > CUDNN_WIDE_HEADS_AFTER and (not call.trains or sizes == (WIDE_HEAD, WIDE_HEAD))
+    if gpu.torch_version < (2, 14):
+        return gpu.architecture.has_wgmma
+    return gpu.cudnn_version > CUDNN_WIDE_HEADS_AFTER and (not call.trains or sizes == (WIDE_HEAD, WIDE_HEAD))
 
 
-def _takes_flash(chip: Chip, call: Call) -> bool:
+def _takes_flash(gpu: TargetGpu, call: SdpaCall) -> bool:
     size, value_size = call.head_sizes
-    if call.trains and chip.architecture.block_shared_bytes < LARGE_SHARED_BYTES:
+    if call.trains and gpu.architecture.block_shared_bytes < LARGE_SHARED_BYTES:
         largest_has_kernel = size > 224 and not call.dropout
         if size > 192 and not largest_has_kernel:
             return False
-    return call.is_half and chip.architecture.has_mma_k16 and call.mask is None and size == value_size <= WIDE_HEAD
+    return call.is_half and gpu.architecture.has_mma_k16 and call.mask is None and size == value_size <= WIDE_HEAD
 
 
-def _takes_efficient(chip: Chip, call: Call) -> bool:
-    on_tensor_cores = call.is_half or chip.architecture.has_tf32
+def _takes_efficient(gpu: TargetGpu, call: SdpaCall) -> bool:
+    on_tensor_cores = call.is_half or gpu.architecture.has_tf32
     aligned = not on_tensor_cores or all(size * call.query.dtype.itemsize % 16 == 0 for size in call.head_sizes)
-    return aligned and (call.query.shape[1] == call.key.shape[1] or chip.torch_version >= (2, 14))
+    return aligned and (call.query.shape[1] == call.key.shape[1] or gpu.torch_version >= (2, 14))

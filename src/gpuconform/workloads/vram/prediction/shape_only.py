@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
 
 
-class Results:
+class LayoutCache:
     """The layouts of an operation's results. Meta kernels are slow, and a model's layers ask them the same."""
 
     def __init__(self, as_cuda: bool) -> None:
@@ -69,7 +69,7 @@ class Results:
         return mapped(Tensor, layout_of, results)
 
 
-class Zeros:
+class ZeroPages:
     """Where hollow tensors point: pages that are never written, and so take no memory."""
 
     def __init__(self) -> None:

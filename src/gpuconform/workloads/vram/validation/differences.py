@@ -47,7 +47,7 @@ def held_in(events: Sequence[Event], phase: str, at_peak: bool = False) -> list[
     return [Held(one.size_bytes, str(replace(one, module="")), made, one.module) for one, made in held.items()]
 
 
-def partings(found: Sequence[Event], expected: Sequence[Event]) -> dict[str, str]:
+def first_mismatches(found: Sequence[Event], expected: Sequence[Event]) -> dict[str, str]:
     """By phase, the first allocation whose size is not the expected one."""
     first, wanted = {}, by_phase(expected)
     for phase, changes in by_phase(found).items():

@@ -26,7 +26,7 @@ COMPUTE_DTYPES = {
 }
 
 
-class Script:
+class JobProgram:
     """Iterate over `phases`, and read the memory at each pause. A phase of training is named like "forward 2"."""
 
     def __init__(self, job: Job, device: torch.device) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gpuconform.workloads.vram.formulas import (
+from gpuconform.workloads.vram.command.formulas import (
     MASK_BYTES,
     Dimensions,
     Source,
@@ -24,7 +24,7 @@ from gpuconform.workloads.vram.formulas import (
 from gpuconform.workloads.vram.job import Job
 from gpuconform.workloads.vram.prediction.predict import Prediction, Role
 from gpuconform.workloads.vram.prediction.trace import Allocation
-from gpuconform.workloads.vram.script import FORWARD, STEPS
+from gpuconform.workloads.vram.program import FORWARD, STEPS
 
 FORMULAS = {"Bekman": notebook_terms, "Korthikanti et al.": korthikanti_terms}
 LAYER = re.compile(r"(.*?\.\d+)(?:\.|$)")
@@ -34,7 +34,7 @@ TOO_WIDE, TOO_SMALL, TOO_LARGE = "too wide", "too small", "too large"
 
 
 @dataclass(frozen=True)
-class Count:
+class FormulaCount:
     """What a formula makes of a tensor. Narrow and wide are said of its type, small and large of its shape."""
 
     size_bytes: int
@@ -42,14 +42,14 @@ class Count:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedTensor:
     tensor: str
     size_bytes: int
-    counts: dict[str, Count]
+    counts: dict[str, FormulaCount]
 
 
 @dataclass(frozen=True)
-class Formula:
+class FormulaTotals:
     """`absent_bytes` has the terms for which the layer keeps no tensor."""
 
     layer_bytes: int
@@ -58,18 +58,18 @@ class Formula:
 
 
 @dataclass(frozen=True)
-class Gaps:
+class FormulaComparison:
     """`layer` is the one in the middle, since the first and the last may be unlike the rest."""
 
     layer: str
     layers: int
     layer_bytes: int
     all_layers_bytes: int
-    tensors: list[Saved]
-    formulas: dict[str, Formula]
+    tensors: list[SavedTensor]
+    formulas: dict[str, FormulaTotals]
 
 
-def gaps_of(job: Job, prediction: Prediction) -> Gaps | None:
+def compare_formulas(job: Job, prediction: Prediction) -> FormulaComparison | None:
     """None unless the job trains a stack of transformer layers."""
     if not job.trains or (model := dimensions_of(job)) is None:
         return None
@@ -83,10 +83,10 @@ def gaps_of(job: Job, prediction: Prediction) -> Gaps | None:
         paired, absent = _paired(terms, tensors, job, model)
         counts[name] = {tensor: _count(tensor, paired.get(tensor, ())) for tensor in tensors}
         size = sum(term.size_bytes for term in terms)
-        formulas[name] = Formula(size, model.layers * size, {term.name: term.size_bytes for term in absent})
-    saved = [Saved(str(one), one.size_bytes, {name: counts[name][one] for name in counts}) for one in tensors]
+        formulas[name] = FormulaTotals(size, model.layers * size, {term.name: term.size_bytes for term in absent})
+    saved = [SavedTensor(str(one), one.size_bytes, {name: counts[name][one] for name in counts}) for one in tensors]
     total = sum(tensor.size_bytes for kept in layers.values() for tensor in kept)
-    return Gaps(layer, model.layers, sum(one.size_bytes for one in saved), total, saved, formulas)
+    return FormulaComparison(layer, model.layers, sum(one.size_bytes for one in saved), total, saved, formulas)
 
 
 def _saved_by_layer(prediction: Prediction) -> dict[str, list[Allocation]]:
@@ -154,13 +154,13 @@ def _is_values(tensor: Allocation, job: Job, model: Dimensions) -> bool:
     return _elements(tensor) > job.batch * job.length * model.heads
 
 
-def _count(tensor: Allocation, terms: Sequence[Term]) -> Count:
+def _count(tensor: Allocation, terms: Sequence[Term]) -> FormulaCount:
     size, elements = sum(term.size_bytes for term in terms), sum(term.elements for term in terms)
     if not terms or size == tensor.size_bytes:
-        return Count(size, COUNTED if terms else MISSED)
+        return FormulaCount(size, COUNTED if terms else MISSED)
     if elements != _elements(tensor):
-        return Count(size, TOO_SMALL if size < tensor.size_bytes else TOO_LARGE)
-    return Count(size, TOO_NARROW if size < tensor.size_bytes else TOO_WIDE)
+        return FormulaCount(size, TOO_SMALL if size < tensor.size_bytes else TOO_LARGE)
+    return FormulaCount(size, TOO_NARROW if size < tensor.size_bytes else TOO_WIDE)
 
 
 def _elements(tensor: Allocation) -> int:

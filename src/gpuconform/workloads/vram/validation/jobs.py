@@ -5,10 +5,10 @@ from typing import Any
 
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
+from gpuconform.workloads.vram.free_memory import has_bf16, runs_full_size_models
 from gpuconform.workloads.vram.job import Attention, Job, Optimizer, Precision, built_in_config, cut_config
-from gpuconform.workloads.vram.judgement import DRIVER_PARTS
-from gpuconform.workloads.vram.room import has_bf16, takes_whole_models
-from gpuconform.workloads.vram.script import BACKWARD, FORWARD, LIBRARIES, LOAD, STEPS, UPDATE
+from gpuconform.workloads.vram.program import BACKWARD, FORWARD, LIBRARIES, LOAD, STEPS, UPDATE
+from gpuconform.workloads.vram.validation.judgement import DRIVER_PARTS
 
 MANY_STEPS = 12
 LAZY, EAGER = "lazy", "eager"
@@ -114,7 +114,7 @@ def _job(row: str, device: Device) -> Job:
         job = Job(name, built_in_config(name), int(batch), int(length), *how)
         if not has_bf16(device):
             job = replace(job, precision=WITHOUT_BF16.get(job.precision, job.precision))
-        return job if takes_whole_models(device) else _cut(job)
+        return job if runs_full_size_models(device) else _cut(job)
     family = name.partition("-")[0]
     config = built_in_config(FAMILY_MODELS.get(family, name), vocab_size=384, **SMALL_FAMILIES[family])
     return Job(f"{family}-small", config, SMALL_BATCH, SMALL_LENGTH, *how)

@@ -7,8 +7,8 @@ from typing import Any
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
 from gpuconform.measure.readings import ALLOCATOR, NVML
+from gpuconform.workloads.vram.free_memory import CONTEXT_HEADROOM_BYTES, CUT_JOB_BYTES, has_bf16, runs_full_size_models
 from gpuconform.workloads.vram.job import built_in_config, cut_config
-from gpuconform.workloads.vram.room import CONTEXT_ROOM_BYTES, CUT_JOB_BYTES, has_bf16, takes_whole_models
 
 PARTS = (
     "context",
@@ -73,9 +73,9 @@ def models(device: Device, level: Level) -> list[VramCase]:
     if not device.is_gpu:
         return [VramCase("phi-small", built_in_config("phi-1_5", **SMALL), batch=2, length=64)]
     suffix = "" if has_bf16(device) else IN_FP16
-    if takes_whole_models(device):
+    if runs_full_size_models(device):
         return [VramCase(f"phi-1_5{suffix}", built_in_config("phi-1_5"), batch=4, length=512, needs_bytes=32 * 2**30)]
-    needs_bytes = CUT_JOB_BYTES + CONTEXT_ROOM_BYTES
+    needs_bytes = CUT_JOB_BYTES + CONTEXT_HEADROOM_BYTES
     return [VramCase(f"phi-1_5-cut{suffix}", cut_config("phi-1_5"), batch=2, length=256, needs_bytes=needs_bytes)]
 
 

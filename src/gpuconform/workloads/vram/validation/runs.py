@@ -1,0 +1,45 @@
+"""Predicting jobs, and measuring those that fit."""
+
+from collections.abc import Sequence
+
+from gpuconform.core.outcomes import NoAnswer
+from gpuconform.device.discovery import Device
+from gpuconform.measure.fresh import pool_without_gpus
+from gpuconform.workloads.vram.free_memory import CONTEXT_HEADROOM_BYTES, memory_shortage
+from gpuconform.workloads.vram.job import Job
+from gpuconform.workloads.vram.measurement import Measurement, measure, measure_all
+from gpuconform.workloads.vram.prediction.predict import Prediction, predict
+from gpuconform.workloads.vram.prediction.target_gpu import target_gpu_of
+from gpuconform.workloads.vram.validation.jobs import MANY_STEPS
+from gpuconform.workloads.vram.validation.judgement import MemoryPair
+
+_predicted: dict[tuple[Job, Device], Prediction] = {}
+
+
+def predict_and_measure(jobs: Sequence[Job], device: Device) -> dict[Job, MemoryPair | BaseException]:
+    """What goes wrong with one job is its result, and spares the others."""
+    if not device.is_gpu:
+        return {job: MemoryPair(measure(job, device), predict(job, None), exact=True) for job in jobs}
+    gpu = target_gpu_of(device.torch)
+    with pool_without_gpus(len(jobs)) as pool:
+        pending = {job: pool.submit(predict, job, gpu) for job in jobs}
+    _predicted.update({(job, device): one.result() for job, one in pending.items() if not one.exception()})
+    problems = {job: one.exception() or shortage_for(job, one.result(), device) for job, one in pending.items()}
+    results: dict[Job, MemoryPair | BaseException] = {job: problem for job, problem in problems.items() if problem}
+    fitting = [job for job in jobs if job not in results]
+    for job, one in zip(fitting, measure_all(fitting, device), strict=True):
+        results[job] = one if isinstance(one, Exception) else MemoryPair(one, pending[job].result(), exact=False)
+    return results
+
+
+def measure_long(job: Job, device: Device, loading: str) -> Measurement:
+    """With a process to itself, so that what NVML shows depends on no other job."""
+    if device.is_gpu:
+        predicted = _predicted.get((job, device)) or predict(job, target_gpu_of(device.torch))
+        if problem := shortage_for(job, predicted, device):
+            raise problem
+    return measure(job, device, MANY_STEPS, loading)
+
+
+def shortage_for(job: Job, predicted: Prediction, device: Device) -> NoAnswer | None:
+    return memory_shortage(job.id, predicted.reserved_bytes + CONTEXT_HEADROOM_BYTES, device)
