@@ -6,7 +6,7 @@ from gpuconform.numerics.checks import exact_answer, within_bounds_with_digest
 from gpuconform.operators.quantized_gemm.problems import fused_problem, problem
 from gpuconform.operators.quantized_gemm.projections import checked_cases, fused_cases, timed_cases, timed_projections
 from gpuconform.operators.quantized_gemm.subjects import entry_point, fusing_subjects, subjects, timed_subjects
-from gpuconform.profile.qgemm.plan import time_cold
+from gpuconform.operators.quantized_gemm.timing import time_cold
 
 pytestmark = pytest.mark.workload("qgemm")
 

@@ -9,10 +9,9 @@ import torch
 from gpuconform.core.outcomes import NotApplicable
 from gpuconform.device.discovery import Device
 from gpuconform.kernels.qgemm.linear import ENTRY_POINT, KERNELS
-from gpuconform.measure.readings import Timing
 from gpuconform.measure.timer import cold_copies, time_calls
 from gpuconform.numerics.draws import Draws
-from gpuconform.operators.quantized_gemm.case import QgemmCase, random_weights
+from gpuconform.operators.quantized_gemm.case import random_weights
 from gpuconform.operators.quantized_gemm.projections import LAYER_OF_VICUNA_7B, projection
 from gpuconform.profile.qgemm.peers import CUBLAS, HUMMING, TORCH, Pack, peers, read_floor_us
 
@@ -39,14 +38,6 @@ class Row:
     k: int
     n: int
     median_us: dict[str, float]
-
-
-def time_cold(pack: Pack, case: QgemmCase, dtype: torch.dtype, device: Device) -> Timing:
-    """Rotate through enough copies of the weights that each is read from memory, as in a pass through a model."""
-    draws = Draws(0, case, device.torch)
-    weights, x = random_weights(case, dtype, draws), draws.normal((case.m, case.k), dtype)
-    copies = cold_copies(weights.packed_bytes, device)
-    return time_calls([partial(pack(weights.copy()), x) for _ in range(copies)], device)
 
 
 def contenders(device: Device) -> dict[str, Pack]:
