@@ -43,15 +43,14 @@ def probe_orders(operator: str, seed: int) -> list[Result]:
     """The probe would draw the same cases for every order, so they are drawn once."""
     dtype = DTYPES[seed % len(DTYPES)]
     subjects = [sound_subject(operator, order, dtype, differentiable=True) for order in ORDERS]
-    benches = [ProbeRunner(subject, OPERATORS[operator], cpu_device(), seed) for subject in subjects]
-    examples: dict[str, drawn.Example] = {}
-    drawn.explore(benches[0], lambda example: examples.update({str(example): example}))
+    runners = [ProbeRunner(subject, OPERATORS[operator], cpu_device(), seed) for subject in subjects]
+    examples = {str(example): example for _, example in drawn.examples(runners[0])}
 
-    def replay(bench: ProbeRunner) -> None:
+    def replay(runner: ProbeRunner) -> None:
         for example in examples.values():
-            drawn.replay(bench, example)
+            drawn.replay(runner, example)
 
-    return [Result(operator, DTYPE_NAMES[str(dtype)], len(examples), bench.run(replay)) for bench in benches]
+    return [Result(operator, DTYPE_NAMES[str(dtype)], len(examples), runner.run(replay)) for runner in runners]
 
 
 def largest_share(results: list[Result], check: str) -> float:

@@ -18,7 +18,7 @@ from gpuconform.kernels.qgemm import plans
 from gpuconform.kernels.qgemm.hopper import NarrowOrWgmma
 from gpuconform.kernels.qgemm.plans import Plan, Strip
 from gpuconform.measure.timer import cold_copies, time_calls
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.quantized_gemm.case import random_weights
 from gpuconform.operators.quantized_gemm.projections import LAYER_OF_VICUNA_7B, projection
 
@@ -50,7 +50,7 @@ def main(out: TextIO, rows: tuple[int, ...]) -> None:
     multiprocessors = multiprocessors_of(device.torch)
     for name in LAYER_OF_VICUNA_7B:
         case = projection("vicuna7b", name, 1, 128, device)
-        draws = Draws(0, case, device.torch)
+        draws = RandomSource(0, case, device.torch)
         weights = random_weights(case, torch.float16, draws)
         copies = [NarrowOrWgmma(weights) for _ in range(cold_copies(weights.packed_bytes, device))]
         for m in rows:

@@ -11,7 +11,7 @@ from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device, find_devices
 from gpuconform.kernels.conv.algorithm import Algorithm
 from gpuconform.kernels.qgemm.linear import KERNELS
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, random_inputs
 from gpuconform.operators.conv2d.probe_cases import GENERAL, RAGGED
 from gpuconform.operators.conv2d.subjects import subjects
@@ -38,7 +38,7 @@ CONVOLUTIONS = (
 def qgemm(device: Device) -> Iterator[tuple[str, torch.Tensor]]:
     runs = [(replace(case, m=m), dtype, name) for case, dtype in CASES for name in KERNELS for m in ROWS]
     for case, dtype, name in [*runs, (LONG_AND_UNSPLIT, torch.float16, "wgmma")]:
-        draws = Draws(0, case, device.torch)
+        draws = RandomSource(0, case, device.torch)
         product = KERNELS[name](random_weights(case, dtype, draws))
         x, bias, residual = (draws.normal(shape, dtype) for shape in ((case.m, case.k), (case.n,), (case.m, case.n)))
         yield f"{name} {case}", product(x, bias, residual)
@@ -48,7 +48,7 @@ def conv(device: Device) -> Iterator[tuple[str, torch.Tensor]]:
     for subject in (subject for subject in subjects(device, Level.DEEP) if isinstance(subject.function, Algorithm)):
         forms = subject.function.forms
         for case in (case for case in CONVOLUTIONS if not (subject.supports and subject.supports(case))):
-            inputs = random_inputs(case, subject.dtype, Draws(0, case, device.torch))
+            inputs = random_inputs(case, subject.dtype, RandomSource(0, case, device.torch))
             yield f"{subject.id} {case}", subject.function(*inputs)
             for plan in forms.plans(case)[1:] if hasattr(forms, "plans") else ():
                 yield f"{subject.id} {case} {plan}", forms.on_cuda(inputs, plan)

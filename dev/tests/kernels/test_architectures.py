@@ -17,7 +17,7 @@ from gpuconform.device.architectures import ARCHITECTURES, OLDEST, architecture_
 from gpuconform.device.cuda import Source
 from gpuconform.kernels.conv.algorithm import Algorithm
 from gpuconform.mutants.catalogue import MUTANTS
-from gpuconform.numerics.draws import HOST, Draws
+from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.operators.conv2d import subjects as conv
 from gpuconform.operators.conv2d.case import ConvInputs
 from gpuconform.operators.conv2d.layers import LAYERS
@@ -93,7 +93,7 @@ def test_every_layer_has_a_plan_that_fits(architecture, h100):
 def test_every_quantized_product_fits_or_is_not_applicable(architecture, h100):
     ours, ran = qgemm.fusing_subjects(h100, Level.DEEP), {}
     for subject in ours:
-        weights = random_weights(QgemmCase(1, 256, 256, 128, subject.bits), subject.dtype, Draws(0, "", HOST))
+        weights = random_weights(QgemmCase(1, 256, 256, 128, subject.bits), subject.dtype, RandomSource(0, "", HOST))
         with launches_on(architecture) as launched:
             try:
                 product = subject.function(weights)
@@ -119,7 +119,7 @@ def test_the_soaks_product_fits(architecture):
 
 
 def test_what_turing_lacks_is_not_applicable(h100):
-    weights = random_weights(QgemmCase(1, 256, 256, 128), torch.bfloat16, Draws(0, "", HOST))
+    weights = random_weights(QgemmCase(1, 256, 256, 128), torch.bfloat16, RandomSource(0, "", HOST))
     to_bf16 = next(case for case in scalar_cases(h100, Level.DEEP) if "bf16" in case.id)
     with launches_on(OLDEST):
         with pytest.raises(NotApplicable, match=r"int4 kernel needs compute capability 8\.0"):

@@ -20,7 +20,7 @@ from gpuconform.kernels.conv.workspace import CAP_BYTES, split
 from gpuconform.measure.memory import LiveTensors
 from gpuconform.measure.readings import ALLOCATOR
 from gpuconform.numerics.checks import within_bounds
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs, integer_inputs, random_inputs
 from gpuconform.operators.conv2d.layers import timed_cases
 from gpuconform.operators.conv2d.operator import Conv
@@ -63,7 +63,7 @@ def launches(monkeypatch):
 
 
 def operands(case, dtype=torch.float32):
-    return random_inputs(case, dtype, Draws(0, case, torch.device("cpu")))
+    return random_inputs(case, dtype, RandomSource(0, case, torch.device("cpu")))
 
 
 def held_bytes(function, inputs):
@@ -123,7 +123,10 @@ def test_a_split_call_stays_under_the_cap_with_its_copies(launches, name, cap_by
 
 @given(case=cases(), hunger=st.tuples(*[st.sampled_from([0, 4, 64])] * 3), part=st.integers(2, 30), data=st.data())
 def test_pieces_fit_and_make_up_the_whole(case, hunger, part, data):
-    forms, inputs = Hungry(*hunger), integer_inputs(case, torch.float32, Draws(0, case, torch.device("cpu")), 100)
+    forms, inputs = (
+        Hungry(*hunger),
+        integer_inputs(case, torch.float32, RandomSource(0, case, torch.device("cpu")), 100),
+    )
     cap_bytes = max(forms.workspace_bytes(case) // part, smallest_cap(forms, case))
     y = Algorithm(forms, data.draw(st.booleans()), cap_bytes)(*inputs)
     assert torch.equal(y.double(), reference(inputs).value)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gpuconform.device.cuda import Source
 from gpuconform.kernels.conv.spatial import implicit, strips
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, integer_inputs
 from gpuconform.operators.conv2d.probe_cases import ALIGNED, CASES, RAGGED
 
@@ -23,7 +23,7 @@ PLANS = [(case, plan) for case in (WIDE, NARROW) for plan in strips.plans(case, 
 
 
 def is_exact(case, plan, dtype=torch.float16):
-    inputs = integer_inputs(case, dtype, Draws(0, case, torch.device("cpu")), largest_product=16)
+    inputs = integer_inputs(case, dtype, RandomSource(0, case, torch.device("cpu")), largest_product=16)
     with emulator.emulated(multiprocessors=1):
         y = implicit.on_cuda(inputs, plan)
     operands = (None if tensor is None else tensor.double() for tensor in inputs[:3])

@@ -12,7 +12,7 @@ from gpuconform.numerics import checks
 from gpuconform.numerics.audit import on_host, require_intact, sampled_positions
 from gpuconform.numerics.bounds import rounding_budget
 from gpuconform.numerics.checks import exact_answer, within_bounds
-from gpuconform.numerics.draws import HOST, Draws
+from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.numerics.known_product import ProductShape
 from gpuconform.numerics.reference import WrongReference
 from gpuconform.operators.conv2d import problems as conv_problems
@@ -39,12 +39,12 @@ UNSAMPLED = min(set(range(2304)) - set(sampled_positions(2304)))
 
 @pytest.fixture
 def inputs():
-    return random_inputs(CASE, torch.float32, Draws(0, CASE, HOST))
+    return random_inputs(CASE, torch.float32, RandomSource(0, CASE, HOST))
 
 
 @pytest.fixture
 def product():
-    draws = Draws(0, "product", HOST)
+    draws = RandomSource(0, "product", HOST)
     return draws.normal((5, 96), torch.float32), random_weights(QgemmCase(5, 96, 40, 32), torch.float32, draws)
 
 

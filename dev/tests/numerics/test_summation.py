@@ -31,15 +31,15 @@ def bench_for(cpu, operator, order=in_order, dtype=torch.float32):
     return ProbeRunner(sound_subject(operator, order, dtype, differentiable=True), OPERATORS[operator], cpu, seed=0)
 
 
-def failures(bench, layouts):
-    trial = bench.random(CASES[bench.operator.name])
-    findings = bench.run(lambda bench: [bench.put(trial, each) for each in layouts])
+def failures(runner, layouts):
+    trial = runner.random(CASES[runner.operator.name])
+    findings = runner.run(lambda runner: [runner.check(trial, each) for each in layouts])
     assert any(finding.share for finding in findings)
     return [finding.failure for finding in findings if finding.failure]
 
 
-def constant(bench, *names):
-    trial = bench.random(CASES[bench.operator.name]).forward_only()
+def constant(runner, *names):
+    trial = runner.random(CASES[runner.operator.name]).forward_only()
     changed = {name: lay_out(trial.operands[name], ALONG_THE_SUM).contiguous() for name in names}
     return replace(trial, operands=trial.operands | changed)
 
@@ -58,33 +58,33 @@ def test_no_order_fails_on_operands_that_repeat(cpu, operator, order):
 
 @pytest.mark.parametrize(("operator", "names"), [("qgemm", ["x"]), ("conv", ["x", "weight"])])
 def test_a_budget_for_independent_errors_would_raise_a_false_alarm(cpu, operator, names):
-    bench = bench_for(cpu, operator)
-    trial = constant(bench, *names)
-    got, reference = bench.call(trial, trial.operands)[OUTPUT], bench.references(trial)[OUTPUT]
-    assert not any(finding.failure for finding in within_bounds(got, reference, bench.subject))
-    assert any(f.failure for f in within_bounds(got, replace(reference, dependence=INDEPENDENT), bench.subject))
+    runner = bench_for(cpu, operator)
+    trial = constant(runner, *names)
+    got, reference = runner.call(trial, trial.operands)[OUTPUT], runner.references(trial)[OUTPUT]
+    assert not any(finding.failure for finding in within_bounds(got, reference, runner.subject))
+    assert any(f.failure for f in within_bounds(got, replace(reference, dependence=INDEPENDENT), runner.subject))
 
 
 @pytest.mark.parametrize("operator", CASES)
 def test_tf32_is_still_caught_on_an_operand_that_repeats(cpu, operator):
-    bench = bench_for(cpu, operator, lambda a, b: in_order(truncated(a, 11), truncated(b, 11)))
-    trial = constant(bench, FACTORS[operator][0])
-    got, reference = bench.call(trial, trial.operands)[OUTPUT], bench.references(trial)[OUTPUT]
-    assert all(finding.failure for finding in within_bounds(got, reference, bench.subject))
+    runner = bench_for(cpu, operator, lambda a, b: in_order(truncated(a, 11), truncated(b, 11)))
+    trial = constant(runner, FACTORS[operator][0])
+    got, reference = runner.call(trial, trial.operands)[OUTPUT], runner.references(trial)[OUTPUT]
+    assert all(finding.failure for finding in within_bounds(got, reference, runner.subject))
 
 
 @pytest.mark.parametrize("operator", CASES)
 def test_truncating_tensor_cores_conform_on_operands_that_repeat(cpu, operator):
-    bench = bench_for(cpu, operator, truncating, torch.float16)
-    trial = constant(bench, *FACTORS[operator][:2])
-    got, reference = bench.call(trial, trial.operands)[OUTPUT], bench.references(trial)[OUTPUT]
-    assert not any(f.failure for f in within_bounds(got, replace(reference, for_gpu=True), bench.subject))
+    runner = bench_for(cpu, operator, truncating, torch.float16)
+    trial = constant(runner, *FACTORS[operator][:2])
+    got, reference = runner.call(trial, trial.operands)[OUTPUT], runner.references(trial)[OUTPUT]
+    assert not any(f.failure for f in within_bounds(got, replace(reference, for_gpu=True), runner.subject))
 
 
 def test_random_operands_keep_the_budget_of_independent_errors(cpu):
     for operator in ("conv", "qgemm"):
-        bench = bench_for(cpu, operator)
-        assert all(r.dependence is INDEPENDENT for r in bench.references(bench.random(CASES[operator])).values())
+        runner = bench_for(cpu, operator)
+        assert all(r.dependence is INDEPENDENT for r in runner.references(runner.random(CASES[operator])).values())
 
 
 def test_repeats_are_counted_without_the_zeros():

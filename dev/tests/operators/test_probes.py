@@ -1,4 +1,4 @@
-"""The bench and the references of the probes. `gpuconform selftest` shows what each probe catches."""
+"""The runner and the references of the probes. `gpuconform selftest` shows what each probe catches."""
 
 import ctypes
 import itertools
@@ -83,8 +83,8 @@ def test_declining_huge_sizes_is_fair_and_is_listed(bench_of):
 
     with pytest.raises(NotApplicable, match="too large"):
         bench_of(conv, supports=small).run(shapes.past_the_grid, optional=True)
-    bench = bench_of(conv, supports=lambda case: "too many" if case.batch > 2 else None)
-    assert [(f.check, f.amount) for f in bench.run(shapes.typical_cases) if f.remark] == [
+    runner = bench_of(conv, supports=lambda case: "too many" if case.batch > 2 else None)
+    assert [(f.check, f.amount) for f in runner.run(shapes.typical_cases) if f.remark] == [
         (DECLINED + "mine-fp32: too many", 3)
     ]
 
@@ -107,20 +107,20 @@ def test_an_error_of_the_judge_is_neither_a_refusal_nor_the_subjects(bench_of, m
         raise error("in the judge")
 
     monkeypatch.setattr(bench_module, "exact_answer", broken)
-    bench = bench_of(conv)
+    runner = bench_of(conv)
     with pytest.raises(JudgeError, match="in the judge"):
-        bench.run(lambda bench: bench.put(bench.sharpest(GENERAL), {"x": "transposed"}))
-    assert not bench.failures
+        runner.run(lambda runner: runner.check(runner.exact_or_random(GENERAL), {"x": "transposed"}))
+    assert not runner.failures
 
 
 def test_refusals_alone_are_no_check(bench_of):
     def refuses(*_):
         raise ValueError("no")
 
-    def probe(bench):
-        trial = bench.random(GENERAL)
-        with bench.blame(may_refuse=True):
-            bench.call(trial, trial.operands)
+    def probe(runner):
+        trial = runner.random(GENERAL)
+        with runner.catching(may_refuse=True):
+            runner.call(trial, trial.operands)
 
     with pytest.raises(NotRun):
         bench_of(refuses).run(probe)
@@ -139,9 +139,9 @@ def test_refusals_alone_are_no_check(bench_of):
     ],
 )
 def test_a_case_is_found_for_a_kernel_that_is_written_for_one_kind_of_layer(bench_of, operator, accepts):
-    bench = bench_of(conv, operator, bits=4, supports=lambda case: None if accepts(case) else "no")
-    for case in (bench.cases.typical[0], bench.cases.tails[20]):
-        assert accepts(bench.fit(case))
+    runner = bench_of(conv, operator, bits=4, supports=lambda case: None if accepts(case) else "no")
+    for case in (runner.cases.typical[0], runner.cases.tails[20]):
+        assert accepts(runner.fit(case))
 
 
 def test_a_narrow_subject_meets_the_nearest_cases_that_it_supports(bench_of):
@@ -151,8 +151,8 @@ def test_a_narrow_subject_meets_the_nearest_cases_that_it_supports(bench_of):
         met.append(weight.shape)
         return conv(x, weight, *others)
 
-    bench = bench_of(pointwise, supports=lambda case: None if case.filter_size == (1, 1) else "1×1 only")
-    assert not failures(bench.run(shapes.tile_tails))
+    runner = bench_of(pointwise, supports=lambda case: None if case.filter_size == (1, 1) else "1×1 only")
+    assert not failures(runner.run(shapes.tile_tails))
     assert {shape[2:] for shape in met} == {(1, 1)}
     assert {127, 128, 129} <= {shape[1] for shape in met}
 
@@ -160,8 +160,8 @@ def test_a_narrow_subject_meets_the_nearest_cases_that_it_supports(bench_of):
 def test_only_the_deep_level_gives_a_thinned_subject_every_case(bench_of):
     def calls(level):
         met = []
-        bench = bench_of(lambda *arguments: met.append(1) or conv(*arguments), level=level, case_stride=4)
-        bench.run(shapes.parameter_combinations)
+        runner = bench_of(lambda *arguments: met.append(1) or conv(*arguments), level=level, case_stride=4)
+        runner.run(shapes.parameter_combinations)
         return len(met)
 
     assert calls(Level.DEEP) > 3 * calls(Level.STANDARD) > 0
@@ -188,10 +188,10 @@ def wrapped(tensor):
     return tensor.flatten()[torch.arange(tensor.numel()) % 2**20].view(tensor.shape)
 
 
-def stretching(bench, leader):
-    stretches = [stretch for stretch in bench.cases.stretches if next(iter(stretch.axes)) == leader]
-    bench.cases = replace(bench.cases, stretches=stretches[-1:])
-    return bench.run(huge.huge_operands)
+def stretching(runner, leader):
+    large_cases = [large for large in runner.cases.large_cases if next(iter(large.axes)) == leader]
+    runner.cases = replace(runner.cases, large_cases=large_cases[-1:])
+    return runner.run(huge.huge_operands)
 
 
 @pytest.mark.parametrize(
@@ -215,8 +215,8 @@ def test_an_offset_that_wraps_in_a_mask_is_seen(bench_of, small_limits):
 
 
 def test_a_misshapen_huge_output_is_no_refusal(bench_of, small_limits):
-    bench = bench_of(lambda *arguments: conv(*arguments)[..., :-1])
-    assert "returned shape" in failures(stretching(bench, "x"))
+    runner = bench_of(lambda *arguments: conv(*arguments)[..., :-1])
+    assert "returned shape" in failures(stretching(runner, "x"))
 
 
 def test_a_stride_that_wraps_is_seen_on_a_summed_axis(bench_of, small_limits):
@@ -249,12 +249,12 @@ def test_a_covering_array_holds_every_combination_in_few_rows(factors, strength)
 
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_a_thinned_subject_meets_every_pattern_and_every_family_of_views(bench_of, monkeypatch, operator):
-    bench, met = bench_of(conv, operator, bits=4, case_stride=8, strength=2), []
-    monkeypatch.setattr(bench, "put", lambda trial, layouts=None, **_: met.append((trial.label, layouts)))
-    crossings.crossed_values(bench)
-    assert {label for label, _ in met} == set(bench.operator.patterns(bench.subject))
+    runner, met = bench_of(conv, operator, bits=4, case_stride=8, strength=2), []
+    monkeypatch.setattr(runner, "put", lambda trial, layouts=None, **_: met.append((trial.label, layouts)))
+    crossings.crossed_values(runner)
+    assert {label for label, _ in met} == set(runner.operator.patterns(runner.subject))
     met.clear()
-    crossings.crossed_views(bench)
+    crossings.crossed_views(runner)
     assert len(met) >= len(crossings.VIEWS)
 
 
@@ -277,10 +277,10 @@ def test_a_layout_keeps_the_values_and_moves_them():
     ],
 )
 def test_references_agree_with_autograd_in_float64(bench_of, operator, function, case):
-    bench = bench_of(function, operator, differentiable=True)
-    trial = bench.random(case)
+    runner = bench_of(function, operator, differentiable=True)
+    trial = runner.random(case)
     wide = {name: t.double() if t.is_floating_point() else t for name, t in trial.operands.items()}
-    outputs, references = bench.call(trial, wide), bench.references(trial)
+    outputs, references = runner.call(trial, wide), runner.references(trial)
     assert UPSTREAM in wide
     assert len(references) == 4
     for name, reference in references.items():
@@ -288,13 +288,13 @@ def test_references_agree_with_autograd_in_float64(bench_of, operator, function,
 
 
 def test_the_digest_follows_every_bit_and_the_order(bench_of):
-    bench = bench_of(conv)
-    reference = bench.references(bench.random(GENERAL))[OUTPUT]
+    runner = bench_of(conv)
+    reference = runner.references(runner.random(GENERAL))[OUTPUT]
     right = reference.value.float()
     nudged = right.clone()
     nudged.view(torch.int32)[1, 2, 3, 4] ^= 1
     outputs = (right, right.contiguous(memory_format=torch.channels_last), nudged, right.flip(0))
-    digests = [within_bounds_with_digest(output, reference, bench.subject)[0].digest for output in outputs]
+    digests = [within_bounds_with_digest(output, reference, runner.subject)[0].digest for output in outputs]
     assert digests[0] == digests[1]
     assert len(set(digests)) == 3
 
@@ -306,6 +306,6 @@ def test_a_backward_pass_may_scale_before_it_stores_in_fp16(cpu):
         return ((products / 8).softmax(-1) @ value.float()).half()
 
     subject = Subject("attention", "mine", attend, torch.float16, ("cpu",), Arithmetic(), differentiable=True)
-    bench = ProbeRunner(subject, OPERATORS["attention"], cpu, seed=0)
-    trial = bench.operator.patterns(subject)["value near 2^-20"](bench.random(AttentionCase(1, 2, 64, 256, 64)))
-    assert not failures(bench.run(lambda bench: bench.put(trial)))
+    runner = ProbeRunner(subject, OPERATORS["attention"], cpu, seed=0)
+    trial = runner.operator.patterns(subject)["value near 2^-20"](runner.random(AttentionCase(1, 2, 64, 256, 64)))
+    assert not failures(runner.run(lambda runner: runner.check(trial)))

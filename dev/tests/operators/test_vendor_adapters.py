@@ -10,7 +10,7 @@ import torch
 from gpuconform import Arithmetic, Fft, Winograd
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import Inconclusive, NotApplicable
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, random_inputs
 from gpuconform.operators.conv2d.reference import reference
 from gpuconform.operators.conv2d.vendors import cudnn_algorithms, cudnn_plans, inductor
@@ -21,7 +21,7 @@ CASE = ConvCase(2, 4, 6, (7, 9), (3, 3), padding=(1, 1), bias=False)
 
 @pytest.fixture
 def inputs():
-    return random_inputs(CASE, torch.float32, Draws(0, CASE, torch.device("cpu")))
+    return random_inputs(CASE, torch.float32, RandomSource(0, CASE, torch.device("cpu")))
 
 
 def channels_last(tensor):

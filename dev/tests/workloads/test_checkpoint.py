@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from gpuconform import Arithmetic
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import FatalError, Inconclusive
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.quantized_gemm.case import QgemmCase, random_weights
 from gpuconform.operators.subjects import Subject
 from gpuconform.results.record import read_run
@@ -31,7 +31,7 @@ FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 def drawn(scheme, n=16, k=64):
     case = QgemmCase(1, k, n, scheme.group_size, scheme.bits, scheme.zero_points, scheme.activation_order)
-    weights = random_weights(case, torch.float16, Draws(0, case, torch.device("cpu")))
+    weights = random_weights(case, torch.float16, RandomSource(0, case, torch.device("cpu")))
     return replace(weights, zeros=weights.zeros.clamp(min=1))
 
 

@@ -16,7 +16,7 @@ from gpuconform.kernels.conv.spatial import direct
 from gpuconform.kernels.conv.transforms import winograd
 from gpuconform.mutants.mutant import truncated
 from gpuconform.numerics.checks import within_bounds
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs, random_inputs
 from gpuconform.operators.conv2d.reference import convolve, reference
 from gpuconform.operators.subjects import Subject
@@ -200,7 +200,7 @@ def test_a_broken_plain_torch_gives_no_bound(cpu, monkeypatch):
 
 def test_edge_filters_on_positive_inputs_need_the_bound_for_trained_weights():
     case = ConvCase(2, 256, 8, (10, 10), (3, 3), bias=False)
-    inputs = random_inputs(case, torch.float32, Draws(0, case, HOST))
+    inputs = random_inputs(case, torch.float32, RandomSource(0, case, HOST))
     edge = torch.tensor([1.0, 0, -1])[:, None]
     inputs = inputs._replace(x=4 + inputs.x.abs(), weight=edge / 48 + inputs.weight / 8)
     answer, subject, got = reference(inputs), subject_of(right), direct.on_cpu(inputs)

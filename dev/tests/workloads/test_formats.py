@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.quantized_gemm.case import QgemmCase, random_weights
 from gpuconform.workloads.checkpoint.formats import FORMATS, mlc
 from gpuconform.workloads.checkpoint.formats.format import FormatError, Scheme
@@ -28,7 +28,7 @@ def golden_layers():
 
 def drawn(scheme, n=16, k=64):
     case = QgemmCase(1, k, n, scheme.group_size, scheme.bits, scheme.zero_points, scheme.activation_order)
-    return random_weights(case, torch.float16, Draws(0, case, CPU))
+    return random_weights(case, torch.float16, RandomSource(0, case, CPU))
 
 
 def assert_same(got, expected):
@@ -138,7 +138,7 @@ def test_what_a_format_cannot_hold_is_refused(name, scheme, n, k, cause):
 @pytest.mark.parametrize("zero_points", [False, True])
 @pytest.mark.parametrize(("bits", "group_size"), [(4, 32), (4, None), (8, 64), (8, 1000)])
 def test_rounding_to_nearest_misses_by_half_a_scale_at_most(bits, group_size, zero_points, dtype):
-    dense = Draws(0, "dense", CPU).normal((6, 100), torch.float64)
+    dense = RandomSource(0, "dense", CPU).normal((6, 100), torch.float64)
     dense[0], dense[1], dense[2] = 0, dense[1].abs(), dense[2] * 1e-8
     weights = quantize(dense, bits, group_size, dtype, zero_points)
     half_scales = weights.scales.double()[:, weights.group_index] / 2

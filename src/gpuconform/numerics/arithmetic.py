@@ -1,4 +1,4 @@
-"""What a subject declares about its arithmetic. Every bound follows from this; none is picked by hand."""
+"""What a subject declares about its arithmetic. An operator's error bounds follow from this."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args

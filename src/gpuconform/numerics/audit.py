@@ -67,7 +67,7 @@ def on_host(got: torch.Tensor, reference: Reference, positions: Sequence[int]) -
     def take(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().expand(got.shape).take(picks).cpu()
 
-    dependence, filtering = reference.dependence, reference.filtering
+    dependence, geometry = reference.dependence, reference.geometry
     if dependence is not INDEPENDENT:
         copies, run, offsets = (
             take(field) if isinstance(field, torch.Tensor) else field
@@ -79,7 +79,7 @@ def on_host(got: torch.Tensor, reference: Reference, positions: Sequence[int]) -
         value=take(reference.value),
         norm=take(reference.norm),
         bias=None if reference.bias is None else take(reference.bias),
-        filtering=filtering and replace(filtering, peak_norm=lambda reach: take(filtering.peak_norm(reach))),
+        geometry=geometry and replace(geometry, peak_norm=lambda reach: take(geometry.peak_norm(reach))),
         for_gpu=reference.for_gpu or got.is_cuda,
         dependence=dependence,
     )

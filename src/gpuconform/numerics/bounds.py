@@ -11,17 +11,17 @@ import torch
 
 from gpuconform.numerics.arithmetic import Arithmetic, Fft, Transform, Winograd
 from gpuconform.numerics.dependence import INDEPENDENT
-from gpuconform.numerics.reference import Filtering, Reference, require_finite
+from gpuconform.numerics.reference import ConvGeometry, Reference, require_finite
 from gpuconform.numerics.winograd import error_gain
 
 FALSE_ALARM_CHANCE = 1e-9
-"""Of one check on a sound subject."""
+"""The chance that a correct kernel fails one check by bad luck."""
 
 FP32_ROUNDOFF = 2.0**-24
 MIN_BUDGET = 2.0**-149
 FP32_SMALLEST_NORMAL = 2.0**-126
 OPERAND_TRUNCATION = {"tf32": 2.0**-10, "3xtf32": 2.0**-20}
-"""Of each operand. Split into two TF32 numbers, it keeps twice the bits."""
+"""The relative error of truncating an operand. Split into two TF32 numbers, it keeps twice the bits."""
 
 PRODUCTS_PER_TRUNCATION = 8
 ROUNDINGS_PER_BUTTERFLY = 4
@@ -74,11 +74,11 @@ def _squared_budget(
 
     # A library that chooses among algorithms rounds operands only in the direct ones.
     transformed_operands = 0.0 if isinstance(arithmetic.transform, tuple) else operands
-    for transform in usable_transforms(arithmetic, reference.filtering):
-        assert reference.filtering is not None
-        runs = reference.value.shape[-2:] if averaged and reference.filtering.dense else (1, 1)
-        roundings, norm = _transform_terms(transform, reference.filtering, runs)
-        in_step = roundings + reference.filtering.channels * (dependence.copies - 1)
+    for transform in usable_transforms(arithmetic, reference.geometry):
+        assert reference.geometry is not None
+        runs = reference.value.shape[-2:] if averaged and reference.geometry.dense else (1, 1)
+        roundings, norm = _transform_terms(transform, reference.geometry, runs)
+        in_step = roundings + reference.geometry.channels * (dependence.copies - 1)
         per_norm = _sum_roundoff(arithmetic, dtype) ** 2 * in_step + transformed_operands
         squared = torch.maximum(squared, per_norm * (dependence.run * norm.square() + partial_sums))
     return squared
@@ -106,17 +106,17 @@ def squared_sum_error(
 
 
 def beyond_chance(squares: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
-    """Where a squared sum is larger than terms with these summed squares reach with random signs."""
+    """Mark the sums whose square, `total`, is too large for terms with random signs and these summed `squares`."""
     return total > element_factor(total.numel()) ** 2 * squares
 
 
 def _one_sided_part(terms: int, squares: torch.Tensor, total: torch.Tensor) -> torch.Tensor | float:
-    """By what part of the products one sign prevails. It is 0 wherever random signs can explain the sum."""
+    """The fraction of the products by which one sign prevails. It is 0 wherever random signs explain the sum."""
     one_sided = beyond_chance(squares, total)
     return (total / (terms * squares)).sqrt_().where(one_sided, 0) if one_sided.any() else 0.0
 
 
-def lifted(operand: torch.Tensor, floor: float = FP32_SMALLEST_NORMAL) -> torch.Tensor:
+def error_scale(operand: torch.Tensor, floor: float = FP32_SMALLEST_NORMAL) -> torch.Tensor:
     """The magnitudes that a float64 operand's rounding errors are relative to: a subnormal errs as the `floor` does."""
     return operand.abs().clamp_min_(floor).mul_(operand != 0)
 
@@ -127,12 +127,12 @@ def product_error(arithmetic: Arithmetic) -> float:
 
 
 def element_factor(outputs: int) -> float:
-    """Budgets that no output's error exceeds (Hoeffding's inequality, over all outputs)."""
+    """The multiple of its budget that no output's error exceeds, by Hoeffding's inequality over all outputs."""
     return math.sqrt(2 * math.log(2 * outputs / FALSE_ALARM_CHANCE))
 
 
 def mean_square_allowance(reference: Reference, arithmetic: Arithmetic, dtype: torch.dtype) -> float:
-    """By what part chance may lift a mean of squared errors over their variance (Laurent and Massart's tail)."""
+    """The fraction by which a mean of squared errors may exceed their variance by chance (Laurent and Massart)."""
     count = reference.value.numel()
     if reference.own_budget or _operand_error(reference, arithmetic, dtype):
         count = min(count, reference.independent)
@@ -141,16 +141,16 @@ def mean_square_allowance(reference: Reference, arithmetic: Arithmetic, dtype: t
     return 2 * math.sqrt(tail) + 2 * tail
 
 
-def usable_transforms(arithmetic: Arithmetic, filtering: Filtering | None) -> list[Transform]:
+def usable_transforms(arithmetic: Arithmetic, geometry: ConvGeometry | None) -> list[Transform]:
     """The declared transforms that could be at work on this convolution."""
-    if filtering is None:
+    if geometry is None:
         return []
     return [
         transform
         for transform in arithmetic.transforms
         if isinstance(transform, Fft)
         or transform.filter_size is None
-        or (filtering.dense and filtering.filter_size == (transform.filter_size, transform.filter_size))
+        or (geometry.dense and geometry.filter_size == (transform.filter_size, transform.filter_size))
     ]
 
 
@@ -163,13 +163,13 @@ def _sum_roundoff(arithmetic: Arithmetic, dtype: torch.dtype) -> float:
     return roundoff(dtype) if arithmetic.sums == "16-bit" else FP32_ROUNDOFF
 
 
-def _transform_terms(transform: Transform, filtering: Filtering, runs: Sequence[int]) -> tuple[float, torch.Tensor]:
+def _transform_terms(transform: Transform, geometry: ConvGeometry, runs: Sequence[int]) -> tuple[float, torch.Tensor]:
     """The number of roundings between operands and output, and the magnitude at which they happen."""
     if isinstance(transform, Winograd):
-        sides = filtering.filter_size
+        sides = geometry.filter_size
         gain = math.sqrt(math.prod(error_gain(transform.tile, *axis) for axis in zip(sides, runs, strict=True)))
         roundings = sum(2 * (transform.tile + taps - 1) + taps for taps in sides)
-        return filtering.channels + roundings, gain * filtering.peak_norm(transform.tile - 1)
+        return geometry.channels + roundings, gain * geometry.peak_norm(transform.tile - 1)
     # Padding to a convenient size at most doubles each side.
-    stages = FFTS_PER_CONVOLUTION * math.log2(4 * filtering.pixels)
-    return filtering.channels + ROUNDINGS_PER_BUTTERFLY * stages, filtering.peak_norm(None)
+    stages = FFTS_PER_CONVOLUTION * math.log2(4 * geometry.pixels)
+    return geometry.channels + ROUNDINGS_PER_BUTTERFLY * stages, geometry.peak_norm(None)

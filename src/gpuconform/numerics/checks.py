@@ -6,6 +6,7 @@ NaN in the output fails every check. NaN or infinity in the reference or its bud
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 
@@ -15,13 +16,25 @@ from gpuconform.numerics.audit import on_host, sampled_positions
 from gpuconform.numerics.bounds import element_factor, half_ulp, mean_square_allowance, rounding_budget
 from gpuconform.numerics.exact import is_exact_on_integers
 from gpuconform.numerics.reference import Reference, WrongReference, require_finite
-from gpuconform.operators.subjects import Subject
 
 DIGEST_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
+class Subject(Protocol):
+    """What the checks need to know of the implementation under test."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def arithmetic(self) -> Arithmetic: ...
+
+
 def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> list[Finding]:
-    """The element-wise bound, which sees one bad output, and the RMS bound, which sees a small error in all."""
+    """Check the element-wise bound, which sees one bad output, and the RMS bound, which sees a small error in all."""
     largest = _largest_answer(reference)
     if wrong_form := malformed(got, reference, subject):
         return [wrong_form]
@@ -46,7 +59,7 @@ def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> 
 
 
 def within_bounds_with_digest(got: torch.Tensor, reference: Reference, subject: Subject) -> list[Finding]:
-    """Also lets two runs be compared for changed bits."""
+    """Check as `within_bounds` does, and add a digest of the output by which two runs can be compared."""
     first, *others = within_bounds(got, reference, subject)
     if first.share is None or not subject.arithmetic.repeats_bitwise:
         return [first, *others]
@@ -58,7 +71,7 @@ def within_bounds_with_digest(got: torch.Tensor, reference: Reference, subject: 
 
 
 def exact_answer(got: torch.Tensor, reference: Reference, subject: Subject) -> list[Finding]:
-    """For operands sized by `exact.largest_product`: the output is the true whole number, rounded once."""
+    """Check that each output is the true integer, rounded once. `exact.largest_product` sizes the operands."""
     largest = _largest_answer(reference)
     if wrong_form := malformed(got, reference, subject):
         return [wrong_form]
@@ -93,13 +106,13 @@ def malformed(
 
 
 def _shares(got: torch.Tensor, reference: Reference, subject: Subject, outputs: int) -> torch.Tensor:
-    """The part of its bound that each output uses, where the check is of so many `outputs` in all."""
+    """The fraction of its bound that each output uses, in a check of this many `outputs`."""
     bound = element_factor(outputs) * rounding_budget(reference, subject.arithmetic, subject.dtype)
     return _excess(got, reference, subject) / bound
 
 
 def _inexact(got: torch.Tensor, reference: Reference, subject: Subject, outputs: int) -> torch.Tensor:
-    """Where an output is not the whole number that it should be."""
+    """Mark the outputs that are not the integers that they should be."""
     if not is_exact_on_integers(subject.arithmetic):
         # An algorithm that is inaccurate by nature may miss by more than a half and still be within its bound.
         bound = element_factor(outputs) * rounding_budget(reference, subject.arithmetic, subject.dtype)

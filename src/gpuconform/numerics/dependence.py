@@ -1,5 +1,4 @@
-"""Finding the operands on which rounding errors are not independent. docs/methods/bounds.md derives what follows
-for a budget.
+"""Finding the operands on which rounding errors are not independent. See docs/methods/bounds.md.
 
 What adding a product to a partial sum loses depends only on the product and on the sum's exponent, and what rounding
 an operand loses only on the operand. Equal numbers therefore make equal errors, which add up in step.
@@ -13,7 +12,7 @@ import torch
 
 SAMPLED_NEIGHBOURS = 16
 MIN_EQUAL_PART = 0.75
-"""Of an operand's neighbours, for it to count as repeating. Random signs on one magnitude make half of them equal."""
+"""An operand repeats if this fraction of neighbours is equal. Random signs on one magnitude make half equal."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def free_values(operand: torch.Tensor, constant_axes: set[int]) -> int:
 
 
 def distinct_outputs(norm: torch.Tensor) -> int:
-    """The number of outputs over the largest number that are copies of one, which their equal norms show."""
+    """Estimate how many outputs differ. Outputs that are copies of one another have equal norms."""
     # Logarithms fit fp32 at any magnitude, and fp32 hides the order in which float64 summed.
     counts = norm[norm > 0].log2().float().unique(return_counts=True)[1]
     return norm.numel() // int(counts.max()) if len(counts) else norm.numel()

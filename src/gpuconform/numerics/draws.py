@@ -9,7 +9,7 @@ import torch
 HOST = torch.device("cpu")
 
 
-class Draws:
+class RandomSource:
     """A stream of tensors that depends on the seed and on a label, and on nothing that ran before."""
 
     def __init__(self, seed: int, label: object, device: torch.device) -> None:
@@ -23,7 +23,7 @@ class Draws:
         return self._place(self._generator.uniform(low, high, shape).astype(np.float32)).to(dtype)
 
     def integers(self, shape: Sequence[int], dtype: torch.dtype, low: int, high: int) -> torch.Tensor:
-        """Whole numbers from `low` to `high`, both included."""
+        """Integers from `low` to `high`, both included."""
         narrow = np.int16 if max(-low, high) < 2**15 else np.int64
         return self._place(self._generator.integers(low, high, shape, dtype=narrow, endpoint=True)).to(dtype)
 

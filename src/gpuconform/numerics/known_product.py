@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
-from gpuconform.numerics.draws import Draws
-from gpuconform.numerics.exact import FP32_WHOLE_NUMBERS
+from gpuconform.numerics.draws import RandomSource
+from gpuconform.numerics.exact import FP32_EXACT_INTEGERS
 
 HOST = torch.device("cpu")
 WIDEST_SHIFT = 4
 SCALE = 2**-3
-"""Of both operands, so that the sums also fit fp16."""
+"""Both operands are multiplied by this, so that the sums also fit fp16."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,17 @@ class KnownProduct:
 
 
 def known_product(shape: ProductShape, limits: tuple[int, int], dtype: torch.dtype, seed: int) -> KnownProduct:
-    """On the host, from whole numbers up to `limits` in size.
+    """Build a product on the host, from integers up to `limits` in size.
 
     The sizes of a sum's terms add up to less than 2²⁴, so it is exact in fp32 in any order, also if it is truncated.
     Each column of a is scaled by a power of two and that of b by its inverse, which moves the exponents and no term.
     """
-    draws, periods = Draws(seed, ("known product", limits), HOST), (shape.a_period, shape.b_period)
+    draws, periods = RandomSource(seed, ("known product", limits), HOST), (shape.a_period, shape.b_period)
     a, b = (
         draws.integers((rows, shape.k), torch.float64, -top, top) for rows, top in zip(periods, limits, strict=True)
     )
     # By Cauchy and Schwarz, the product of two rows' lengths bounds the sum of their terms' sizes.
-    if a.norm(dim=1).max() * b.norm(dim=1).max() >= FP32_WHOLE_NUMBERS:
+    if a.norm(dim=1).max() * b.norm(dim=1).max() >= FP32_EXACT_INTEGERS:
         raise ValueError(f"sums of {shape.k} terms with factors up to {limits} may not be exact in fp32")
     powers = torch.exp2(draws.integers((shape.k,), torch.float64, -WIDEST_SHIFT, WIDEST_SHIFT))
     a, b = a * powers * SCALE, b / powers * SCALE

@@ -13,7 +13,7 @@ Index = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Filtering:
+class ConvGeometry:
     """What the bounds of Winograd and FFT need to know about a convolution.
 
     `peak_norm(reach)` is the norm of each output's products if every input it reads were as large as
@@ -46,7 +46,7 @@ class Reference:
     independent: int
     bias: torch.Tensor | None = None
     dequantized: bool = False
-    filtering: Filtering | None = None
+    geometry: ConvGeometry | None = None
     for_gpu: bool = False
     own_budget: Callable[[Arithmetic, torch.dtype, bool], torch.Tensor] | None = None
     dependence: Dependence = INDEPENDENT

@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering matrices, and how much they amplify rounding errors."""
+"""Winograd's minimal geometry matrices, and how much they amplify rounding errors."""
 
 import functools
 import itertools

@@ -13,7 +13,7 @@ Row = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Space(Generic[Case]):
+class CaseSpace(Generic[Case]):
     """The cases that `build` makes from one value of each factor, given as keywords."""
 
     factors: Factors
@@ -34,7 +34,7 @@ class Space(Generic[Case]):
         ]
 
     def crossed_with(self, values: Sequence[Any], strength: int) -> Iterator[tuple[Case, Any]]:
-        """Takes `values` as one more factor."""
+        """Pair cases with `values`, which join the covering array as one more factor."""
         for setting in covering_array({"crossed": values, **self.factors}, strength):
             value = setting.pop("crossed")
             yield self.build(**setting), value
@@ -48,7 +48,7 @@ def covering_array(factors: Factors, strength: int) -> list[dict[str, Any]]:
 
 @functools.cache
 def _rows(sizes: tuple[int, ...], strength: int) -> tuple[Row, ...]:
-    """Each row starts from a combination that is still missing, and takes greedily whatever covers most others."""
+    """Build rows greedily: each starts from a missing combination, and adds the levels that cover most others."""
     rows = list(_rows(sizes, strength - 1)) if strength > 2 else []
     missing = dict.fromkeys(
         tuple(zip(factors, levels, strict=True))

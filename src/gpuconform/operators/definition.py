@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.reference import Reference
-from gpuconform.operators.covering import Space
+from gpuconform.operators.covering import CaseSpace
 from gpuconform.operators.subjects import Subject
 
 Case = TypeVar("Case")
@@ -27,9 +27,10 @@ PAST_THE_GRID = 65_537
 
 @dataclass(frozen=True)
 class Trial(Generic[Case]):
-    """Operands on the host. If `exact`, no step but the last may round.
+    """One call of a subject: a case, and its operands on the host.
 
-    `equivalent` operands have the same answer and a sharper budget, so the reference is made from those.
+    If `exact`, no step but the last may round. `equivalent` operands have the same answer and a sharper budget, so the
+    reference is made from those.
     """
 
     case: Case
@@ -39,13 +40,13 @@ class Trial(Generic[Case]):
     equivalent: Operands | None = None
 
     def __str__(self) -> str:
-        return f"{self.label}; {spell(self.case)}"
+        return f"{self.label}; {describe_case(self.case)}"
 
     def forward_only(self) -> "Trial[Case]":
         return replace(self, operands={name: tensor for name, tensor in self.operands.items() if name != UPSTREAM})
 
 
-Pattern = Callable[[Trial[Any]], Trial[Any] | None]
+ValuePattern = Callable[[Trial[Any]], Trial[Any] | None]
 """Gives a trial of random operands unusual values, or returns None if it has no meaning for that case."""
 
 
@@ -64,57 +65,60 @@ class LargeCase(Generic[Case]):
 
 
 @dataclass(frozen=True)
-class Cases(Generic[Case]):
-    """The shapes of each probe. `typical` ones have several samples; `siblings` differ only in their parameters.
-
-    The spaces `for_views` and `for_values` hold the shapes and parameters by which kernels choose their code path.
-    `in_models` holds those that kernels are often written for alone, where the search for an accepted case starts.
-    `other_paths` are changes that take a case past the grid limit down another path.
-    """
+class ProbeCases(Generic[Case]):
+    """The shapes and parameters that each probe takes."""
 
     typical: Sequence[Case]
+    """Small, ordinary cases with several samples."""
     several_tiles: Sequence[Case]
     tails: Sequence[Case]
+    """Sizes just below, at and just above the usual tile sizes, on each axis in turn."""
     combinations: Sequence[Case]
-    for_views: Space[Case]
-    for_values: Space[Case]
-    degenerate: Space[Case]
-    in_models: Space[Case]
+    for_views: CaseSpace[Case]
+    """The shapes and parameters by which kernels choose a code path, to be crossed with layouts."""
+    for_values: CaseSpace[Case]
+    """The same, to be crossed with extreme values."""
+    degenerate: CaseSpace[Case]
+    in_models: CaseSpace[Case]
+    """Shapes that kernels are often written for alone. The search for a case that a subject accepts starts here."""
     past_the_grid: Sequence[Case]
+    """Cases with one axis longer than CUDA's limit on a grid's y and z."""
     other_paths: Sequence[Mapping[str, Any]]
+    """Changes of fields that take such a case down another code path."""
     short_sums: Sequence[Case]
     long_sums: Sequence[Case]
     many_rows: Sequence[Case]
-    siblings: Sequence[Case]
-    filling_a_gpu: Case
-    stretches: Sequence[LargeCase[Case]]
-    spread_out: Sequence[Case]
+    same_shapes: Sequence[Case]
+    """Cases that differ only in their parameters, which a cache keyed by shape would confuse."""
+    gpu_filling: Case
+    large_cases: Sequence[LargeCase[Case]]
+    long_strides: Sequence[Case]
+    """Cases whose operands are spread out until their offsets pass 32 bits."""
 
 
 class Operator(ABC, Generic[Case]):
-    """`carrier` is the operand that the output is linear in, sample by sample along the first axis.
-
-    `prepare` reads the `packed` operands, and the function that it returns reads the others. A value that is not
-    finite in one of the `contagious` operands must show in the output. Many outputs read the `shared` operands,
-    which models therefore hold as views together.
-    """
+    """An operator as the probes see it: its cases, its operands, its reference, and how to call a subject."""
 
     name: ClassVar[str]
     case_type: ClassVar[type]
-    carrier: ClassVar[str]
-    contagious: ClassVar[tuple[str, ...]]
-    shared: ClassVar[tuple[str, ...]]
+    batched_input: ClassVar[str]
+    """The operand that the output is linear in, sample by sample along the first axis."""
+    nan_propagating: ClassVar[tuple[str, ...]]
+    """The operands in which a value that is not finite must show in the output."""
+    shared_operands: ClassVar[tuple[str, ...]]
+    """The operands that many outputs read, such as weights, which models hold as views together."""
     packed: ClassVar[tuple[str, ...]] = ()
-    poisons: ClassVar[tuple[float, ...]] = (torch.nan, torch.inf)
-    cases: Cases[Case]
+    """The operands that `prepare` reads. The function that it returns reads the others."""
+    non_finite_values: ClassVar[tuple[float, ...]] = (torch.nan, torch.inf)
+    cases: ProbeCases[Case]
 
     def for_subject(self, case: Case, subject: Subject) -> Case:
-        """The case with whatever the subject's registration fixes."""
+        """Return the case with the fields that the subject's registration fixes, such as its bits."""
         return case
 
     @abstractmethod
     def substitutes(self, case: Case) -> Mapping[str, Sequence[Any]]:
-        """Other values of each field, nearest first, for a subject that declines the case."""
+        """Return other values of each field, nearest first, for a subject that declines the case."""
 
     def is_valid(self, case: Case) -> bool:
         return True
@@ -125,43 +129,47 @@ class Operator(ABC, Generic[Case]):
 
     @abstractmethod
     def draw_case(self, integer: Callable[[int, int], int]) -> Case:
-        """Any valid case, from integers in the ranges asked for. Smaller integers give a simpler case."""
+        """Make a valid case from `integer(low, high)`. Smaller integers give a simpler case."""
 
     @abstractmethod
-    def random(self, case: Case, subject: Subject, draws: Draws) -> Operands: ...
+    def random(self, case: Case, subject: Subject, draws: RandomSource) -> Operands: ...
 
-    def whole(self, case: Case, subject: Subject, draws: Draws, wide: str | None = None) -> Operands | None:
-        """Operands with an exact answer, if there are any. A `wide` one needs all its bits."""
+    def integer_inputs(
+        self, case: Case, subject: Subject, draws: RandomSource, wide: str | None = None
+    ) -> Operands | None:
+        """Return operands with an exact answer, if there are any. The operand named `wide` needs all its bits."""
         return None
 
     @abstractmethod
-    def patterns(self, subject: Subject) -> Mapping[str, Pattern]:
-        """Values far from the usual whose answer still fits the dtype, by their labels. They suit any shape."""
+    def patterns(self, subject: Subject) -> Mapping[str, ValuePattern]:
+        """Return, by label, patterns of extreme values that suit any shape and whose answers still fit the dtype."""
 
-    def extremes(self, subject: Subject, fit: Callable[[Case], Case | None], draws: Draws) -> Iterator[Trial[Case]]:
-        """Such values that need a shape of their own."""
+    def special_trials(
+        self, subject: Subject, fit: Callable[[Case], Case | None], draws: RandomSource
+    ) -> Iterator[Trial[Case]]:
+        """Yield trials of extreme values that need a shape of their own."""
         return iter(())
 
     @abstractmethod
     def prepare(self, subject: Subject, case: Case, operands: Operands) -> Callable[[Case, Operands], Any]:
-        """The subject as a function of case and operands."""
+        """Pack what the subject packs, and return it as a function of a case and its operands."""
 
     @abstractmethod
     def references(self, case: Case, operands: Operands) -> dict[str, Reference]:
-        """Of the OUTPUT and, given UPSTREAM, of the gradient of each operand that has one, under its name."""
+        """Return the reference of the OUTPUT and, given UPSTREAM, that of each operand's gradient under its name."""
 
     @abstractmethod
-    def parts(self, trial: Trial[Case]) -> Iterator[Trial[Case]]:
-        """Trials with other numbers of the same samples, and the same packed operands."""
+    def other_batches(self, trial: Trial[Case]) -> Iterator[Trial[Case]]:
+        """Yield the trial with other numbers of the same samples, and the same packed operands."""
 
-    def reach(
+    def nan_reach(
         self, case: Case, subject: Subject, operand: str, index: tuple[int, ...], hit: torch.Tensor
     ) -> torch.Tensor:
-        """The outputs that a NaN at `index` may spoil, given those that it `hit` in the reference."""
+        """Mark the outputs that a NaN at `index` may spoil, given those that it `hit` in the reference."""
         return hit
 
 
-def spell(case: Any) -> str:
+def describe_case(case: Any) -> str:
     """A case's fields that differ from their defaults, as `name=value`."""
     values = {f.name: getattr(case, f.name) for f in fields(case) if f.repr}
     shown = (f.name for f in fields(case) if f.repr and (f.default is MISSING or values[f.name] != f.default))

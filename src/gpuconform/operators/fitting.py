@@ -24,13 +24,13 @@ COMMON_SIZES = (*ROUND_SIZES, *(odd << power for odd in (3, 5, 7, 9) for power i
 
 
 def sizes_near(size: int) -> list[int]:
-    """The size, then rounded up to ever larger tiles, then the sizes that kernels are often written for."""
+    """List the size itself, rounded up to ever larger tiles, and sizes that kernels are written for."""
     rounded = sorted({size + -size % tile for tile in ROUND_SIZES[:9]})
     return list(dict.fromkeys([*rounded, *sorted(COMMON_SIZES, key=lambda other: abs(math.log(other / size)))]))
 
 
-class Fitter:
-    """Fits the cases of one operator to one subject."""
+class CaseFinder:
+    """Finds, for each case of an operator, the nearest one that a subject accepts."""
 
     def __init__(self, subject: Subject, operator: Operator[Any]) -> None:
         self._subject, self._operator = subject, operator
@@ -55,14 +55,14 @@ class Fitter:
         for changes in itertools.zip_longest(*([{name: v} for v in values[1:]] for name, values in choices.items())):
             if near := next(filter(accepts, (replace(case, **change) for change in changes if change)), None):
                 return near
-        near = self._anchor
+        near = self._any_accepted
         while near and (nearer := _step(near, choices, accepts)) != near:
             near = nearer
         return near
 
     @functools.cached_property
-    def _anchor(self) -> Any:
-        """Any case that is accepted. A new reason for declining is progress, so the search goes on from there."""
+    def _any_accepted(self) -> Any:
+        """Search for any accepted case. A new reason for declining is progress, so the search goes on from there."""
         for case in self._operator.cases.in_models.every_case():
             case = self._operator.for_subject(case, self._subject)
             if self._is_usable(case, MAX_ELEMENTS) and self.why_declined(case) is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpuconform.operators.definition import UPSTREAM, Pattern, Trial
+from gpuconform.operators.definition import UPSTREAM, Trial, ValuePattern
 from gpuconform.operators.subjects import Subject
 
 HEADROOM_BITS = 28
@@ -32,18 +32,18 @@ def at_exponent(tensor: torch.Tensor, exponent: int, signed: bool = True) -> tor
     return (magnitudes.copysign(wide) if signed else magnitudes).to(tensor.dtype)
 
 
-def times(**exponents: int) -> Pattern:
+def scaled_by_powers(**exponents: int) -> ValuePattern:
     """Multiplies each of the named operands that the trial has by a power of two."""
-    return changing(**{name: _multiplier(exponent) for name, exponent in exponents.items()})
+    return transforming(**{name: _multiplier(exponent) for name, exponent in exponents.items()})
 
 
-def at_the_end(operand: str, exponent: int, signed: bool, **others: int) -> Pattern:
+def at_range_end(operand: str, exponent: int, signed: bool, **others: int) -> ValuePattern:
     """Puts one operand at an end of the range. The `others` are multiplied by powers of two, so that results fit."""
     multipliers = {name: _multiplier(power) for name, power in others.items()}
-    return changing(**{operand: lambda tensor: at_exponent(tensor, exponent, signed)}, **multipliers)
+    return transforming(**{operand: lambda tensor: at_exponent(tensor, exponent, signed)}, **multipliers)
 
 
-def changing(**changes: Callable[[torch.Tensor], torch.Tensor]) -> Pattern:
+def transforming(**changes: Callable[[torch.Tensor], torch.Tensor]) -> ValuePattern:
     def apply(trial: Trial[Any]) -> Trial[Any]:
         changed = {name: change(trial.operands[name]) for name, change in changes.items() if name in trial.operands}
         return replace(trial, operands=trial.operands | changed)
@@ -51,7 +51,7 @@ def changing(**changes: Callable[[torch.Tensor], torch.Tensor]) -> Pattern:
     return apply
 
 
-def product_patterns(subject: Subject, left: str, right: str, headroom: bool, gain: int = 0) -> dict[str, Pattern]:
+def product_patterns(subject: Subject, left: str, right: str, headroom: bool, gain: int = 0) -> dict[str, ValuePattern]:
     """For a sum of products of two operands, and perhaps a bias. The gradients fit the dtype too.
 
     A kernel may multiply the right operand by up to 2^`gain` first, in its dtype.
@@ -59,18 +59,18 @@ def product_patterns(subject: Subject, left: str, right: str, headroom: bool, ga
     low, high = exponent_range(subject, headroom)
     half = subject.dtype == torch.float16
     down, up, tame = (-8, 10, -10) if half else (-50, 60, -24)
-    patterns: dict[str, Pattern] = {}
+    patterns: dict[str, ValuePattern] = {}
     for a, b in ((-14, 10), (10, -10), (-8, -6), (5, 5)) if half else ((-60, 60), (60, -60), (-40, -40), (40, 40)):
         label = f"{left} times 2^{a}, {right} times 2^{b}"
-        patterns[label] = times(**{left: a, right: b}, bias=a + b)
+        patterns[label] = scaled_by_powers(**{left: a, right: b}, bias=a + b)
     for name, other, top in ((left, right, high), (right, left, high - gain)):
-        patterns[f"{name} near 2^{top}"] = at_the_end(name, top, True, **{other: down}, upstream=tame)
+        patterns[f"{name} near 2^{top}"] = at_range_end(name, top, True, **{other: down}, upstream=tame)
         others = {other: up, "bias": low + up, UPSTREAM: 0 if half else 30}
-        patterns[f"{name} near 2^{low}"] = at_the_end(name, low, True, **others)
-    patterns[f"{left} near 2^{high} and positive"] = at_the_end(left, high, False, **{right: down}, upstream=tame)
+        patterns[f"{name} near 2^{low}"] = at_range_end(name, low, True, **others)
+    patterns[f"{left} near 2^{high} and positive"] = at_range_end(left, high, False, **{right: down}, upstream=tame)
     if subject.differentiable:
-        patterns |= {f"{UPSTREAM} times 2^{power}": times(upstream=power) for power in (-up, up - 2)}
-    return patterns | {f"{left} all zero": changing(**{left: torch.zeros_like})}
+        patterns |= {f"{UPSTREAM} times 2^{power}": scaled_by_powers(upstream=power) for power in (-up, up - 2)}
+    return patterns | {f"{left} all zero": transforming(**{left: torch.zeros_like})}
 
 
 def _multiplier(exponent: int) -> Callable[[torch.Tensor], torch.Tensor]:

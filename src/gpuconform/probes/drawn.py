@@ -1,27 +1,33 @@
-"""The probe that lets Hypothesis draw shapes, parameters, layouts and seeds, and shrink what fails."""
+"""The probe that draws shapes, parameters, layouts and seeds at random, and shrinks the first case that fails."""
 
 import json
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+import random
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
-from unittest.mock import patch
 
 import pydantic
 
-from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import FatalError
-from gpuconform.device.cache import cache_dir
 from gpuconform.probes.layouts import layouts_of
 from gpuconform.probes.runner import ProbeRunner
 
 EXAMPLES = 100
-MAX_CHOICE = 1023
+MAX_SEED = 1023
+MAX_SHRINKING_TRIALS = 300
+CHANCE_OF_AN_END = 0.2
+"""The chance that a choice is the lowest or the highest of its range, where faults gather."""
+
+Choices = tuple[int, ...]
+"""The integers that an example is made from, each counted from the low end of its range. Smaller ones are simpler."""
 
 
 @dataclass(frozen=True)
 class Example:
-    """All that was drawn for one trial. The elements follow from `seed`."""
+    """One drawn trial, in the form that `--example` takes.
+
+    The operands' values follow from `seed`, and with `whole` they are integers that have an exact answer.
+    """
 
     case: dict[str, Any]
     seed: int
@@ -32,86 +38,84 @@ class Example:
         return json.dumps(asdict(self), separators=(",", ":"))
 
 
-class _Failed(Exception):
-    pass
+def drawn_cases(runner: ProbeRunner) -> Example | None:
+    """Judge every example, so that all failures are on record. Return the smallest failing one that was found."""
+    first_failing = None
+    for choices, example in examples(runner):
+        replay(runner, example)
+        if runner.failures and not first_failing:
+            first_failing = choices, example
+    return first_failing and _shrink(runner, *first_failing)
 
 
-def drawn_cases(bench: ProbeRunner) -> Example | None:
-    """Judges every example, so that all failures are on record. Returns the smallest failing one that was found."""
-    explore(bench, lambda example: replay(bench, example))
-    if not bench.failures:
+def examples(runner: ProbeRunner) -> Iterator[tuple[Choices, Example]]:
+    """Yield the examples of the runner's seed. They are the same on every machine and every version of Python."""
+    chance = random.Random(runner.seed)
+
+    def choose(position: int, highest: int) -> int:
+        if chance.random() < CHANCE_OF_AN_END:
+            return highest * (chance.random() < 0.5)
+        return int(chance.random() * (highest + 1))
+
+    for _ in range(max(1, EXAMPLES // runner.case_stride**2)):
+        if drawn := _example(runner, choose):
+            yield drawn
+
+
+def _example(runner: ProbeRunner, choose: Callable[[int, int], int]) -> tuple[Choices, Example] | None:
+    """Make an example from `choose(position, highest)`, or return None if the subject takes no case near it."""
+    choices: list[int] = []
+
+    def integer(low: int, high: int) -> int:
+        choices.append(choose(len(choices), high - low))
+        return low + choices[-1]
+
+    if (case := runner.fit(runner.operator.draw_case(integer))) is None:
         return None
-    failed: list[tuple[Example, list[Finding]]] = []
+    seed, integers, layouts = integer(0, MAX_SEED), bool(integer(0, 1)), {}
+    for name, operand in runner.random(case).operands.items() if integer(0, 1) else ():
+        possible = [None, *layouts_of(operand)]
+        if layout := possible[integer(0, len(possible) - 1)]:
+            layouts[name] = layout
+    fields = {name: value for name, value in asdict(case).items() if name != "name"}
+    return tuple(choices), Example(fields, seed, integers, layouts)
 
-    def stop_at_a_failure(example: Example) -> None:
-        with bench.apart() as failures:
-            replay(bench, example)
+
+def _shrink(runner: ProbeRunner, choices: Choices, example: Example) -> Example:
+    """Lower one choice at a time while the example still fails. The smallest one's failures are put first."""
+    tried, smallest_failures = {str(example)}, []
+    candidates = _simpler(choices)
+    while len(tried) < MAX_SHRINKING_TRIALS and not runner.context_lost and (wanted := next(candidates, None)):
+        drawn = _example(runner, _following(wanted))
+        if not drawn or str(drawn[1]) in tried:
+            continue
+        tried.add(str(drawn[1]))
+        with runner.separate_failures() as failures:
+            replay(runner, drawn[1])
         if failures:
-            failed.append((example, failures))
-            raise _Failed
-
-    explore(bench, stop_at_a_failure)
-    if not failed:
-        return None
-    example, failures = failed[-1]
-    bench.failures = list(dict.fromkeys(failures + bench.failures))
+            (choices, example), smallest_failures = drawn, failures
+            candidates = _simpler(choices)
+    runner.failures = list(dict.fromkeys(smallest_failures + runner.failures))
     return example
 
 
-def explore(bench: ProbeRunner, judge: Callable[[Example], None]) -> None:
-    import hypothesis
-    from hypothesis import strategies
-
-    hypothesis.configuration.set_hypothesis_home_dir(cache_dir() / "hypothesis")
-
-    @hypothesis.seed(bench.seed)
-    @hypothesis.settings(
-        max_examples=max(1, EXAMPLES // bench.case_stride**2),
-        deadline=None,
-        database=None,
-        derandomize=False,
-        report_multiple_bugs=False,
-        verbosity=hypothesis.Verbosity.quiet,
-        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(strategies.data())
-    def one_example(data: Any) -> None:
-        def integer(low: int, high: int) -> int:
-            return int(data.draw(strategies.integers(low, high)))
-
-        if bench.context_lost or (case := bench.fit(bench.operator.draw_case(integer))) is None:
-            return
-        layouts, operands = {}, bench.random(case).operands
-        for name in list(operands)[: integer(0, 1) * len(operands)]:
-            choices = [None, *layouts_of(operands[name])]
-            if layout := choices[integer(0, MAX_CHOICE) % len(choices)]:
-                layouts[name] = layout
-        fields = {name: value for name, value in asdict(case).items() if name != "name"}
-        judge(Example(fields, integer(0, MAX_CHOICE), bool(integer(0, 1)), layouts))
-
-    # A fault that comes and goes makes Hypothesis give up shrinking, and is a failure all the same.
-    with suppress(_Failed, hypothesis.errors.Flaky), _without_harvested_constants():
-        one_example()
+def _simpler(choices: Choices) -> Iterator[Choices]:
+    """Yield the choices with one of them lowered: first to zero, then by half, and then by one."""
+    for lower in (lambda choice: 0, lambda choice: choice // 2, lambda choice: choice - 1):
+        for position, choice in enumerate(choices):
+            if choice:
+                yield (*choices[:position], lower(choice), *choices[position + 1 :])
 
 
-def _without_harvested_constants() -> AbstractContextManager[object]:
-    """Hypothesis mixes in literals of the loaded modules, so a seed would draw other cases after any import or edit.
-
-    It has no setting for that.
-    """
-    from hypothesis.internal.conjecture import providers
-
-    if not hasattr(providers, "_get_local_constants"):
-        return nullcontext()
-    return patch.object(providers, "_get_local_constants", lambda *_: providers._local_constants)
+def _following(choices: Choices) -> Callable[[int, int], int]:
+    return lambda position, highest: min(choices[position], highest) if position < len(choices) else 0
 
 
-def read_example(text: str, bench: ProbeRunner) -> Example:
-    problem = f"--example is no example of {bench.operator.name}"
+def read_example(text: str, runner: ProbeRunner) -> Example:
+    problem = f"--example is no example of {runner.operator.name}"
     try:
         example = pydantic.TypeAdapter(Example).validate_json(text)
-        operands = bench.random(pydantic.TypeAdapter(bench.operator.case_type).validate_python(example.case)).operands
+        operands = runner.random(pydantic.TypeAdapter(runner.operator.case_type).validate_python(example.case)).operands
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise FatalError(f"{problem}: {' > '.join(map(str, first['loc'])) or 'the text'}: {first['msg']}") from None
@@ -121,11 +125,11 @@ def read_example(text: str, bench: ProbeRunner) -> Example:
     return example
 
 
-def replay(bench: ProbeRunner, example: Example) -> None:
-    case: Any = pydantic.TypeAdapter(bench.operator.case_type).validate_python(example.case)
-    seed, bench.seed = bench.seed, example.seed
+def replay(runner: ProbeRunner, example: Example) -> None:
+    case: Any = pydantic.TypeAdapter(runner.operator.case_type).validate_python(example.case)
+    seed, runner.seed = runner.seed, example.seed
     try:
-        trial = bench.sharpest(case) if example.whole else bench.random(case)
+        trial = runner.exact_or_random(case) if example.whole else runner.random(case)
     finally:
-        bench.seed = seed
-    bench.put(trial, example.layouts)
+        runner.seed = seed
+    runner.check(trial, example.layouts)

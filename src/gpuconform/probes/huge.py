@@ -21,45 +21,45 @@ from gpuconform.probes.runner import ProbeRunner
 
 WRAP = 2**31
 INTERMEDIATE_ELEMENTS = 2**28
-"""Below every limit itself, but an intermediate several times as large is past one."""
+"""An operand of this size is below every limit, but an intermediate several times as large is past one."""
 
 ELEMENTS_AT_ONCE = 2**27
 STRIDE_ALIGNMENT = 256
 
 
-def huge_operands(bench: ProbeRunner) -> None:
-    """A small case repeated along one axis, past the largest of 2^32 and 2^31, in elements or bytes, that can be had.
+def huge_operands(runner: ProbeRunner) -> None:
+    """Repeat a small case along one axis until it passes 2^32 or 2^31, in elements or in bytes.
 
     A size that does not fit in memory, or that the subject refuses, gives way to the next smaller one.
     """
-    for stretch in bench.cases.stretches:
-        if (case := bench.fit(stretch.case)) is None or not stretch.holds(case):
+    for large in runner.cases.large_cases:
+        if (case := runner.fit(large.case)) is None or not large.holds(case):
             continue
-        small = bench.sharpest(case).forward_only()
-        tensors = small.operands | {OUTPUT: bench.references(small)[OUTPUT].value.to(bench.subject.dtype)}
-        if (leader := next(iter(stretch.axes))) not in tensors:
+        small = runner.exact_or_random(case).forward_only()
+        tensors = small.operands | {OUTPUT: runner.references(small)[OUTPUT].value.to(runner.subject.dtype)}
+        if (first_operand := next(iter(large.axes))) not in tensors:
             continue
-        for elements in sorted({*_limits(tensors[leader]), INTERMEDIATE_ELEMENTS}, reverse=True):
+        for elements in sorted({*_limits(tensors[first_operand]), INTERMEDIATE_ELEMENTS}, reverse=True):
             # The small case's length is odd, so an offset that wraps lands on other values.
-            periods = elements // tensors[leader].numel() + 2
-            huge = replace(small, case=_stretched(case, stretch, periods), label=_label(leader, elements))
-            if bench.accepts(huge.case) and _is_judged(bench, stretch, small, huge, periods, elements):
+            periods = elements // tensors[first_operand].numel() + 2
+            huge = replace(small, case=_enlarged(case, large, periods), label=_label(first_operand, elements))
+            if runner.accepts(huge.case) and _is_judged(runner, large, small, huge, periods, elements):
                 break
 
 
-def distant_elements(bench: ProbeRunner) -> None:
+def distant_elements(runner: ProbeRunner) -> None:
     """Each operand in turn is a view whose elements lie far apart along one axis, summed axes too.
 
     Only those elements are touched, so this takes little time, and on the host little memory.
     """
-    for case in bench.fitted(bench.cases.spread_out):
-        trial = bench.sharpest(case).forward_only()
-        bench.put(trial)
+    for case in runner.fitted(runner.cases.long_strides):
+        trial = runner.exact_or_random(case).forward_only()
+        runner.check(trial)
         for name, tensor in trial.operands.items():
             for axis in (axis for axis, length in enumerate(tensor.shape) if length > 1):
                 for elements in sorted(_limits(tensor), reverse=True):
                     spread = replace(trial, label=f"{_label(name, elements)} along axis {axis}")
-                    if _is_judged_when_spread(bench, spread, name, axis, elements):
+                    if _is_judged_when_spread(runner, spread, name, axis, elements):
                         break
 
 
@@ -71,87 +71,87 @@ def _label(name: str, elements: int) -> str:
     return f"{name} past 2^{round(math.log2(elements))} elements"
 
 
-def _stretched(case: Any, stretch: LargeCase[Any], periods: int) -> Any:
-    """A field that is a pair has the last two axes of the output."""
-    value, axis = getattr(case, stretch.field), stretch.axes[OUTPUT]
+def _enlarged(case: Any, large: LargeCase[Any], periods: int) -> Any:
+    """Multiply the case's field by `periods`. A field that is a pair holds the last two axes of the output."""
+    value, axis = getattr(case, large.field), large.axes[OUTPUT]
     if isinstance(value, tuple):
-        return replace(case, **{stretch.field: tuple(v * periods if i == axis - 2 else v for i, v in enumerate(value))})
-    return replace(case, **{stretch.field: value * periods})
+        return replace(case, **{large.field: tuple(v * periods if i == axis - 2 else v for i, v in enumerate(value))})
+    return replace(case, **{large.field: value * periods})
 
 
 def _is_judged(
-    bench: ProbeRunner, stretch: LargeCase[Any], small: Trial[Any], huge: Trial[Any], periods: int, elements: int
+    runner: ProbeRunner, large: LargeCase[Any], small: Trial[Any], huge: Trial[Any], periods: int, elements: int
 ) -> bool:
-    for _ in bench.attempt(huge):
-        with bench.blame(may_refuse=elements > INTERMEDIATE_ELEMENTS), _bounded_memory(bench.device):
+    for _ in runner.unless_known_crash(huge):
+        with runner.catching(may_refuse=elements > INTERMEDIATE_ELEMENTS), _bounded_memory(runner.device):
             fitted = False
             try:
-                placed = bench.place(small.operands)
-                for name in placed.keys() & stretch.axes.keys():
-                    placed[name] = _repeated(placed[name], stretch.axes[name], periods)
+                placed = runner.place(small.operands)
+                for name in placed.keys() & large.axes.keys():
+                    placed[name] = _repeated(placed[name], large.axes[name], periods)
                 fitted = True
-                output = bench.call(huge, placed)[OUTPUT]
+                output = runner.call(huge, placed)[OUTPUT]
                 placed.clear()
-                _judge(bench, small, output, stretch.axes[OUTPUT], periods)
-                bench.note(Finding(huge.label, remark=True))
+                _judge(runner, small, output, large.axes[OUTPUT], periods)
+                runner.record(Finding(huge.label, remark=True))
                 return True
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                if fitted or bench.failures or elements > INTERMEDIATE_ELEMENTS:
-                    raise NotApplicable(f"{bench.subject.id} needs more than the free memory") from error
+                if fitted or runner.failures or elements > INTERMEDIATE_ELEMENTS:
+                    raise NotApplicable(f"{runner.subject.id} needs more than the free memory") from error
                 raise Inconclusive(f"too little free memory for {huge.label}") from error
     return False
 
 
-def _is_judged_when_spread(bench: ProbeRunner, trial: Trial[Any], name: str, axis: int, elements: int) -> bool:
-    for _ in bench.attempt(trial):
-        with bench.blame(may_refuse=True):
+def _is_judged_when_spread(runner: ProbeRunner, trial: Trial[Any], name: str, axis: int, elements: int) -> bool:
+    for _ in runner.unless_known_crash(trial):
+        with runner.catching(may_refuse=True):
             try:
-                placed = bench.place(trial.operands)
+                placed = runner.place(trial.operands)
                 placed[name] = _spread(placed[name], axis, elements)
-                bench.judge(trial, bench.call(trial, placed))
+                runner.judge(trial, runner.call(trial, placed))
                 return True
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                raise NotApplicable(f"{bench.subject.id} needs more than the free memory") from error
+                raise NotApplicable(f"{runner.subject.id} needs more than the free memory") from error
     return False
 
 
 def _buffer(like: torch.Tensor, count: int) -> torch.Tensor:
-    """At the end of a larger buffer, so that an index that wraps reads memory that the process owns."""
+    """Allocate at the end of a larger buffer, so that an index that wraps reads memory that the process owns."""
     lead = WRAP if count > WRAP else WRAP // like.element_size() if count * like.element_size() > WRAP else 0
     return like.new_empty(lead + count)[lead:]
 
 
 def _repeated(block: torch.Tensor, axis: int, periods: int) -> torch.Tensor:
-    room = _buffer(block, block.numel() * periods).view(*block.shape[:axis], periods, *block.shape[axis:])
-    return room.copy_(block.unsqueeze(axis)).flatten(axis, axis + 1)
+    buffer = _buffer(block, block.numel() * periods).view(*block.shape[:axis], periods, *block.shape[axis:])
+    return buffer.copy_(block.unsqueeze(axis)).flatten(axis, axis + 1)
 
 
 def _spread(tensor: torch.Tensor, axis: int, elements: int) -> torch.Tensor:
-    """The last index along the axis lies just past `elements`."""
+    """Copy a tensor into a view whose last index along `axis` lies just past an offset of `elements`."""
     rows = tensor.movedim(axis, 0).contiguous()
     stride = elements // (len(rows) - 1) + rows[0].numel()
     stride += -stride % STRIDE_ALIGNMENT
-    room = _buffer(tensor, stride * (len(rows) - 1) + rows[0].numel())
-    return room.as_strided(rows.shape, (stride, *rows.stride()[1:])).copy_(rows).movedim(0, axis)
+    buffer = _buffer(tensor, stride * (len(rows) - 1) + rows[0].numel())
+    return buffer.as_strided(rows.shape, (stride, *rows.stride()[1:])).copy_(rows).movedim(0, axis)
 
 
-def _judge(bench: ProbeRunner, small: Trial[Any], output: Any, axis: int, periods: int) -> None:
+def _judge(runner: ProbeRunner, small: Trial[Any], output: Any, axis: int, periods: int) -> None:
     """All periods have one answer. Judge the first, the last, and the one that differs most from the first."""
-    references = bench.references(small)
+    references = runner.references(small)
     shape = [length * periods if i == axis else length for i, length in enumerate(references[OUTPUT].value.shape)]
     whole = replace(references[OUTPUT], value=torch.empty(shape, device="meta"))
-    if wrong_form := malformed(output, whole, bench.subject, bench.device.torch):
-        bench.note(wrong_form)
+    if wrong_form := malformed(output, whole, runner.subject, runner.device.torch):
+        runner.record(wrong_form)
         return
     each = output.unflatten(axis, (periods, -1)).movedim(axis, 0)
     chunks = each.split(max(1, ELEMENTS_AT_ONCE // each[0].numel()))
     distances = torch.cat([(chunk - each[0]).flatten(1).abs_().nan_to_num_(math.inf).amax(1) for chunk in chunks])
     for period in dict.fromkeys((0, periods - 1, int(distances.argmax()))):
-        bench.judge(small, {OUTPUT: each[period]}, references)
+        runner.judge(small, {OUTPUT: each[period]}, references)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The same values at other addresses. Whatever lies between or around them is poison."""
+"""Memory layouts that hold the same values at other addresses. The bytes between and around them read as NaN."""
 
 from collections.abc import Callable
 
@@ -28,8 +28,8 @@ def _spaced(axis: int, step: int = 1, extra: int = 0) -> Layout:
     def lay_out(tensor: torch.Tensor) -> torch.Tensor:
         shape = list(tensor.shape)
         shape[axis] = shape[axis] * step + extra
-        room = poisoned(torch.Size(shape).numel(), tensor).view(shape).movedim(axis, 0)
-        return room[: tensor.shape[axis] * step : step].movedim(0, axis).copy_(tensor)
+        buffer = poisoned(torch.Size(shape).numel(), tensor).view(shape).movedim(axis, 0)
+        return buffer[: tensor.shape[axis] * step : step].movedim(0, axis).copy_(tensor)
 
     return lay_out
 

@@ -1,7 +1,6 @@
 """The probe for memory that a subject does not own, or has not written yet."""
 
 import ctypes
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,34 +19,34 @@ MALLOC_POISON = 0x7F
 """glibc fills new blocks with the complement of its setting. This byte makes NaN in fp16 and 3e38 otherwise."""
 
 CUDA_POISON_BYTES = (2**20,) * 16 + (2**28,)
-"""Blocks for both pools of torch's allocator."""
+"""These sizes reach both pools of torch's allocator."""
 
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted")
 FILLED_ALLOCATIONS = ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full")
 
 
-class Guards(TorchDispatchMode):
+class GuardZones(TorchDispatchMode):
     """Gives each tensor that is allocated from Python a zone of poison on both sides, and poison within."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._rooms: list[tuple[str, torch.Tensor]] = []
+        self._buffers: list[tuple[str, torch.Tensor]] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Skipping it would import it, which takes seconds."""
+        """Telling Dynamo to skip this mode would import Dynamo, which takes seconds."""
         return False
 
     def around(self, name: str, tensor: torch.Tensor, keep_values: bool = True) -> torch.Tensor:
         size = tensor.untyped_storage().nbytes()
-        room = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=tensor.device)
-        self._rooms.append((name, room))
-        inner = room.untyped_storage()[GUARD_BYTES : GUARD_BYTES + size]
+        buffer = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=tensor.device)
+        self._buffers.append((name, buffer))
+        inner = buffer.untyped_storage()[GUARD_BYTES : GUARD_BYTES + size]
         guarded = tensor.new_empty(0).set_(inner, 0, tensor.shape, tensor.stride())
         return guarded.copy_(tensor) if keep_values else guarded
 
     def breached(self) -> list[str]:
-        return [name for name, r in self._rooms if (torch.cat((r[:GUARD_BYTES], r[-GUARD_BYTES:])) != POISON).any()]
+        return [name for name, r in self._buffers if (torch.cat((r[:GUARD_BYTES], r[-GUARD_BYTES:])) != POISON).any()]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
@@ -58,45 +57,45 @@ class Guards(TorchDispatchMode):
         return result
 
 
-def foreign_memory(bench: ProbeRunner) -> None:
+def foreign_memory(runner: ProbeRunner) -> None:
     """The answer is right when all fresh memory is NaN, and nothing outside outputs and workspaces is written."""
-    if bench.device.is_gpu:
+    if runner.device.is_gpu:
         torch.cuda.empty_cache()
-    tails, combinations = bench.cases.tails[:: bench.case_stride], bench.cases.combinations[:: bench.case_stride]
-    for case in bench.fitted([*bench.cases.typical, *tails[3::7], *combinations[::4]]):
-        guarded(bench, bench.sharpest(case))
+    tails, combinations = runner.cases.tails[:: runner.case_stride], runner.cases.combinations[:: runner.case_stride]
+    for case in runner.fitted([*runner.cases.typical, *tails[3::7], *combinations[::4]]):
+        guarded(runner, runner.exact_or_random(case))
 
 
-def guarded(bench: ProbeRunner, trial: Trial[Any]) -> None:
-    for _ in bench.attempt(trial):
-        with bench.blame():
-            _guarded_call(bench, trial)
+def guarded(runner: ProbeRunner, trial: Trial[Any]) -> None:
+    for _ in runner.unless_known_crash(trial):
+        with runner.catching():
+            _guarded_call(runner, trial)
 
 
-def _guarded_call(bench: ProbeRunner, trial: Trial[Any]) -> None:
-    guards = Guards()
-    with _poisoned_heap(bench.device):
-        placed = {name: guards.around(name, tensor) for name, tensor in bench.place(trial.operands).items()}
+def _guarded_call(runner: ProbeRunner, trial: Trial[Any]) -> None:
+    guards = GuardZones()
+    with _poisoned_heap(runner.device):
+        placed = {name: guards.around(name, tensor) for name, tensor in runner.place(trial.operands).items()}
         with guards:
-            outputs = bench.call(trial, placed)
-    bench.judge(trial, outputs)
+            outputs = runner.call(trial, placed)
+    runner.judge(trial, outputs)
     changed = [name for name, tensor in trial.operands.items() if not same_bits(placed[name].cpu(), tensor)]
-    bench.require("operands unchanged", not changed, f"changed {', '.join(changed)}")
+    runner.require("operands unchanged", not changed, f"changed {', '.join(changed)}")
     breached = guards.breached()
-    bench.require("guard zones", not breached, f"wrote beside {', '.join(breached)}")
+    runner.require("guard zones", not breached, f"wrote beside {', '.join(breached)}")
 
 
 @contextmanager
 def _poisoned_heap(device: Device) -> Iterator[None]:
-    """For allocations that `Guards` cannot see: those inside libraries, and NumPy's."""
+    """Fill free memory with NaN, for allocations that `GuardZones` cannot see: those of libraries and NumPy."""
     if device.is_gpu:
         blocks = [torch.full((size,), POISON, dtype=torch.uint8, device=device.torch) for size in CUDA_POISON_BYTES]
         del blocks
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" and not device.is_gpu else None
-    if mallopt:
-        mallopt(M_PERTURB, MALLOC_POISON ^ 0xFF)
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_PERTURB, MALLOC_POISON ^ 0xFF)
     try:
         yield
     finally:
-        if mallopt:
-            mallopt(M_PERTURB, 0)
+        libc.mallopt(M_PERTURB, 0)

@@ -17,11 +17,11 @@ from gpuconform.core.outcomes import JudgeError, NoAnswer, NotApplicable, NotRun
 from gpuconform.device.discovery import Device
 from gpuconform.device.faults import context_is_lost, is_out_of_memory
 from gpuconform.numerics.checks import exact_answer, malformed, within_bounds
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.exact import is_exact_on_integers
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Outputs, Trial
-from gpuconform.operators.fitting import Fitter
+from gpuconform.operators.fitting import CaseFinder
 from gpuconform.operators.subjects import BadSupports, Subject
 from gpuconform.probes.layouts import lay_out
 
@@ -40,12 +40,15 @@ class SubjectRaised(Exception):
         self.error = error
 
 
-class _CannotGoOn(BaseException):
+class _ProbeAborted(BaseException):
     """Ends a probe whose subject can no longer be called."""
 
 
 class ProbeRunner:
-    """`excuse` marks a failure that is a known fault. `avoid` names the known fault that a trial would crash on."""
+    """Calls one subject on the trials that a probe gives it, and collects the findings.
+
+    `excuse` marks a failure that is a known fault. `avoid` names the known fault that a trial would crash on.
+    """
 
     def __init__(
         self,
@@ -63,20 +66,20 @@ class ProbeRunner:
         self.strength = subject.strength if level < Level.DEEP or subject.case_stride > 1 else 3
         self.failures: list[Finding] = []
         self.context_lost = False
-        self._excuse, self._avoid, self._fitter = excuse, avoid, Fitter(subject, operator)
-        self._others: dict[str, Finding] = {}
+        self._excuse, self._avoid, self._finder = excuse, avoid, CaseFinder(subject, operator)
+        self._other_findings: dict[str, Finding] = {}
         self._declined: Counter[str] = Counter()
         self._trial, self._refused = "", False
-        self._solved = _Solved()
+        self._cache = _ReferenceCache()
 
     def run(self, probe: Callable[["ProbeRunner"], None], optional: bool = False) -> list[Finding]:
-        """Every failure, the first instance of each known fault, the worst share of each check, and remarks.
+        """Run a probe. Return every failure, each known fault once, the worst share of each check, and remarks.
 
         A user's subject that is left with no case has not been judged, unless the probe is `optional`.
         """
-        self._solved = _solved_for(probe, self.operator, self.device.is_gpu, self.seed)
+        self._cache = _reference_cache(probe, self.operator, self.device.is_gpu, self.seed)
         try:
-            with suppress(_CannotGoOn), warnings.catch_warnings(action="ignore"):
+            with suppress(_ProbeAborted), warnings.catch_warnings(action="ignore"):
                 probe(self)
         except NoAnswer:
             raise
@@ -84,7 +87,7 @@ class ProbeRunner:
             if is_out_of_memory(error):
                 raise
             raise JudgeError(f"at [{self._trial}]: {type(error).__name__}: {error}") from error
-        findings = [*self.failures, *self._others.values()]
+        findings = [*self.failures, *self._other_findings.values()]
         if all(finding.remark for finding in findings):
             reason = next(iter(self._declined), f"{self.subject.id}: this probe has no case for it")
             if optional or self.subject.built_in:
@@ -95,19 +98,19 @@ class ProbeRunner:
 
     def accepts(self, case: Any) -> bool:
         """Whether the subject takes this very case. If not, its reason is kept."""
-        with self._asking():
-            reason = self._fitter.why_declined(case)
+        with self._calling_supports():
+            reason = self._finder.why_declined(case)
         if reason:
             self.decline(reason)
         return reason is None
 
     def fit(self, case: Any) -> Any:
-        """The case or the nearest that the subject supports, or None."""
+        """Return the case, or else the nearest one that the subject supports, or else None."""
         case = self.operator.for_subject(case, self.subject)
         if self.accepts(case):
             return case
-        with self._asking(), self.subject.running():
-            return self._fitter.nearest(case)
+        with self._calling_supports(), self.subject.running():
+            return self._finder.nearest(case)
 
     def fitted(self, cases: Iterable[Any]) -> list[Any]:
         return list(dict.fromkeys(filter(None, map(self.fit, cases))))
@@ -115,20 +118,20 @@ class ProbeRunner:
     def decline(self, reason: str) -> None:
         self._declined[reason] += 1
 
-    def draws(self, *label: object) -> Draws:
-        return Draws(self.seed, label, torch.device("cpu"))
+    def draws(self, *label: object) -> RandomSource:
+        return RandomSource(self.seed, label, torch.device("cpu"))
 
     def random(self, case: Any, *label: object) -> Trial[Any]:
         return Trial(case, self.operator.random(case, self.subject, self.draws(case, *label)))
 
-    def sharpest(self, case: Any, wide: str | None = None) -> Trial[Any]:
-        """Whole numbers where the subject must be exact on them, since no error hides there; else random operands."""
+    def exact_or_random(self, case: Any, wide: str | None = None) -> Trial[Any]:
+        """Use integers if the subject must be exact on them, since no error hides there."""
         exact = is_exact_on_integers(self.subject.arithmetic)
-        operands = self.operator.whole(case, self.subject, self.draws(case, wide), wide) if exact else None
+        operands = self.operator.integer_inputs(case, self.subject, self.draws(case, wide), wide) if exact else None
         label = f"{wide} needing every bit" if wide else "whole numbers"
         return self.random(case, wide) if operands is None else Trial(case, operands, exact=True, label=label)
 
-    def put(self, trial: Trial[Any], layouts: Mapping[str, str] | None = None, also_forward: bool = False) -> None:
+    def check(self, trial: Trial[Any], layouts: Mapping[str, str] | None = None, also_forward: bool = False) -> None:
         """Run and judge one trial. The subject may refuse operands that are in other `layouts`.
 
         With `also_forward`, a trial that has gradients is run without them too, since kernels then take other paths.
@@ -141,29 +144,29 @@ class ProbeRunner:
             views = {name: layout for name, layout in (layouts or {}).items() if name in variant.operands}
             suffix = "" if variant is trial else ", no gradient"
             label = ", ".join(f"{name} {layout}" for name, layout in views.items()) or trial.label
-            self._put(replace(variant, label=label + suffix), views, references)
+            self._check(replace(variant, label=label + suffix), views, references)
             # A refusal counts as one only from a subject that takes the same values when they are dense.
             if self._refused:
-                self._put(replace(variant, label=trial.label + suffix), {}, references)
+                self._check(replace(variant, label=trial.label + suffix), {}, references)
 
-    def _put(self, trial: Trial[Any], layouts: Mapping[str, str], solve: Callable[[], dict[str, Reference]]) -> None:
-        for _ in self.attempt(trial):
+    def _check(self, trial: Trial[Any], layouts: Mapping[str, str], solve: Callable[[], dict[str, Reference]]) -> None:
+        for _ in self.unless_known_crash(trial):
             placed = self.place(trial.operands)
             placed |= {name: lay_out(placed[name], layout) for name, layout in layouts.items()}
-            with self.blame(may_refuse=bool(layouts)):
+            with self.catching(may_refuse=bool(layouts)):
                 outputs = self.call(trial, placed)
                 self.judge(trial, outputs, solve() if UPSTREAM in placed else {OUTPUT: solve()[OUTPUT]})
 
-    def attempt(self, trial: Trial[Any]) -> Iterator[None]:
-        """Yields once, unless the trial is known to bring the process down."""
+    def unless_known_crash(self, trial: Trial[Any]) -> Iterator[None]:
+        """Start a trial. As the head of a `for`, this runs its body once, unless the trial is known to crash."""
         self._trial, self._refused = str(trial), False
         if fault := self._avoid(self._trial):
-            self._others.setdefault(fault, Finding("not run", None, f"{self._trial}: known to crash", fault))
+            self._other_findings.setdefault(fault, Finding("not run", None, f"{self._trial}: known to crash", fault))
         else:
             yield
 
     @contextmanager
-    def blame(self, may_refuse: bool = False) -> Iterator[None]:
+    def catching(self, may_refuse: bool = False) -> Iterator[None]:
         """Turns what the subject raises into a finding. An error of the device is never a refusal."""
         try:
             yield
@@ -175,18 +178,18 @@ class ProbeRunner:
             self.context_lost = self.device.is_gpu and context_is_lost()
             if may_refuse and isinstance(error, REFUSALS) and not (on_device or self.context_lost):
                 self._refused = True
-                self.note(Finding("refusal", remark=True))
+                self.record(Finding("refusal", remark=True))
             else:
                 self.fail(CRASH if self.context_lost else "call", f"{self.subject.id} raised {raised}")
             if self.context_lost:
-                raise _CannotGoOn from error
+                raise _ProbeAborted from error
 
     @contextmanager
-    def apart(self) -> Iterator[list[Finding]]:
+    def separate_failures(self) -> Iterator[list[Finding]]:
         """Collects failures in a list of their own."""
         kept, self.failures = self.failures, []
         try:
-            with suppress(_CannotGoOn):
+            with suppress(_ProbeAborted):
                 yield self.failures
         finally:
             self.failures = kept
@@ -201,7 +204,7 @@ class ProbeRunner:
     def launch(
         self, trial: Trial[Any], placed: Operands, prepared: Call | None = None, meanwhile: Callable[[], object] = dict
     ) -> Outputs:
-        """The output and, given UPSTREAM, the gradients. `meanwhile` runs between the two."""
+        """Call the subject, and given UPSTREAM its backward pass too. `meanwhile` runs between the two."""
         function = prepared or self.prepare(trial, placed)
         names = [name for name in GRADIENTS if name in placed and UPSTREAM in placed]
         leaves = {name: placed[name].detach().requires_grad_() for name in names}
@@ -234,18 +237,18 @@ class ProbeRunner:
         for name, tensor in operands.items():
             digest.update(f"{name} {tensor.dtype}".encode())
             digest.update(_bytes_of(tensor).numpy().data)
-        if not (references := self._solved.get(key := (trial.case, digest.digest()))):
+        if not (references := self._cache.get(key := (trial.case, digest.digest()))):
             references = self.operator.references(trial.case, operands)
             references = {name: replace(r, for_gpu=self.device.is_gpu) for name, r in references.items()}
-            self._solved.elements += self.operator.elements(trial.case) * len(references)
-            if self._solved.elements <= MAX_CACHED_ELEMENTS:
-                self._solved[key] = references
+            self._cache.elements += self.operator.elements(trial.case) * len(references)
+            if self._cache.elements <= MAX_CACHED_ELEMENTS:
+                self._cache[key] = references
         return references
 
     def on_host(self, output: Any, reference: Reference) -> torch.Tensor | None:
-        """None, and a failure, if the output is not the kind of tensor that it should be."""
+        """Copy an output to the host. If its type, dtype, shape or device is wrong, record that and return None."""
         if wrong_form := malformed(output, reference, self.subject, self.device.torch):
-            self.note(wrong_form)
+            self.record(wrong_form)
             return None
         values: torch.Tensor = output.detach().cpu()
         return values
@@ -262,33 +265,33 @@ class ProbeRunner:
         findings = (exact_answer if exact else within_bounds)(got, reference, self.subject)
         # Both bounds usually fail together, and the first says more.
         for finding in [finding for finding in findings if finding.failure][:1] or findings:
-            self.note(finding if name == OUTPUT else replace(finding, check=f"{finding.check} of d{name}"))
+            self.record(finding if name == OUTPUT else replace(finding, check=f"{finding.check} of d{name}"))
 
     def fail(self, check: str, failure: str) -> None:
-        self.note(Finding(check, failure=failure))
+        self.record(Finding(check, failure=failure))
 
     def require(self, check: str, holds: bool, otherwise: str) -> None:
-        self.note(Finding(check, failure=None if holds else f"{self.subject.id} {otherwise}"))
+        self.record(Finding(check, failure=None if holds else f"{self.subject.id} {otherwise}"))
 
-    def note(self, finding: Finding) -> None:
+    def record(self, finding: Finding) -> None:
         if finding.failure:
             finding = self._excuse(replace(finding, failure=f"[{self._trial}] {finding.failure}"))
         if finding.failure and not finding.known_fault:
             if finding not in self.failures[-len(GRADIENTS) :]:
                 self.failures.append(finding)
             return
-        worst = self._others.setdefault(finding.known_fault or finding.check, finding)
+        worst = self._other_findings.setdefault(finding.known_fault or finding.check, finding)
         if not finding.known_fault and (finding.share or 0) > (worst.share or 0):
-            self._others[finding.check] = finding
+            self._other_findings[finding.check] = finding
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
-        """A `supports` that raises would do so for every case."""
+    def _calling_supports(self) -> Iterator[None]:
+        """End the probe if the subject's `supports` raises, since it would do so for every case."""
         try:
             yield
         except BadSupports as error:
             self.failures.append(Finding("supports", failure=str(error)))
-            raise _CannotGoOn from error
+            raise _ProbeAborted from error
 
 
 def same_bits(a: object, b: torch.Tensor) -> bool:
@@ -312,11 +315,11 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-class _Solved(dict[tuple[Any, bytes], dict[str, Reference]]):
+class _ReferenceCache(dict[tuple[Any, bytes], dict[str, Reference]]):
     elements = 0
 
 
 @functools.lru_cache(maxsize=1)
-def _solved_for(*probing: object) -> _Solved:
+def _reference_cache(*probing: object) -> _ReferenceCache:
     """References take most of a probe's time, so they are kept while one subject after another meets it."""
-    return _Solved()
+    return _ReferenceCache()

@@ -9,41 +9,43 @@ from gpuconform.probes.runner import ProbeRunner
 MAX_ELEMENTS_WITH_GRADIENTS = 2**22
 
 
-def typical_cases(bench: ProbeRunner) -> None:
-    for case in bench.fitted(bench.cases.typical):
-        bench.put(bench.random(case))
-        bench.put(bench.sharpest(case))
+def typical_cases(runner: ProbeRunner) -> None:
+    for case in runner.fitted(runner.cases.typical):
+        runner.check(runner.random(case))
+        runner.check(runner.exact_or_random(case))
 
 
-def several_tiles(bench: ProbeRunner) -> None:
-    for case in bench.fitted(bench.cases.several_tiles):
-        bench.put(bench.sharpest(case))
+def several_tiles(runner: ProbeRunner) -> None:
+    for case in runner.fitted(runner.cases.several_tiles):
+        runner.check(runner.exact_or_random(case))
 
 
-def tile_tails(bench: ProbeRunner) -> None:
-    for case in bench.fitted(bench.cases.tails)[:: bench.case_stride]:
-        bench.put(bench.sharpest(case))
+def tile_tails(runner: ProbeRunner) -> None:
+    for case in runner.fitted(runner.cases.tails)[:: runner.case_stride]:
+        runner.check(runner.exact_or_random(case))
 
 
-def parameter_combinations(bench: ProbeRunner) -> None:
-    for case in bench.fitted(bench.cases.combinations)[:: bench.case_stride]:
-        bench.put(bench.random(case))
+def parameter_combinations(runner: ProbeRunner) -> None:
+    for case in runner.fitted(runner.cases.combinations)[:: runner.case_stride]:
+        runner.check(runner.random(case))
 
 
-def past_the_grid(bench: ProbeRunner) -> None:
-    changes = [{}, *bench.cases.other_paths] if bench.strength > 2 else [{}]
-    cases = (replace(case, **change) for change in changes for case in bench.cases.past_the_grid)
-    for case in bench.fitted(dict.fromkeys(cases)):
+def past_the_grid(runner: ProbeRunner) -> None:
+    changes = [{}, *runner.cases.other_paths] if runner.strength > 2 else [{}]
+    cases = (replace(case, **change) for change in changes for case in runner.cases.past_the_grid)
+    for case in runner.fitted(dict.fromkeys(cases)):
         if longest_axis(case) >= PAST_THE_GRID:
-            trial = bench.sharpest(case)
-            bench.put(trial if bench.operator.elements(case) <= MAX_ELEMENTS_WITH_GRADIENTS else trial.forward_only())
+            trial = runner.exact_or_random(case)
+            runner.check(
+                trial if runner.operator.elements(case) <= MAX_ELEMENTS_WITH_GRADIENTS else trial.forward_only()
+            )
 
 
-def views(bench: ProbeRunner) -> None:
-    """Each operand alone in each layout."""
-    for case in bench.fitted(bench.cases.typical[:2])[:: bench.case_stride]:
-        trial = bench.sharpest(case)
-        bench.put(trial)
+def views(runner: ProbeRunner) -> None:
+    """Give the subject one operand at a time in each layout."""
+    for case in runner.fitted(runner.cases.typical[:2])[:: runner.case_stride]:
+        trial = runner.exact_or_random(case)
+        runner.check(trial)
         for name, tensor in trial.operands.items():
             for layout in layouts_of(tensor):
-                bench.put(trial, {name: layout})
+                runner.check(trial, {name: layout})

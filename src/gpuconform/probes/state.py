@@ -9,70 +9,76 @@ from gpuconform.probes.runner import ProbeRunner, same_bits
 REPEATS_WHEN_SMALL, REPEATS_WHEN_FULL = 200, 30
 
 
-def repeats(bench: ProbeRunner) -> None:
+def repeats(runner: ProbeRunner) -> None:
     """A race shows as a change of bits. Gradients, often summed by atomics, need only stay within their bounds."""
-    runs = [(case, REPEATS_WHEN_SMALL) for case in bench.fitted(bench.cases.typical[:2])]
-    full = bench.cases.filling_a_gpu if bench.device.is_gpu else bench.cases.long_sums[0]
-    for case, count in [*runs, *((case, REPEATS_WHEN_FULL) for case in bench.fitted([full]))]:
-        trial = replace(bench.random(case), label=f"{count} equal calls")
-        for _ in bench.attempt(trial):
-            with bench.blame():
-                _repeat(bench, trial, count)
+    runs = [(case, REPEATS_WHEN_SMALL) for case in runner.fitted(runner.cases.typical[:2])]
+    full = runner.cases.gpu_filling if runner.device.is_gpu else runner.cases.long_sums[0]
+    for case, count in [*runs, *((case, REPEATS_WHEN_FULL) for case in runner.fitted([full]))]:
+        trial = replace(runner.random(case), label=f"{count} equal calls")
+        for _ in runner.unless_known_crash(trial):
+            with runner.catching():
+                _repeat(runner, trial, count)
 
 
-def state_across_calls(bench: ProbeRunner) -> None:
+def state_across_calls(runner: ProbeRunner) -> None:
     """Nothing of one call may reach the next: no cached operand, no stale plan, no reused output."""
-    for case in bench.fitted(bench.cases.typical[:3]):
-        trial = replace(bench.random(case), label="operands changed in place between calls")
-        for _ in bench.attempt(trial):
-            with bench.blame():
-                _change_in_place(bench, trial)
-    siblings = [replace(bench.random(case), label="after a like case") for case in bench.fitted(bench.cases.siblings)]
-    for trial in siblings + siblings[::-1]:
-        bench.put(trial)
+    for case in runner.fitted(runner.cases.typical[:3]):
+        trial = replace(runner.random(case), label="operands changed in place between calls")
+        for _ in runner.unless_known_crash(trial):
+            with runner.catching():
+                _change_in_place(runner, trial)
+    same_shapes = [
+        replace(runner.random(case), label="after a like case") for case in runner.fitted(runner.cases.same_shapes)
+    ]
+    for trial in same_shapes + same_shapes[::-1]:
+        runner.check(trial)
 
 
-def _repeat(bench: ProbeRunner, trial: Trial[Any], count: int) -> None:
-    placed, references = bench.place(trial.operands), bench.references(trial)
-    prepared = bench.prepare(trial, placed)
-    first = bench.call(trial, placed, prepared)
-    if not bench.judge(trial, first, references):
+def _repeat(runner: ProbeRunner, trial: Trial[Any], count: int) -> None:
+    placed, references = runner.place(trial.operands), runner.references(trial)
+    prepared = runner.prepare(trial, placed)
+    first = runner.call(trial, placed, prepared)
+    if not runner.judge(trial, first, references):
         return
     first = {name: output.detach().clone() for name, output in first.items()}
     unequal = 0
     for _ in range(count - 1):
-        outputs = bench.call(trial, placed, prepared)
+        outputs = runner.call(trial, placed, prepared)
         changed = [name for name in first if not same_bits(outputs.get(name), first[name])]
         unequal += OUTPUT in changed
-        if changed and not bench.judge(trial, outputs, {name: references[name] for name in changed}):
+        if changed and not runner.judge(trial, outputs, {name: references[name] for name in changed}):
             return
-    if bench.subject.arithmetic.repeats_bitwise:
+    if runner.subject.arithmetic.repeats_bitwise:
         advice = "a race, or else declare Arithmetic(repeats_bitwise=False)"
-        bench.require("repeats bitwise", not unequal, f"gave other bits in {unequal} calls: {advice}")
+        runner.require("repeats bitwise", not unequal, f"gave other bits in {unequal} calls: {advice}")
 
 
-def _change_in_place(bench: ProbeRunner, trial: Trial[Any]) -> None:
-    """A second set of packed operands is in use all the while. Then calls interleave, and the batch changes."""
-    other, placed = bench.random(trial.case, "other"), bench.place(trial.operands)
-    other_placed = bench.place(other.operands)
-    prepared, other_prepared = bench.prepare(trial, placed), bench.prepare(other, other_placed)
+def _change_in_place(runner: ProbeRunner, trial: Trial[Any]) -> None:
+    """Change each operand in place between calls, while a second set of packed operands is alive.
+
+    Then interleave two calls, and change the batch.
+    """
+    other, placed = runner.random(trial.case, "other"), runner.place(trial.operands)
+    other_placed = runner.place(other.operands)
+    prepared, other_prepared = runner.prepare(trial, placed), runner.prepare(other, other_placed)
     first, earlier = trial, []
     for name in [None, *trial.operands]:
         if name:
             # Through `data`, as a kernel would: the tensor's version counter does not move.
             placed[name].data.copy_(other.operands[name])
             trial = replace(trial, operands=trial.operands | {name: other.operands[name]})
-        if name in bench.operator.packed:
-            prepared = bench.prepare(trial, placed)
-        outputs = bench.call(trial, placed, prepared)
-        if not bench.judge(trial, outputs):
+        if name in runner.operator.packed:
+            prepared = runner.prepare(trial, placed)
+        outputs = runner.call(trial, placed, prepared)
+        if not runner.judge(trial, outputs):
             return
         earlier.append((outputs[OUTPUT], outputs[OUTPUT].detach().clone()))
-    bench.judge(
-        other, bench.call(other, other_placed, other_prepared, lambda: bench.call(first, bench.place(first.operands)))
+    runner.judge(
+        other,
+        runner.call(other, other_placed, other_prepared, lambda: runner.call(first, runner.place(first.operands))),
     )
-    for part in bench.operator.parts(other):
-        if bench.fit(part.case) == part.case:
-            bench.judge(part, bench.call(part, bench.place(part.operands), other_prepared))
+    for part in runner.operator.other_batches(other):
+        if runner.fit(part.case) == part.case:
+            runner.judge(part, runner.call(part, runner.place(part.operands), other_prepared))
     intact = all(same_bits(output, copy) for output, copy in earlier)
-    bench.require("earlier outputs kept", intact, "overwrote the output of an earlier call")
+    runner.require("earlier outputs kept", intact, "overwrote the output of an earlier call")

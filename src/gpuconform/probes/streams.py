@@ -17,79 +17,79 @@ DELAY_CYCLES = 40_000_000
 """About 20 ms, which is far longer than the host takes to launch a subject that it has called before."""
 
 
-def side_stream(bench: ProbeRunner) -> None:
+def side_stream(runner: ProbeRunner) -> None:
     """The subject is called on a stream of its caller's. Work on any other runs too early, or too late."""
-    side, default = capture_stream(bench.device.torch), torch.cuda.default_stream()
+    side, default = capture_stream(runner.device.torch), torch.cuda.default_stream()
     for label, delayed in (
         ("its operands arrive late on a side stream", side),
         ("the default stream is busy", default),
     ):
-        for trial in _trials(bench, label):
-            for _ in bench.attempt(trial):
-                with bench.blame():
-                    placed, prepared = _warmed_up(bench, trial, side)
-                    late = bench.place(trial.operands)
-                    bench.wait()
+        for trial in _trials(runner, label):
+            for _ in runner.unless_known_crash(trial):
+                with runner.catching():
+                    placed, prepared = _warmed_up(runner, trial, side)
+                    late = runner.place(trial.operands)
+                    runner.wait()
                     with torch.cuda.stream(delayed):
                         torch.cuda._sleep(DELAY_CYCLES)
                     with torch.cuda.stream(side):
-                        _refill(bench, placed, late)
-                        outputs = bench.launch(trial, placed, prepared)
+                        _refill(runner, placed, late)
+                        outputs = runner.launch(trial, placed, prepared)
                         seen = {name: output.detach().clone() for name, output in outputs.items()}
-                    bench.wait()
-                    bench.judge(trial, seen)
+                    runner.wait()
+                    runner.judge(trial, seen)
 
 
-def graph_replay(bench: ProbeRunner) -> None:
+def graph_replay(runner: ProbeRunner) -> None:
     """A captured call is replayed on new values. A subject that cannot be captured is listed, and not failed."""
-    side = capture_stream(bench.device.torch)
-    for trial in _trials(bench, "replayed in a graph"):
-        for _ in bench.attempt(trial):
-            with bench.blame():
-                placed, prepared = _warmed_up(bench, trial, side)
+    side = capture_stream(runner.device.torch)
+    for trial in _trials(runner, "replayed in a graph"):
+        for _ in runner.unless_known_crash(trial):
+            with runner.catching():
+                placed, prepared = _warmed_up(runner, trial, side)
                 try:
                     with _captured(side) as graph:
-                        outputs = bench.launch(trial, placed, prepared)
+                        outputs = runner.launch(trial, placed, prepared)
                 except SubjectRaised as raised:
                     if context_is_lost():
                         raise
-                    bench.decline(f"{bench.subject.id} cannot be captured in a graph: {raised}")
+                    runner.decline(f"{runner.subject.id} cannot be captured in a graph: {raised}")
                     continue
-                _replay(bench, trial, graph[0], placed, outputs)
+                _replay(runner, trial, graph[0], placed, outputs)
 
 
-def _trials(bench: ProbeRunner, label: str) -> list[Trial[Any]]:
-    """Few rows and many, since each may take another path."""
-    cases = bench.fitted(bench.cases.typical)[: None if bench.case_stride == 1 else 2]
-    return [replace(bench.random(case), label=label) for case in cases]
+def _trials(runner: ProbeRunner, label: str) -> list[Trial[Any]]:
+    """Return trials with few rows and with many, since each may take another code path."""
+    cases = runner.fitted(runner.cases.typical)[: None if runner.case_stride == 1 else 2]
+    return [replace(runner.random(case), label=label) for case in cases]
 
 
-def _with_other_values(bench: ProbeRunner, trial: Trial[Any], label: str) -> Trial[Any]:
-    others = bench.random(trial.case, label).operands
-    return replace(trial, operands=others | {name: trial.operands[name] for name in bench.operator.packed})
+def _with_other_values(runner: ProbeRunner, trial: Trial[Any], label: str) -> Trial[Any]:
+    others = runner.random(trial.case, label).operands
+    return replace(trial, operands=others | {name: trial.operands[name] for name in runner.operator.packed})
 
 
-def _warmed_up(bench: ProbeRunner, trial: Trial[Any], stream: torch.cuda.Stream) -> tuple[Operands, Call]:
+def _warmed_up(runner: ProbeRunner, trial: Trial[Any], stream: torch.cuda.Stream) -> tuple[Operands, Call]:
     """Plans and workspaces are made on other values, so that no stale memory holds the right answer."""
-    other = _with_other_values(bench, trial, "warm-up")
-    placed = bench.place(other.operands)
-    prepared = bench.prepare(trial, placed)
-    bench.wait()
+    other = _with_other_values(runner, trial, "warm-up")
+    placed = runner.place(other.operands)
+    prepared = runner.prepare(trial, placed)
+    runner.wait()
     with torch.cuda.stream(stream):
-        outputs = bench.call(other, placed, prepared)
-    if not bench.judge(other, outputs):
+        outputs = runner.call(other, placed, prepared)
+    if not runner.judge(other, outputs):
         raise SubjectRaised(TypeError("it gave no output to follow"))
     return placed, prepared
 
 
-def _refill(bench: ProbeRunner, placed: Operands, values: Operands) -> None:
-    for name in placed.keys() - bench.operator.packed:
+def _refill(runner: ProbeRunner, placed: Operands, values: Operands) -> None:
+    for name in placed.keys() - runner.operator.packed:
         placed[name].data.copy_(values[name])
 
 
 @contextmanager
 def _captured(stream: torch.cuda.Stream) -> Iterator[list[Any]]:
-    """Through the driver, since torch's own capture leaves the process broken when it fails.
+    """Capture a graph through the driver, since torch's own capture leaves the process broken when it fails.
 
     torch keeps freed memory for the stream that had it, so the graph's stays its own while that stream rests.
     """
@@ -107,17 +107,17 @@ def _captured(stream: torch.cuda.Stream) -> Iterator[list[Any]]:
     graph.append(captured)
 
 
-def _replay(bench: ProbeRunner, trial: Trial[Any], graph: Any, placed: Operands, outputs: Outputs) -> None:
+def _replay(runner: ProbeRunner, trial: Trial[Any], graph: Any, placed: Operands, outputs: Outputs) -> None:
     from cuda.bindings import driver
 
     (executable,) = answer(driver.cuGraphInstantiate(graph, 0))
     try:
-        for values in (trial, _with_other_values(bench, trial, "second replay")):
-            _refill(bench, placed, values.operands)
-            bench.wait()
-            answer(driver.cuGraphLaunch(executable, driver.CUstream(capture_stream(bench.device.torch).cuda_stream)))
-            bench.wait()
-            bench.judge(values, outputs)
+        for values in (trial, _with_other_values(runner, trial, "second replay")):
+            _refill(runner, placed, values.operands)
+            runner.wait()
+            answer(driver.cuGraphLaunch(executable, driver.CUstream(capture_stream(runner.device.torch).cuda_stream)))
+            runner.wait()
+            runner.judge(values, outputs)
     finally:
         driver.cuGraphExecDestroy(executable)
         driver.cuGraphDestroy(graph)

@@ -6,7 +6,7 @@ from gpuconform.device.discovery import Device
 from gpuconform.kernels.conv.algorithm import Algorithm
 from gpuconform.measure.ledger import ledger_of
 from gpuconform.measure.peaks import usage_of
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, random_inputs
 from gpuconform.operators.conv2d.layers import SMOKE_LAYERS, checked_cases
 from gpuconform.operators.conv2d.subjects import subjects
@@ -29,7 +29,7 @@ def within_workspace(subject: Subject, case: ConvCase, device: Device) -> list[F
     algorithm = subject.function
     assert isinstance(algorithm, Algorithm)
     with ledger_of(device) as ledger:
-        inputs = random_inputs(case, subject.dtype, Draws(0, case, device.torch))
+        inputs = random_inputs(case, subject.dtype, RandomSource(0, case, device.torch))
         # cuBLAS takes its own workspace in the first call, and keeps it.
         algorithm(*inputs)
         y, usage = usage_of(lambda: algorithm(*inputs), ledger)

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 
 Mask = Literal["none", "causal", "explicit-causal", "bool", "padding", "additive"]
 MASKS: tuple[Mask, ...] = ("none", "causal", "explicit-causal", "bool", "padding", "additive")
@@ -42,7 +42,7 @@ class AttentionCase:
         return self.head_size**-0.5 if self.scale is None else self.scale
 
 
-def random_operands(case: AttentionCase, dtype: torch.dtype, draws: Draws) -> dict[str, torch.Tensor]:
+def random_operands(case: AttentionCase, dtype: torch.dtype, draws: RandomSource) -> dict[str, torch.Tensor]:
     shared = (case.batch, case.heads // case.group, case.keys)
     operands = {
         "query": draws.normal((case.batch, case.heads, case.queries, case.head_size), dtype),
@@ -62,7 +62,7 @@ def with_empty_rows(mask: torch.Tensor) -> torch.Tensor:
     return rows.view(mask.shape)
 
 
-def _mask(case: AttentionCase, dtype: torch.dtype, draws: Draws) -> torch.Tensor | None:
+def _mask(case: AttentionCase, dtype: torch.dtype, draws: RandomSource) -> torch.Tensor | None:
     def visible(*shape: int) -> torch.Tensor:
         # Each row hides a run of leading keys, so that whole tiles are masked before the first score comes.
         first = draws.integers((*shape, 1), torch.int64, 0, case.keys - 1)

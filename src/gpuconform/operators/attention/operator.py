@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.attention.case import MASKS, MASKS_WITH_EMPTY_ROWS, AttentionCase, random_operands
 from gpuconform.operators.attention.patterns import patterns
 from gpuconform.operators.attention.probe_cases import CASES
 from gpuconform.operators.attention.reference import references
-from gpuconform.operators.definition import UPSTREAM, Operands, Operator, Pattern, Trial
+from gpuconform.operators.definition import UPSTREAM, Operands, Operator, Trial, ValuePattern
 from gpuconform.operators.fitting import sizes_near
 from gpuconform.operators.subjects import Subject
 
@@ -20,11 +20,11 @@ from gpuconform.operators.subjects import Subject
 class Attention(Operator[AttentionCase]):
     name = "attention"
     case_type = AttentionCase
-    carrier = "value"
-    contagious = ("query", "key", "value")
-    shared = ("key", "value")
+    batched_input = "value"
+    nan_propagating = ("query", "key", "value")
+    shared_operands = ("key", "value")
     # An infinite score may stand for a mask.
-    poisons = (torch.nan,)
+    non_finite_values = (torch.nan,)
     cases = CASES
 
     def substitutes(self, case: AttentionCase) -> dict[str, list[Any]]:
@@ -52,11 +52,11 @@ class Attention(Operator[AttentionCase]):
         shape = integer(1, 3), group * integer(1, 2), integer(1, 140), integer(1, 140), 8 * integer(1, 12)
         return AttentionCase(*shape, group, mask, scale)
 
-    def random(self, case: AttentionCase, subject: Subject, draws: Draws) -> Operands:
+    def random(self, case: AttentionCase, subject: Subject, draws: RandomSource) -> Operands:
         operands = random_operands(case, subject.dtype, draws)
         return operands | ({UPSTREAM: draws.normal(case.out_shape, subject.dtype)} if subject.differentiable else {})
 
-    def patterns(self, subject: Subject) -> dict[str, Pattern]:
+    def patterns(self, subject: Subject) -> dict[str, ValuePattern]:
         return patterns(subject)
 
     def prepare(
@@ -76,11 +76,11 @@ class Attention(Operator[AttentionCase]):
     def references(self, case: AttentionCase, operands: Operands) -> dict[str, Reference]:
         return references(case, operands)
 
-    def parts(self, trial: Trial[AttentionCase]) -> Iterator[Trial[AttentionCase]]:
+    def other_batches(self, trial: Trial[AttentionCase]) -> Iterator[Trial[AttentionCase]]:
         first = {name: tensor[:1] for name, tensor in trial.operands.items() if tensor.dim() == 4}
         yield Trial(replace(trial.case, batch=1), trial.operands | first)
 
-    def reach(
+    def nan_reach(
         self, case: AttentionCase, subject: Subject, operand: str, index: tuple[int, ...], hit: torch.Tensor
     ) -> torch.Tensor:
         """A kernel that masks by adding −inf lets a masked key's NaN through, to the heads that read that key."""

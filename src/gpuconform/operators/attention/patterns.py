@@ -7,19 +7,19 @@ from functools import partial
 import torch
 
 from gpuconform.operators.attention.case import MASKS_WITH_EMPTY_ROWS, AttentionCase, with_empty_rows
-from gpuconform.operators.definition import Operands, Pattern, Trial
-from gpuconform.operators.magnitudes import at_the_end, exponent_range, times
+from gpuconform.operators.definition import Operands, Trial, ValuePattern
+from gpuconform.operators.magnitudes import at_range_end, exponent_range, scaled_by_powers
 from gpuconform.operators.subjects import Subject
 
 AttentionTrial = Trial[AttentionCase]
 
 
-def patterns(subject: Subject) -> dict[str, Pattern]:
+def patterns(subject: Subject) -> dict[str, ValuePattern]:
     low, high = exponent_range(subject, headroom=True)
     half = subject.dtype == torch.float16
     # The largest that a query and a key can both be while their product fits fp32.
     far = 15 if half else 63
-    found: dict[str, Pattern] = {}
+    found: dict[str, ValuePattern] = {}
     # Softmax ignores a shift of all scores, but a kernel's padding, which scores 0, does not move with them.
     for shift in (-128, 128):
         found[f"every score shifted by {shift}"] = partial(_shift_scores, shift)
@@ -27,18 +27,20 @@ def patterns(subject: Subject) -> dict[str, Pattern]:
     for sign in (-1, 1):
         found[f"every product {sign * 2}^{2 * far}"] = partial(_equal_scores, sign, far)
     for query, key in ((-14, 10), (10, -10)) if half else ((low + 8, -low - 8), (-low - 8, low + 8)):
-        found[f"query times 2^{query}, key 2^{key}"] = times(query=query, key=key)
+        found[f"query times 2^{query}, key 2^{key}"] = scaled_by_powers(query=query, key=key)
     if subject.differentiable:
-        found |= {f"upstream times 2^{power}": times(upstream=power) for power in ((-8, 8) if half else (-60, 60))}
+        found |= {
+            f"upstream times 2^{power}": scaled_by_powers(upstream=power) for power in ((-8, 8) if half else (-60, 60))
+        }
     return found | {
         "the lowest finite number as a mask": _lowest_as_a_mask,
         "every third query sees no key": _empty_rows,
         "every third query has the lowest finite number for all keys": _lowest_rows,
         "the last key scoring far above the others, hidden or not": _last_key_far_above,
         "products of query and key beyond fp16's range": partial(_first_feature, 272, 272),
-        "sharp scores": times(query=4),
-        f"value near 2^{high} and positive": at_the_end("value", high, False, query=-4, upstream=-10),
-        f"value near 2^{low}": at_the_end("value", low, True, upstream=0 if half else 30),
+        "sharp scores": scaled_by_powers(query=4),
+        f"value near 2^{high} and positive": at_range_end("value", high, False, query=-4, upstream=-10),
+        f"value near 2^{low}": at_range_end("value", low, True, upstream=0 if half else 30),
     }
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from gpuconform.operators.attention.case import MASKS, MASKS_WITH_EMPTY_ROWS, AttentionCase, Mask
-from gpuconform.operators.covering import Space
-from gpuconform.operators.definition import OUTPUT, PAST_THE_GRID, TAIL_SIZES, Cases, LargeCase
+from gpuconform.operators.covering import CaseSpace
+from gpuconform.operators.definition import OUTPUT, PAST_THE_GRID, TAIL_SIZES, LargeCase, ProbeCases
 
 ALIGNED = AttentionCase(2, 2, 64, 64, 64)
 SMALL = AttentionCase(1, 2, 32, 32, 32)
@@ -84,7 +84,7 @@ def _tails(position: int, size: int) -> list[AttentionCase]:
     ]
 
 
-CASES = Cases(
+CASES = ProbeCases(
     typical=(
         ALIGNED,
         AttentionCase(3, 4, 19, 45, 24, group=2, mask="additive"),
@@ -93,11 +93,11 @@ CASES = Cases(
     ),
     several_tiles=[AttentionCase(1, 2, 290, 410, 64, mask=mask) for mask in ("causal", "bool")],
     tails=[case for position, size in enumerate(TAIL_SIZES) for case in _tails(position, size)],
-    combinations=Space(FACTORS, _combination).cases(2),
-    for_views=Space(PATHS, _path),
-    for_values=Space(VALUE_PATHS, _path),
-    degenerate=Space(DEGENERATE, _degenerate),
-    in_models=Space(IN_MODELS, _in_a_model),
+    combinations=CaseSpace(FACTORS, _combination).cases(2),
+    for_views=CaseSpace(PATHS, _path),
+    for_values=CaseSpace(VALUE_PATHS, _path),
+    degenerate=CaseSpace(DEGENERATE, _degenerate),
+    in_models=CaseSpace(IN_MODELS, _in_a_model),
     past_the_grid=[
         AttentionCase(*sizes, 8, mask=mask)
         for sizes in (
@@ -113,12 +113,12 @@ CASES = Cases(
     short_sums=[AttentionCase(2, 2, 64, keys, 8) for keys in (1, 2)],
     long_sums=[AttentionCase(1, 1, 32, 1024, 32), AttentionCase(1, 2, 2, 16_400, 32), AttentionCase(1, 1, 4100, 8, 32)],
     many_rows=[AttentionCase(66, 1, 3, 5, 8)],
-    siblings=[
+    same_shapes=[
         replace(ALIGNED, **change)
         for change in ({}, {"mask": "causal"}, {"scale": 0.3}, {"mask": "bool"}, {"group": 2})
     ],
-    filling_a_gpu=AttentionCase(8, 16, 128, 128, 64, mask="causal"),
-    stretches=[
+    gpu_filling=AttentionCase(8, 16, 128, 128, 64, mask="causal"),
+    large_cases=[
         LargeCase(
             AttentionCase(3, 8, 256, 256, 128), "batch", {"query": 0, "key": 0, "value": 0, OUTPUT: 0}, _unmasked
         ),
@@ -142,5 +142,5 @@ CASES = Cases(
             _masked_by_row,
         ),
     ],
-    spread_out=[replace(ALIGNED, batch=3, heads=3, mask="additive")],
+    long_strides=[replace(ALIGNED, batch=3, heads=3, mask="additive")],
 )

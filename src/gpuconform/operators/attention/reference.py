@@ -15,7 +15,7 @@ from gpuconform.numerics.bounds import (
     FP32_ROUNDOFF,
     FP32_SMALLEST_NORMAL,
     element_factor,
-    lifted,
+    error_scale,
     product_error,
     roundoff,
     squared_sum_error,
@@ -29,10 +29,14 @@ AXES = ("sample", "head", "position", "feature")
 SAMPLE, HEAD, POSITION, FEATURE = range(4)
 
 EXP_ROUNDOFFS = 20
-"""The error of the fast exponentials that attention kernels use, in fp32 roundings."""
+"""The error of a fast exponential, in fp32 roundoffs.
+
+The loosest in use is `exp_u20` in torch's CPU attention, whose header states 20 units in the last place. CUDA
+documents 2 + 1.173 |x| units for `__expf`. The part that grows with x is the change of base in SCORE_ROUNDINGS.
+"""
 
 SCORE_ROUNDINGS = 4
-"""Scaling, adding the mask, changing the base to 2, and subtracting the largest score."""
+"""A score is rounded when it is scaled, masked, changed to base 2, and shifted by the largest score."""
 
 MAX_RESOLVED_ERROR = 1 / 8
 """With a larger budget a score may be off by 1, and first order no longer describes its exponential."""
@@ -106,7 +110,7 @@ class _Attention:
         case, info, width = self.case, torch.finfo(dtype), self.v.shape[-1]
         # The low part of a split operand is subnormal long before the operand is.
         floor = FP32_SMALLEST_NORMAL * (2**TF32_BITS_LOST if arithmetic.operands == "3xtf32" else 1)
-        q, k, v = (lifted(operand, floor).square() for operand in (self.q, self.k, self.v))
+        q, k, v = (error_scale(operand, floor).square() for operand in (self.q, self.k, self.v))
         p, out, products = (t.square() for t in (self.p, self.values[OUTPUT], self.products))
         scale, unit, stored = case.score_scale**2, FP32_ROUNDOFF**2, roundoff(dtype) ** 2
         # fp16 has gradual underflow. The others may be flushed to zero.
@@ -148,7 +152,7 @@ class _Attention:
         if "query" not in self.values:
             return {OUTPUT: out_error}
 
-        upstream = lifted(self.upstream, floor).square()
+        upstream = error_scale(self.upstream, floor).square()
         dp, ds, delta = (t.square() for t in (self.dp, self.ds, self.delta))
         if any_unresolved:
             ds = (p * (dp + (p * dp).sum(-1, keepdim=True))).where(unresolved, ds)

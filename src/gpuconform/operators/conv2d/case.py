@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gpuconform.device.cuda import by_value
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 
 Pair = tuple[int, int]
 
@@ -113,7 +113,7 @@ class ConvInputs(NamedTuple):
         return y if self.bias is None else y.add_(self.bias[:, None, None])
 
 
-def random_inputs(case: ConvCase, dtype: torch.dtype, draws: Draws) -> ConvInputs:
+def random_inputs(case: ConvCase, dtype: torch.dtype, draws: RandomSource) -> ConvInputs:
     """Normal operands, scaled so that the outputs are about as large as the inputs."""
     x = draws.normal(case.x_shape, dtype)
     weight = draws.normal(case.weight_shape, dtype, deviation=case.terms**-0.5)
@@ -121,8 +121,8 @@ def random_inputs(case: ConvCase, dtype: torch.dtype, draws: Draws) -> ConvInput
     return ConvInputs(x, weight, bias, case.stride, case.padding, case.dilation, case.groups)
 
 
-def integer_inputs(case: ConvCase, dtype: torch.dtype, draws: Draws, largest_product: int) -> ConvInputs:
-    """Whole numbers whose products stay within `largest_product`."""
+def integer_inputs(case: ConvCase, dtype: torch.dtype, draws: RandomSource, largest_product: int) -> ConvInputs:
+    """Integers whose products stay within `largest_product`."""
     largest_weight = math.isqrt(largest_product)
     largest_x = largest_product // largest_weight
     x = draws.integers(case.x_shape, dtype, -largest_x, largest_x)

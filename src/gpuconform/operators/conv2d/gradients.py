@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import torch
 
-from gpuconform.numerics.bounds import lifted
+from gpuconform.numerics.bounds import error_scale
 from gpuconform.numerics.dependence import SummedAxis, dependence_of
-from gpuconform.numerics.reference import Filtering, Reference
+from gpuconform.numerics.reference import ConvGeometry, Reference
 from gpuconform.operators.conv2d.case import ConvInputs
 from gpuconform.operators.conv2d.reference import AXES, convolve
 
 
-def gradient_references(inputs: ConvInputs, upstream: torch.Tensor, forward: Filtering) -> dict[str, Reference]:
+def gradient_references(inputs: ConvInputs, upstream: torch.Tensor, forward: ConvGeometry) -> dict[str, Reference]:
     case, x, weight, upstream = inputs.case, inputs.x.double(), inputs.weight.double(), upstream.double()
-    x_squares, weight_squares, upstream_squares = (lifted(operand).square() for operand in (x, weight, upstream))
+    x_squares, weight_squares, upstream_squares = (error_scale(operand).square() for operand in (x, weight, upstream))
 
     def pull_back(*operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
         leaves = [operand.clone().requires_grad_() for operand in operands[:2]]
@@ -43,7 +43,7 @@ def gradient_references(inputs: ConvInputs, upstream: torch.Tensor, forward: Fil
             filters * math.prod(case.filter_size),
             ("sample", "channel", *AXES[2:]),
             min(weight.numel(), upstream.numel()),
-            filtering=replace(forward, channels=filters, peak_norm=x_peak),
+            geometry=replace(forward, channels=filters, peak_norm=x_peak),
             dependence=dependence_of(upstream, weight, over_taps, dx_norm),
         ),
         "weight": Reference(
@@ -52,7 +52,7 @@ def gradient_references(inputs: ConvInputs, upstream: torch.Tensor, forward: Fil
             pixels,
             ("filter", "channel", *AXES[2:]),
             min(x.numel(), upstream.numel()),
-            filtering=replace(forward, channels=pixels, peak_norm=weight_peak),
+            geometry=replace(forward, channels=pixels, peak_norm=weight_peak),
             dependence=dependence_of(upstream, x, over_pixels, dweight_norm),
         ),
     }

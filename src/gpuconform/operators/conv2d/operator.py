@@ -10,25 +10,25 @@ from torch.nn import functional
 
 from gpuconform.numerics.arithmetic import Winograd
 from gpuconform.numerics.bounds import usable_transforms
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.exact import is_exact_on_integers, largest_product, widest_operand
-from gpuconform.numerics.reference import Filtering, Reference
+from gpuconform.numerics.reference import ConvGeometry, Reference
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs, integer_inputs, random_inputs
 from gpuconform.operators.conv2d.gradients import gradient_references
 from gpuconform.operators.conv2d.probe_cases import CASES
 from gpuconform.operators.conv2d.reference import reference
-from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Pattern, Trial
+from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Trial, ValuePattern
 from gpuconform.operators.fitting import sizes_near
-from gpuconform.operators.magnitudes import changing, product_patterns, times
+from gpuconform.operators.magnitudes import product_patterns, scaled_by_powers, transforming
 from gpuconform.operators.subjects import Subject
 
 
 class Conv(Operator[ConvCase]):
     name = "conv"
     case_type = ConvCase
-    carrier = "x"
-    contagious = ("x", "weight", "bias")
-    shared = ("weight", "bias")
+    batched_input = "x"
+    nan_propagating = ("x", "weight", "bias")
+    shared_operands = ("weight", "bias")
     cases = CASES
 
     def substitutes(self, case: ConvCase) -> dict[str, list[Any]]:
@@ -66,11 +66,13 @@ class Conv(Operator[ConvCase]):
         height, width = (max(1, case.window[axis] - 2 * case.padding[axis]) + integer(0, 30) for axis in (0, 1))
         return replace(case, size=(height, width))
 
-    def random(self, case: ConvCase, subject: Subject, draws: Draws) -> Operands:
+    def random(self, case: ConvCase, subject: Subject, draws: RandomSource) -> Operands:
         operands = _named(random_inputs(case, subject.dtype, draws))
         return operands | ({UPSTREAM: draws.normal(case.out_shape, subject.dtype)} if subject.differentiable else {})
 
-    def whole(self, case: ConvCase, subject: Subject, draws: Draws, wide: str | None = None) -> Operands:
+    def integer_inputs(
+        self, case: ConvCase, subject: Subject, draws: RandomSource, wide: str | None = None
+    ) -> Operands:
         dtype, terms = subject.dtype, case.terms
         if subject.differentiable:
             terms = max(terms, case.batch * math.prod(case.out_size), case.out_channels * math.prod(case.filter_size))
@@ -85,16 +87,16 @@ class Conv(Operator[ConvCase]):
             operands[wide] = draws.integers(operands[wide].shape, dtype, -widest, widest) * unit
         return operands
 
-    def patterns(self, subject: Subject) -> dict[str, Pattern]:
+    def patterns(self, subject: Subject) -> dict[str, ValuePattern]:
         headroom = bool(subject.arithmetic.transforms) or subject.arithmetic.operands == "3xtf32"
         return product_patterns(subject, "x", "weight", headroom) | {
-            "all positive": changing(x=torch.abs, weight=torch.abs, bias=torch.abs),
-            "x after ReLU": changing(x=torch.relu),
-            "a large bias": times(bias=10),
+            "all positive": transforming(x=torch.abs, weight=torch.abs, bias=torch.abs),
+            "x after ReLU": transforming(x=torch.relu),
+            "a large bias": scaled_by_powers(bias=10),
         }
 
-    def extremes(
-        self, subject: Subject, fit: Callable[[ConvCase], ConvCase | None], draws: Draws
+    def special_trials(
+        self, subject: Subject, fit: Callable[[ConvCase], ConvCase | None], draws: RandomSource
     ) -> Iterator[Trial[ConvCase]]:
         long = replace(self.cases.long_sums[0], bias=False)
         for case in map(fit, (long, replace(long, batch=1, size=(1, 1)), replace(long, filter_size=(1, 1)))):
@@ -107,19 +109,19 @@ class Conv(Operator[ConvCase]):
     def references(self, case: ConvCase, operands: Operands) -> dict[str, Reference]:
         inputs = _inputs(case, operands)
         forward = reference(inputs)
-        assert forward.filtering is not None
-        gradients = gradient_references(inputs, operands[UPSTREAM], forward.filtering) if UPSTREAM in operands else {}
+        assert forward.geometry is not None
+        gradients = gradient_references(inputs, operands[UPSTREAM], forward.geometry) if UPSTREAM in operands else {}
         return {OUTPUT: forward} | gradients
 
-    def parts(self, trial: Trial[ConvCase]) -> Iterator[Trial[ConvCase]]:
+    def other_batches(self, trial: Trial[ConvCase]) -> Iterator[Trial[ConvCase]]:
         first = {name: tensor[:1] for name, tensor in trial.operands.items() if name in ("x", UPSTREAM)}
         yield Trial(replace(trial.case, batch=1), trial.operands | first)
 
-    def reach(
+    def nan_reach(
         self, case: ConvCase, subject: Subject, operand: str, index: tuple[int, ...], hit: torch.Tensor
     ) -> torch.Tensor:
         dense = case.stride == case.dilation == (1, 1)
-        transforms = usable_transforms(subject.arithmetic, Filtering(0, case.filter_size, dense, 0, lambda _: hit))
+        transforms = usable_transforms(subject.arithmetic, ConvGeometry(0, case.filter_size, dense, 0, lambda _: hit))
         if operand != "x" or not transforms:
             return hit
         tiles = [transform.tile for transform in transforms if isinstance(transform, Winograd)]
@@ -139,7 +141,7 @@ def _inputs(case: ConvCase, operands: Operands) -> ConvInputs:
     return ConvInputs(*tensors, case.stride, case.padding, case.dilation, case.groups)
 
 
-def _cancelling(case: ConvCase, dtype: torch.dtype, draws: Draws) -> Trial[ConvCase]:
+def _cancelling(case: ConvCase, dtype: torch.dtype, draws: RandomSource) -> Trial[ConvCase]:
     """The second half of the channels takes back all that the first half adds, but for one product."""
     x, weight = draws.integers(case.x_shape, dtype, 1, 3), draws.integers(case.weight_shape, dtype, 1, 3)
     half = case.in_channels // 2

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from gpuconform.operators.conv2d.case import ConvCase
-from gpuconform.operators.covering import Space
-from gpuconform.operators.definition import OUTPUT, PAST_THE_GRID, TAIL_SIZES, Cases, LargeCase
+from gpuconform.operators.covering import CaseSpace
+from gpuconform.operators.definition import OUTPUT, PAST_THE_GRID, TAIL_SIZES, LargeCase, ProbeCases
 
 ALIGNED = ConvCase(2, 16, 32, (16, 16), (3, 3), padding=(1, 1))
 RAGGED = ConvCase(3, 5, 7, (11, 14), (3, 3), padding=(1, 1))
@@ -93,20 +93,20 @@ def _tails(size: int) -> list[ConvCase]:
     ]
 
 
-CASES = Cases(
+CASES = ProbeCases(
     typical=(ALIGNED, RAGGED, GENERAL, POINTWISE, SEVERAL_TILES),
     # From no padding to so much that whole windows lie in it.
     several_tiles=[replace(SEVERAL_TILES, padding=(rows, rows + 1)) for rows in range(6)],
     tails=[case for size in TAIL_SIZES for case in _tails(size)],
     combinations=[
-        *(case for factors in (FACTORS, DENSE_3X3) for case in Space(factors, _combination).cases(2)),
+        *(case for factors in (FACTORS, DENSE_3X3) for case in CaseSpace(factors, _combination).cases(2)),
         ConvCase(2, 3, 8, (35, 35), (11, 11), stride=(4, 4), padding=(2, 2)),
         ConvCase(2, 4, 6, (5, 7), (5, 7)),
     ],
-    for_views=Space(PATHS | {"channels": [*PATHS["channels"], (2, 8, 8)]}, _path),
-    for_values=Space(PATHS | {"batch": [1, 2, 17], "out_size": [(4, 16), (3, 5)]}, _path),
-    degenerate=Space(DEGENERATE, _path),
-    in_models=Space(IN_MODELS, _path),
+    for_views=CaseSpace(PATHS | {"channels": [*PATHS["channels"], (2, 8, 8)]}, _path),
+    for_values=CaseSpace(PATHS | {"batch": [1, 2, 17], "out_size": [(4, 16), (3, 5)]}, _path),
+    degenerate=CaseSpace(DEGENERATE, _path),
+    in_models=CaseSpace(IN_MODELS, _path),
     past_the_grid=[
         ConvCase(PAST_THE_GRID, 1, 2, (3, 4), (3, 3)),
         ConvCase(1, 1, PAST_THE_GRID, (3, 4), (3, 3)),
@@ -125,7 +125,7 @@ CASES = Cases(
     long_sums=[ConvCase(2, 256, 16, (8, 8), (3, 3), padding=(1, 1)), ConvCase(1, 2049, 8, (6, 6), (3, 3))],
     # Libraries that transform real rows may pack two into one complex row, at some lengths and counts only.
     many_rows=[ConvCase(2050, 1, 1, (1, length), (1, 9), bias=False) for length in (127, 1001)],
-    siblings=[
+    same_shapes=[
         replace(ALIGNED, **change)
         for change in (
             {},
@@ -139,8 +139,8 @@ CASES = Cases(
             {"size": (32, 8)},
         )
     ],
-    filling_a_gpu=ConvCase(8, 32, 64, (56, 56), (3, 3), padding=(1, 1)),
-    stretches=[
+    gpu_filling=ConvCase(8, 32, 64, (56, 56), (3, 3), padding=(1, 1)),
+    large_cases=[
         LargeCase(ConvCase(3, 16, 16, (96, 96), (3, 3), padding=(1, 1)), "batch", {"x": 0, OUTPUT: 0}),
         LargeCase(
             ConvCase(1, 1024, 7, (3, 3), (3, 3)),
@@ -157,5 +157,5 @@ CASES = Cases(
         LargeCase(ConvCase(1, 16, 16, (7, 1024), (1, 1)), "size", {"x": 2, OUTPUT: 2}, _repeats_along(0)),
         LargeCase(ConvCase(1, 16, 16, (1024, 7), (1, 1)), "size", {"x": 3, OUTPUT: 3}, _repeats_along(1)),
     ],
-    spread_out=[replace(ALIGNED, batch=3, size=(8, 8))],
+    long_strides=[replace(ALIGNED, batch=3, size=(8, 8))],
 )

@@ -7,7 +7,7 @@ import torch
 from gpuconform.device.discovery import Device
 from gpuconform.measure.readings import Timing
 from gpuconform.measure.timer import time_calls
-from gpuconform.numerics.draws import HOST, Draws
+from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.numerics.exact import largest_product
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs, integer_inputs, random_inputs
@@ -18,7 +18,7 @@ from gpuconform.operators.subjects import Subject
 def problem(
     subject: Subject, case: ConvCase, device: Device, seed: int, exact: bool = False
 ) -> tuple[ConvInputs, Reference]:
-    """Random operands, or whole numbers with an `exact` answer. The subject gets a copy of its own."""
+    """Random operands, or integers with an `exact` answer. The subject gets a copy of its own."""
     subject.require_support(case)
     limit = largest_product(case.terms, subject.dtype, subject.arithmetic) if exact else None
     inputs, answer = _solved(case, case.name, subject.dtype, device, seed, limit)
@@ -37,11 +37,11 @@ def _solved(
     case: ConvCase, name: str, dtype: torch.dtype, device: Device, seed: int, limit: int | None
 ) -> tuple[ConvInputs, Reference]:
     """Cases compare by shape; the name gives layers of one shape different operands."""
-    draws = Draws(seed, (case, name), HOST)
+    draws = RandomSource(seed, (case, name), HOST)
     inputs = random_inputs(case, dtype, draws) if limit is None else integer_inputs(case, dtype, draws, limit)
     return solved_on(device.torch, inputs)
 
 
 @functools.lru_cache(maxsize=1)
 def _timed_inputs(case: ConvCase, dtype: torch.dtype, device: Device) -> ConvInputs:
-    return random_inputs(case, dtype, Draws(0, case, device.torch))
+    return random_inputs(case, dtype, RandomSource(0, case, device.torch))

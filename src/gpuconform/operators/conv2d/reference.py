@@ -12,10 +12,10 @@ import torch
 from torch.nn import functional
 
 from gpuconform.numerics.audit import TermsOf, audited, require_intact
-from gpuconform.numerics.bounds import FP32_SMALLEST_NORMAL, lifted
+from gpuconform.numerics.bounds import FP32_SMALLEST_NORMAL, error_scale
 from gpuconform.numerics.dependence import SummedAxis, dependence_of
 from gpuconform.numerics.draws import HOST
-from gpuconform.numerics.reference import Filtering, Index, Reference
+from gpuconform.numerics.reference import ConvGeometry, Index, Reference
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs
 
 AXES = ("sample", "filter", "row", "column")
@@ -38,7 +38,7 @@ def reference(inputs: ConvInputs, terms_of: TermsOf | None = None) -> Reference:
     pixels = math.prod(side + 2 * padding for side, padding in zip(case.size, case.padding, strict=True))
     norm = convolve(case, x.square(), weight.square()).sqrt()
     if subnormal := has_subnormals(inputs.x, inputs.weight):
-        x, weight = lifted(x), lifted(weight)
+        x, weight = error_scale(x), error_scale(weight)
     peak_norm = functools.cache(functools.partial(_peak_norm, case, x, weight))
     summed = [SummedAxis(terms, axis, axis) for axis, terms in enumerate(case.weight_shape[1:], 1)]
     answer = Reference(
@@ -48,7 +48,7 @@ def reference(inputs: ConvInputs, terms_of: TermsOf | None = None) -> Reference:
         axes=AXES,
         independent=min(x.numel(), weight.numel()),
         bias=bias,
-        filtering=Filtering(case.group_channels, case.filter_size, dense, pixels, peak_norm),
+        geometry=ConvGeometry(case.group_channels, case.filter_size, dense, pixels, peak_norm),
         dependence=dependence_of(inputs.x, inputs.weight, summed, norm),
     )
     if terms_of or x.is_cuda:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.subjects import Subject
 
 MAX_INTEGER_SCALE = 4
-"""Whole scales are powers of two, so that no dequantized weight needs more bits than its code."""
+"""Integer scales are powers of two, so that no dequantized weight needs more bits than its code."""
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,10 @@ class Weights:
         return Weights(self.codes.clone(), self.scales.clone(), self.zeros.clone(), self.group_index.clone(), self.bits)
 
 
-def random_weights(case: QgemmCase, dtype: torch.dtype, draws: Draws, whole: bool = False) -> Weights:
-    """Uniform codes, and scales that differ from group to group: those of a real model, or small `whole` numbers."""
+def random_weights(case: QgemmCase, dtype: torch.dtype, draws: RandomSource, integers: bool = False) -> Weights:
+    """Uniform codes, and scales that differ from group to group: those of a real model, or small `integers`."""
     table = (case.n, case.groups)
-    scales = draws.integers(table, dtype, 0, 2).exp2() if whole else draws.uniform(table, dtype, 0.001, 0.01)
+    scales = draws.integers(table, dtype, 0, 2).exp2() if integers else draws.uniform(table, dtype, 0.001, 0.01)
     zeros = (
         draws.codes(table, case.bits).to(dtype) if case.zero_points else torch.full_like(scales, 2 ** (case.bits - 1))
     )
@@ -87,8 +87,8 @@ def random_weights(case: QgemmCase, dtype: torch.dtype, draws: Draws, whole: boo
     return Weights(draws.codes((case.n, case.k), case.bits), scales, zeros, group_index, case.bits)
 
 
-def integer_activations(case: QgemmCase, dtype: torch.dtype, draws: Draws, largest_product: int) -> torch.Tensor:
-    """Whole numbers whose products with `whole` weights stay within `largest_product`, or else −1, 0 and 1.
+def integer_activations(case: QgemmCase, dtype: torch.dtype, draws: RandomSource, largest_product: int) -> torch.Tensor:
+    """Integers whose products with integer weights stay within `largest_product`, or else −1, 0 and 1.
 
     For 8-bit weights they are in sixteenths, which keeps the output as far from overflow as with 4 bits.
     """

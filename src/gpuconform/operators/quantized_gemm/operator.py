@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.exact import is_exact_on_integers, largest_product, widest_operand
 from gpuconform.numerics.reference import Reference
-from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Pattern, Trial
+from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Trial, ValuePattern
 from gpuconform.operators.fitting import sizes_near
-from gpuconform.operators.magnitudes import changing, product_patterns, times
+from gpuconform.operators.magnitudes import product_patterns, scaled_by_powers, transforming
 from gpuconform.operators.quantized_gemm.case import QgemmCase, Weights, integer_activations, random_weights
 from gpuconform.operators.quantized_gemm.probe_cases import CASES, GROUP_SIZES, PATHS
 from gpuconform.operators.quantized_gemm.reference import gradient_reference, reference
@@ -22,9 +22,9 @@ from gpuconform.operators.subjects import Subject
 class Qgemm(Operator[QgemmCase]):
     name = "qgemm"
     case_type = QgemmCase
-    carrier = "x"
-    contagious = ("x", "scales")
-    shared = ("codes", "scales", "zeros")
+    batched_input = "x"
+    nan_propagating = ("x", "scales")
+    shared_operands = ("codes", "scales", "zeros")
     packed = ("codes", "scales", "zeros", "group_index")
     cases = CASES
 
@@ -47,14 +47,16 @@ class Qgemm(Operator[QgemmCase]):
         size = GROUP_SIZES[integer(0, len(GROUP_SIZES) - 1)]
         return QgemmCase(integer(1, 70), k, n, size, zero_points=integer(0, 1) > 0, activation_order=integer(0, 1) > 0)
 
-    def random(self, case: QgemmCase, subject: Subject, draws: Draws) -> Operands:
+    def random(self, case: QgemmCase, subject: Subject, draws: RandomSource) -> Operands:
         operands = _named(draws.normal((case.m, case.k), subject.dtype), random_weights(case, subject.dtype, draws))
         return operands | ({UPSTREAM: draws.normal((case.m, case.n), subject.dtype)} if subject.differentiable else {})
 
-    def whole(self, case: QgemmCase, subject: Subject, draws: Draws, wide: str | None = None) -> Operands:
+    def integer_inputs(
+        self, case: QgemmCase, subject: Subject, draws: RandomSource, wide: str | None = None
+    ) -> Operands:
         dtype, terms = subject.dtype, max(case.k, case.n if subject.differentiable else 0)
         limit = 1 if wide else largest_product(terms, dtype, subject.arithmetic)
-        weights = random_weights(case, dtype, draws, whole=True)
+        weights = random_weights(case, dtype, draws, integers=True)
         operands = _named(integer_activations(case, dtype, draws, limit), weights)
         if subject.differentiable:
             operands[UPSTREAM] = integer_activations(replace(case, k=case.n), dtype, draws, limit)
@@ -68,21 +70,23 @@ class Qgemm(Operator[QgemmCase]):
             operands[wide] = draws.integers(operands[wide].shape, dtype, lowest, widest) / 64
         return operands
 
-    def patterns(self, subject: Subject) -> dict[str, Pattern]:
+    def patterns(self, subject: Subject) -> dict[str, ValuePattern]:
         patterns = product_patterns(subject, "x", "scales", headroom=True, gain=(subject.bits or 4) + 1) | {
-            "x and weights positive": changing(x=torch.abs, codes=lambda codes: codes | 1 << (subject.bits or 4) - 1),
-            "negative and zero scales": changing(scales=lambda scales: scales * _signs(scales)),
+            "x and weights positive": transforming(
+                x=torch.abs, codes=lambda codes: codes | 1 << (subject.bits or 4) - 1
+            ),
+            "negative and zero scales": transforming(scales=lambda scales: scales * _signs(scales)),
         }
         # Weights of 8 bits become as large as those of 4.
-        narrow = times(scales=4 - (subject.bits or 4))
+        narrow = scaled_by_powers(scales=4 - (subject.bits or 4))
         return {label: partial(_in_turn, narrow, pattern) for label, pattern in patterns.items()}
 
-    def extremes(
-        self, subject: Subject, fit: Callable[[QgemmCase], QgemmCase | None], draws: Draws
+    def special_trials(
+        self, subject: Subject, fit: Callable[[QgemmCase], QgemmCase | None], draws: RandomSource
     ) -> Iterator[Trial[QgemmCase]]:
         exact, levels = is_exact_on_integers(subject.arithmetic), 1 << (subject.bits or 4)
         if table := fit(QgemmCase(levels, 256, max(levels, 64), 128, zero_points=True)):
-            operands = Trial(table, self.whole(table, subject, draws)).forward_only().operands
+            operands = Trial(table, self.integer_inputs(table, subject, draws)).forward_only().operands
             operands |= {"x": torch.eye(table.m, table.k, dtype=subject.dtype)}
             operands["codes"][:] = torch.arange(table.k) % levels
             if table.zero_points:
@@ -101,14 +105,14 @@ class Qgemm(Operator[QgemmCase]):
         gradient = {"x": gradient_reference(operands[UPSTREAM], weights)} if UPSTREAM in operands else {}
         return {OUTPUT: reference(operands["x"], weights)} | gradient
 
-    def parts(self, trial: Trial[QgemmCase]) -> Iterator[Trial[QgemmCase]]:
+    def other_batches(self, trial: Trial[QgemmCase]) -> Iterator[Trial[QgemmCase]]:
         rows = {name: tensor for name, tensor in trial.operands.items() if name in ("x", UPSTREAM)}
         for m in (1, 3 * trial.case.m):
             resized = {name: tensor.repeat(3, 1)[:m] for name, tensor in rows.items()}
             yield Trial(replace(trial.case, m=m), trial.operands | resized)
 
 
-def _in_turn(first: Pattern, second: Pattern, trial: Trial[QgemmCase]) -> Trial[QgemmCase] | None:
+def _in_turn(first: ValuePattern, second: ValuePattern, trial: Trial[QgemmCase]) -> Trial[QgemmCase] | None:
     return second(first(trial) or trial)
 
 
@@ -124,7 +128,7 @@ def _weights(case: QgemmCase, operands: Operands) -> Weights:
     return Weights(operands["codes"], operands["scales"], operands["zeros"], operands["group_index"], case.bits)
 
 
-def _cancelling(case: QgemmCase, dtype: torch.dtype, draws: Draws) -> Trial[QgemmCase]:
+def _cancelling(case: QgemmCase, dtype: torch.dtype, draws: RandomSource) -> Trial[QgemmCase]:
     """The second half of the columns takes back all that the first half adds, but for one product."""
     x, steps = draws.integers((case.m, case.k), dtype, 1, 3), draws.integers((case.n, case.k), torch.int64, 1, 3)
     half = case.k // 2

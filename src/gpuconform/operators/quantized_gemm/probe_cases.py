@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from gpuconform.operators.covering import Space
-from gpuconform.operators.definition import OUTPUT, PAST_THE_GRID, TAIL_SIZES, Cases, LargeCase
+from gpuconform.operators.covering import CaseSpace
+from gpuconform.operators.definition import OUTPUT, PAST_THE_GRID, TAIL_SIZES, LargeCase, ProbeCases
 from gpuconform.operators.quantized_gemm.case import QgemmCase
 
 GROUP_SIZES = (None, 16, 32, 64, 128, 256)
@@ -44,7 +44,7 @@ def _tails(size: int) -> list[QgemmCase]:
     ]
 
 
-CASES = Cases(
+CASES = ProbeCases(
     typical=(
         ALIGNED,
         QgemmCase(5, 200, 21, 32, zero_points=True, activation_order=True),
@@ -53,11 +53,11 @@ CASES = Cases(
     ),
     several_tiles=[QgemmCase(m, 1408, 600, 128, zero_points=True) for m in (1, 300)],
     tails=[case for size in TAIL_SIZES for case in _tails(size)],
-    combinations=Space(FACTORS, QgemmCase).cases(2),
-    for_views=Space(PATHS, QgemmCase),
-    for_values=Space(PATHS | {"m": [*PATHS["m"], 513], "n": [64, 24]}, QgemmCase),
-    degenerate=Space(DEGENERATE, QgemmCase),
-    in_models=Space(IN_MODELS, QgemmCase),
+    combinations=CaseSpace(FACTORS, QgemmCase).cases(2),
+    for_views=CaseSpace(PATHS, QgemmCase),
+    for_values=CaseSpace(PATHS | {"m": [*PATHS["m"], 513], "n": [64, 24]}, QgemmCase),
+    degenerate=CaseSpace(DEGENERATE, QgemmCase),
+    in_models=CaseSpace(IN_MODELS, QgemmCase),
     past_the_grid=[
         QgemmCase(PAST_THE_GRID, 32, 8, 32),
         QgemmCase(1, 32, PAST_THE_GRID, 32),
@@ -70,15 +70,15 @@ CASES = Cases(
         *(QgemmCase(m, 16_384 + 768, 32, size, zero_points=True) for m, size in ((1, 32), (20, 128), (4, None))),
     ],
     many_rows=[QgemmCase(258, 128, 16, 64)],
-    siblings=[
+    same_shapes=[
         replace(ALIGNED, **change)
         for change in ({}, {"zero_points": False}, {"group_size": 64}, {"activation_order": True}, {"k": 256, "n": 128})
     ],
-    filling_a_gpu=QgemmCase(16, 1024, 8192, 128),
-    stretches=[
+    gpu_filling=QgemmCase(16, 1024, 8192, 128),
+    large_cases=[
         LargeCase(QgemmCase(7, 1024, 1024, 128), "m", {"x": 0, OUTPUT: 0}),
         LargeCase(QgemmCase(2, 4096, 7 * 64, 128), "n", {"codes": 0, "scales": 0, "zeros": 0, OUTPUT: 1}),
         LargeCase(QgemmCase(7, 128, 16_384, 128), "m", {OUTPUT: 0, "x": 0}),
     ],
-    spread_out=[ALIGNED],
+    long_strides=[ALIGNED],
 )

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from gpuconform.device.discovery import Device
-from gpuconform.numerics.draws import HOST, Draws
+from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.numerics.exact import largest_product
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.quantized_gemm.case import QgemmCase, Weights, integer_activations, random_weights
@@ -17,7 +17,7 @@ from gpuconform.operators.subjects import Subject
 def problem(
     subject: Subject, case: QgemmCase, device: Device, seed: int, exact: bool = False
 ) -> tuple[torch.Tensor, Weights, Reference]:
-    """Random operands, or whole numbers with an `exact` answer. The subject gets a copy of its own."""
+    """Random operands, or integers with an `exact` answer. The subject gets a copy of its own."""
     case = case.for_subject(subject)
     subject.require_support(case)
     limit = largest_product(case.k, subject.dtype, subject.arithmetic) if exact else None
@@ -28,9 +28,9 @@ def problem(
 def fused_problem(
     subject: Subject, case: QgemmCase, device: Device, seed: int, addends: str
 ) -> tuple[torch.Tensor, Weights, dict[str, torch.Tensor], Reference]:
-    """Whole numbers, with "bias", "residual" or "bias+residual" half as large as the product: two roundings show."""
+    """Integers, with "bias", "residual" or "bias+residual" half as large as the product: two roundings show."""
     x, weights, answer = problem(subject, case, device, seed, exact=True)
-    draws, size = Draws(seed, (case, addends), device.torch), float(answer.value.square().mean().sqrt())
+    draws, size = RandomSource(seed, (case, addends), device.torch), float(answer.value.square().mean().sqrt())
     shapes = {"bias": (case.n,), "residual": (case.m, case.n)}
     added = {name: draws.normal(shapes[name], subject.dtype, size / 2).round() for name in addends.split("+")}
     total = sum((tensor.double() for tensor in added.values()), torch.zeros_like(answer.value))
@@ -41,7 +41,7 @@ def fused_problem(
 def _solved(
     case: QgemmCase, dtype: torch.dtype, device: Device, seed: int, limit: int | None
 ) -> tuple[torch.Tensor, Weights, Reference]:
-    draws = Draws(seed, case, HOST)
-    weights = random_weights(case, dtype, draws, whole=limit is not None)
+    draws = RandomSource(seed, case, HOST)
+    weights = random_weights(case, dtype, draws, integers=limit is not None)
     x = draws.normal((case.m, case.k), dtype) if limit is None else integer_activations(case, dtype, draws, limit)
     return solved_on(device.torch, x, weights)

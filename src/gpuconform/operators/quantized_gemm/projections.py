@@ -37,13 +37,13 @@ def timed_projections(device: Device, level: Level) -> list[QgemmCase]:
 
 
 def fused_cases(device: Device, level: Level) -> list[QgemmCase]:
-    """For a bias and a residual: where a decoder adds them, and where rows and outputs fill no tile."""
+    """List the cases with a bias and a residual: where a decoder adds them, and where the sizes fill no tile."""
     real = [projection("vicuna7b", "out", m, 128, device) for m in TIMED_ROWS]
     return real + _ragged() if level > Level.SMOKE else []
 
 
 def _of_every_model(device: Device, rows: tuple[int, ...]) -> list[QgemmCase]:
-    """Models share some shapes, and the first name stays."""
+    """Drop cases of a shape that an earlier one has, since models share some shapes."""
     named = [(model.id, name) for model in MODELS.values() for name in model.projections]
     return list(dict.fromkeys(projection(model, name, m, 128, device) for model, name in named for m in rows))
 

@@ -10,7 +10,7 @@ from gpuconform.core.outcomes import NotApplicable
 from gpuconform.device.discovery import Device
 from gpuconform.kernels.qgemm.linear import ENTRY_POINT, KERNELS
 from gpuconform.measure.timer import cold_copies, time_calls
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.quantized_gemm.case import random_weights
 from gpuconform.operators.quantized_gemm.projections import LAYER_OF_VICUNA_7B, projection
 from gpuconform.profile.qgemm.peers import CUBLAS, HUMMING, TORCH, Pack, peers, read_floor_us
@@ -48,7 +48,7 @@ def time_projections(row_counts: Sequence[int], device: Device, rows: list[Row])
     """Fills `rows`, and names each step before it. A kernel that the device lacks is left out."""
     for name in LAYER_OF_VICUNA_7B:
         case = projection("vicuna7b", name, 1, GROUP_SIZE, device)
-        draws = Draws(0, case, device.torch)
+        draws = RandomSource(0, case, device.torch)
         weights = random_weights(case, torch.float16, draws)
         x = draws.normal((max(row_counts), case.k), torch.float16)
         floors = {FLOOR: False} | ({OVERLAPPED_FLOOR: True} if device.is_gpu else {})

@@ -8,7 +8,7 @@ import torch
 from gpuconform.core.outcomes import Inconclusive
 from gpuconform.device.discovery import Device
 from gpuconform.numerics.bounds import roundoff
-from gpuconform.numerics.draws import HOST, Draws
+from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.operators.quantized_gemm.reference import solved_on
@@ -45,7 +45,7 @@ def _solved(case: LayerCase, dtype: torch.dtype, device: Device, seed: int) -> P
     if change > roundoff(dtype) * float(stored.scales.abs().max()):
         raise Inconclusive(f"the {dtype_name(stored.scales.dtype)} scales of {case.layer.id} do not fit {name}")
     weights = Weights(stored.codes, scales, stored.zeros.to(dtype), stored.group_index, stored.bits)
-    x = Draws(seed, case.id, HOST).normal((case.m, case.layer.k), dtype)
+    x = RandomSource(seed, case.id, HOST).normal((case.m, case.layer.k), dtype)
     x, weights, answer = solved_on(device.torch, x, weights)
     if not answer.value.to(dtype).isfinite().all():
         raise Inconclusive(f"the outputs of {case.layer.id} overflow {name} on activations of unit variance")

@@ -9,7 +9,7 @@ import torch
 
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.conv2d.case import ConvCase
 from gpuconform.workloads.networks.architecture import ALEXNET, NETWORKS, VGG19, Network
 from gpuconform.workloads.networks.weights_file import WeightsFile
@@ -46,7 +46,7 @@ class NetworkCase:
 
     def images(self, seed: int) -> torch.Tensor:
         """Noise of variance 1, as normalized photographs have. Half of it is in patches, which outlast the pools."""
-        shape, draws = self.layers[0].x_shape, Draws(seed, (self.network.name, "images"), HOST)
+        shape, draws = self.layers[0].x_shape, RandomSource(seed, (self.network.name, "images"), HOST)
         patch_of = torch.arange(shape[-1]) // PATCH_SIDE
         patches = draws.normal(shape, torch.float32)[:, :, patch_of][..., patch_of]
         return ((draws.normal(shape, torch.float32) + patches) * math.sqrt(0.5)).contiguous()
@@ -61,7 +61,7 @@ def network_cases(files: Sequence[WeightsFile], device: Device, level: Level) ->
 @functools.lru_cache(maxsize=1)
 def _seeded(network: Network, seed: int) -> dict[str, torch.Tensor]:
     """A ReLU halves the mean square, so weights of variance 2 / terms keep it from layer to layer."""
-    draws = Draws(seed, network.name, HOST)
+    draws = RandomSource(seed, network.name, HOST)
     return {
         key: draws.normal(shape, torch.float32, math.sqrt(2 / math.prod(shape[1:])) if shape[1:] else BIAS_DEVIATION)
         for key, shape in network.shapes.items()

@@ -39,7 +39,7 @@ SIGNATURES: dict[str, list[Any]] = {
 
 
 class CudnnError(RuntimeError):
-    """A call that did not return success."""
+    """A call into cuDNN did not return success."""
 
     def __init__(self, function: str, status: int, status_name: str) -> None:
         super().__init__(f"{function} returned {status_name}")
@@ -48,7 +48,7 @@ class CudnnError(RuntimeError):
 
 @dataclass(frozen=True)
 class Layout:
-    """Strides in elements. A filter descriptor takes no strides, only one of two formats."""
+    """The strides of the operands, in elements. A filter descriptor takes no strides, only one of two formats."""
 
     x_strides: tuple[int, ...]
     filter_format: int
@@ -60,7 +60,7 @@ class Layout:
 
     @classmethod
     def of(cls, inputs: ConvInputs) -> "Layout":
-        """The operands as they lie. The output follows x, as in torch."""
+        """Describe the operands as they lie in memory. The output follows x, as in torch."""
         x_formats, filter_formats = _dense_formats(inputs.x), _dense_formats(inputs.weight)
         if not filter_formats:
             raise ValueError(f"cuDNN takes dense NCHW or NHWC filters, not strides {inputs.weight.stride()}")
@@ -156,14 +156,14 @@ ALGORITHMS = (
 
 
 def require_fp32_on_one_gpu(inputs: ConvInputs) -> None:
-    """A kernel that is handed bare addresses cannot notice another dtype or device."""
+    """Refuse another dtype or device, which a kernel that is handed bare addresses cannot notice."""
     for name, operand in (("x", inputs.x), ("weight", inputs.weight)):
         if operand.dtype != torch.float32 or not operand.is_cuda or operand.device != inputs.x.device:
             raise ValueError(f"{name} is {operand.dtype} on {operand.device}: give fp32 operands on one GPU")
 
 
 def dense_strides(shape: Sequence[int], form: int) -> tuple[int, ...]:
-    """Of a packed tensor in NCHW or NHWC format."""
+    """Return the strides of a packed tensor in NCHW or NHWC format."""
     _, channels, height, width = shape
     sample = math.prod(shape[1:])
     return (sample, height * width, width, 1) if form == NCHW else (sample, 1, width * channels, channels)

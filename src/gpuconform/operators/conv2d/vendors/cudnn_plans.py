@@ -14,7 +14,7 @@ from gpuconform.core.outcomes import Inconclusive
 from gpuconform.device.discovery import Device
 from gpuconform.numerics.arithmetic import Arithmetic, Fft, Transform, Winograd
 from gpuconform.numerics.checks import within_bounds
-from gpuconform.numerics.draws import HOST, Draws
+from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs, Pair, random_inputs
 from gpuconform.operators.conv2d.layers import LAYERS
@@ -46,7 +46,7 @@ NOTES = (
 
 @dataclass(frozen=True)
 class Storage:
-    """How the operands are held."""
+    """The dtype and the memory format of a convolution's operands."""
 
     id: str
     dtype: torch.dtype
@@ -78,7 +78,7 @@ class Plan:
 
 
 def planned_cases(device: Device, level: Level) -> list[ConvCase]:
-    """Few and small, since cuDNN compiles many plans when they are built."""
+    """The cases are few and small, since cuDNN compiles many plans when they are built."""
     if not device.is_gpu or level != Level.DEEP:
         return []
     return [replace(layer, batch=BATCH, bias=False) for layer in LAYERS if layer.name in PLANNED_LAYERS]
@@ -94,7 +94,9 @@ def storages(device: Device, level: Level) -> list[Storage]:
 
 def stored_problem(case: ConvCase, storage: Storage, device: Device, seed: int) -> tuple[ConvInputs, Reference]:
     """Random operands in the storage's dtype and format, with their reference."""
-    inputs, answer = solved_on(device.torch, random_inputs(case, storage.dtype, Draws(seed, (case, case.name), HOST)))
+    inputs, answer = solved_on(
+        device.torch, random_inputs(case, storage.dtype, RandomSource(seed, (case, case.name), HOST))
+    )
     x, weight = (operand.contiguous(memory_format=storage.memory_format) for operand in (inputs.x, inputs.weight))
     return inputs._replace(x=x, weight=weight), answer
 
@@ -134,7 +136,7 @@ def declared_arithmetic(notes: Collection[str], dtype: torch.dtype, filter_size:
 
 
 def plan_within_bounds(plan: Plan, inputs: ConvInputs, answer: Reference) -> Finding:
-    """One finding for both bounds. A plan that was built and does not run fails, and leaves the others to be judged."""
+    """Judge one plan against both bounds. If it does not run it fails, and the other plans are still judged."""
     check, notes = f"plan {plan.name}", f"notes: {', '.join(sorted(plan.notes)) or 'none'}"
     arithmetic = declared_arithmetic(plan.notes, inputs.x.dtype, inputs.case.filter_size)
     try:
@@ -182,7 +184,7 @@ def _plans_with(note: str, inputs: ConvInputs) -> set[str]:
 
 
 def _indices(graph: Any) -> dict[str, int]:
-    """By name, which spells the engine and its knobs: the heuristic modes offer many plans twice."""
+    """Key the plans by name, which spells the engine and its knobs, since the heuristics offer many twice."""
     return {graph.get_plan_name_at_index(index): index for index in range(graph.get_execution_plan_count())}
 
 

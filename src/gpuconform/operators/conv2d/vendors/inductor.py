@@ -40,7 +40,7 @@ OPTIONS = {
 }
 
 _compiled: dict[tuple[object, ...], Compiled | str] = {}
-"""By tile and operand layout: the compiled graph, or the reason that there is none."""
+"""This maps a tile and a layout of the operands to the compiled graph, or to the reason that there is none."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from gpuconform.device.discovery import Device
-from gpuconform.numerics.draws import Draws
+from gpuconform.numerics.draws import RandomSource
 from gpuconform.workloads.vram.phi.case import VramCase
 
 
@@ -13,7 +13,7 @@ class Batch:
 
     def __init__(self, case: VramCase, device: Device, rows: int, length: int) -> None:
         last_token = case.settings["vocab_size"] - 1
-        self.tokens = Draws(0, "tokens", device.torch).integers((rows, length), torch.int64, 0, last_token)
+        self.tokens = RandomSource(0, "tokens", device.torch).integers((rows, length), torch.int64, 0, last_token)
         self.mask = torch.full((1, 1, length, length), torch.finfo(torch.float32).min, device=device.torch).triu(1)
         self._compute_dtype = torch.bfloat16 if case.in_bf16 else torch.float16
 
