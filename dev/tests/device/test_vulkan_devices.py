@@ -12,7 +12,8 @@ from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.device import discovery, driver, nvml, vulkan
 from gpuconform.device.discovery import Device, Hardware, back_end_for, find_devices, find_pins, pinned_device
 from gpuconform.mutants.mutant import Kind, Mutant
-from gpuconform.report.terminal.verdict import headline, verdict_lines
+from gpuconform.report.terminal.verdict import verdict_lines
+from gpuconform.report.wording import headline
 from gpuconform.results.baselines.storage import file_name
 from gpuconform.results.comparison.pairing import pair_devices, pair_tests
 from gpuconform.results.record import read_run

@@ -10,7 +10,7 @@ from records import checked, measured, run, saved
 
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode
-from gpuconform.report.html import runs as page_runs
+from gpuconform.report.html import history
 
 GREEN, RED = run([checked()]), run([checked(verdict="failed")], night=1)
 
@@ -90,8 +90,8 @@ def test_a_run_of_no_tests_gives_a_page(report, tmp_path):
 
 
 def test_several_processes_read_the_same_history_as_one(tmp_path, monkeypatch):
-    sizes = page_runs.results_files(saved(tmp_path, [run([measured(100.0 + night)], night) for night in range(4)]))
-    alone = page_runs.read_history(sizes)
-    monkeypatch.setattr(page_runs, "BYTES_A_PROCESS", 1)
+    sizes = history.results_files(saved(tmp_path, [run([measured(100.0 + night)], night) for night in range(4)]))
+    alone = history.read_history(sizes)
+    monkeypatch.setattr(history, "BYTES_A_PROCESS", 1)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    assert page_runs.read_history(sizes) == alone
+    assert history.read_history(sizes) == alone

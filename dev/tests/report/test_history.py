@@ -3,7 +3,7 @@
 import pytest
 from records import checked, gpu, measured, run, saved
 
-from gpuconform.report.html.runs import read_history, results_files
+from gpuconform.report.html.history import read_history, results_files
 from gpuconform.report.html.trend import Onset, Trends
 
 

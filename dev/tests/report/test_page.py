@@ -11,7 +11,7 @@ from records import MARKUP, checked, gpu, measured, run
 
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode
-from gpuconform.report.terminal.verdict import HEADLINES
+from gpuconform.report.wording import HEADLINES
 
 GREEN = "rgb(23, 115, 58)"
 BASELINE = Path(__file__).parents[3] / "baselines" / "nvidia-h100-80gb-hbm3-700-w.json"

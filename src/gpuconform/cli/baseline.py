@@ -60,7 +60,7 @@ def refresh(
     """Measure in fresh processes, and merge the figures into this hardware's file."""
     from gpuconform.core.files import make_folder
     from gpuconform.device.discovery import find_pins
-    from gpuconform.report.terminal.tables import print_changes, print_entries, print_problems
+    from gpuconform.report.terminal.baselines import print_changes, print_entries, print_problems
     from gpuconform.results.baselines.acceptance import require_reason
     from gpuconform.results.baselines.entries import with_earlier_cards
     from gpuconform.results.baselines.pooling import pool, unmeasured
@@ -165,7 +165,7 @@ def _say_where_kept(old: "Baseline", new: "Baseline", pruned: bool, path: Path) 
 @options.baselines
 def accept(run: Path, keyword: str | None, reason: str, dry_run: bool, baselines: Path | None) -> None:
     """Take a reviewed change in from RUN, a results.json or the folder that holds one. Needs no GPU."""
-    from gpuconform.report.terminal.tables import print_changes, print_problems
+    from gpuconform.report.terminal.baselines import print_changes, print_problems
     from gpuconform.results.baselines.acceptance import accepted, differing, is_noisy, require_reason
     from gpuconform.results.baselines.storage import merge_into, stored_baseline, stored_entries
     from gpuconform.results.record import read_run
@@ -197,7 +197,7 @@ def accept(run: Path, keyword: str | None, reason: str, dry_run: bool, baselines
 def ship(file: Path) -> None:
     """For maintainers: mark the entries of FILE as ones that come with gpuconform, and are no user's own."""
     from gpuconform.core.files import write_json
-    from gpuconform.report.terminal.tables import print_entries
+    from gpuconform.report.terminal.baselines import print_entries
     from gpuconform.results.baselines.storage import keep_previous, read_baseline
     from gpuconform.results.baselines.vetting import shippable
 
@@ -216,7 +216,7 @@ def ship(file: Path) -> None:
 @options.baselines
 def show(files: tuple[Path, ...], baselines: Path | None) -> None:
     """Print baseline FILES as tables; by default, all that a run could use."""
-    from gpuconform.report.terminal.tables import print_baseline
+    from gpuconform.report.terminal.baselines import print_baseline
     from gpuconform.results.baselines.storage import read_baseline
 
     paths = files or [path for folder in baseline_folders(baselines) for path in sorted(folder.glob("*.json"))]

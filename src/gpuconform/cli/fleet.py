@@ -63,7 +63,7 @@ def merge(
     """Merge every results.json under these folders, and list the nodes to drain. It drains none."""
     from gpuconform.fleet.hostlist import nodes_in
     from gpuconform.fleet.merging import Expectation
-    from gpuconform.report.terminal.fleet import clear_outputs
+    from gpuconform.report.export.fleet import clear_outputs
 
     if out:
         clear_outputs(out)
@@ -100,7 +100,7 @@ def run(
     from gpuconform.fleet.jobs import Screening, chosen_nodes
     from gpuconform.fleet.merging import Expectation
     from gpuconform.fleet.request import Request
-    from gpuconform.report.terminal.fleet import clear_outputs
+    from gpuconform.report.export.fleet import clear_outputs
 
     if nodes is None and not partition:
         raise click.UsageError("Say which nodes to screen, with --nodes or --partition.")
@@ -122,7 +122,8 @@ def run(
 
 def _conclude(sources: Sequence[Path], expected: "Expectation", out: Path | None, everything: bool) -> None:
     from gpuconform.fleet import merging
-    from gpuconform.report.terminal.fleet import print_fleet, write_fleet
+    from gpuconform.report.export.fleet import write_fleet
+    from gpuconform.report.terminal.fleet import print_fleet
 
     merged = merging.merge(sources, expected)
     if out:

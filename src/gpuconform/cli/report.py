@@ -30,7 +30,7 @@ def report(runs: tuple[Path, ...], out: Path, profiles: tuple[Path, ...]) -> Non
     whatever the verdict on it.
     """
     from gpuconform.report.html.page import write_page
-    from gpuconform.report.terminal.verdict import headline
+    from gpuconform.report.wording import headline
 
     click.echo(headline(write_page(runs, out, profiles)))
     click.echo(f"Wrote {click.format_filename(out)}")

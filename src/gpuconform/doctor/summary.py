@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpuconform.core.outcomes import ExitCode, escaped
 from gpuconform.doctor.examination import MACHINE, Examination
 from gpuconform.health.recording import Recording
-from gpuconform.report.terminal.verdict import health_lines
+from gpuconform.report.wording import health_lines
 
 HEADLINES = {
     ExitCode.CONFORMS: "READY",

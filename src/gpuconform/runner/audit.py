@@ -13,7 +13,8 @@ import gpuconform
 from gpuconform.core.files import write_json
 from gpuconform.core.outcomes import CUT_SHORT, ExitCode, FatalError, Verdict
 from gpuconform.device.discovery import Device
-from gpuconform.report.terminal.verdict import headline, health_lines, memory_lines, verdict_lines
+from gpuconform.report.terminal.verdict import memory_lines, verdict_lines
+from gpuconform.report.wording import headline, health_lines
 from gpuconform.results.record import CheckRecord, HealthFinding, RunRecord, critical, exit_code_of
 from gpuconform.runner.evidence import record_in
 from gpuconform.runner.monitor import Monitor

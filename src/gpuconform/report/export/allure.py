@@ -17,9 +17,8 @@ from gpuconform.core.outcomes import FatalError, Verdict
 from gpuconform.device.discovery import Device
 from gpuconform.report.export.allure_plots import plots
 from gpuconform.report.export.junit import with_the_ending
-from gpuconform.report.html.notes import notes
-from gpuconform.report.html.runs import name_of
-from gpuconform.report.terminal.verdict import explanation, headline, selection_text
+from gpuconform.report.notes import notes
+from gpuconform.report.wording import explanation, headline, id_without_device, selection_text
 from gpuconform.results.formatting import format_value
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord
 
@@ -110,7 +109,7 @@ def _file_name(ending: str) -> str:
 def _result(test: CheckRecord, device: Device | None, start_s: float) -> dict[str, Any]:
     """No text goes into `description`, which Allure reads as Markdown."""
     parameters = [*_device_parameters(device), *test.parameters.items()] if device else []
-    case, name = name_of(test.id, test.device), test.id.split("::", 1)[-1]
+    case, name = id_without_device(test.id, test.device), test.id.split("::", 1)[-1]
     path = [test.workload if device else "gpuconform", name.partition("[")[0]]
     labels = [*zip(("parentSuite", "suite"), path, strict=True), ("thread", test.device), ("framework", "gpuconform")]
     result = {

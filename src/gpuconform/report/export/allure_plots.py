@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from gpuconform.core.finding import Finding
 from gpuconform.report.export.junit import NOT_XML
-from gpuconform.report.html.figures import rank
+from gpuconform.report.shares import bar_length, nan_as_worst
 from gpuconform.results.formatting import format_value
 from gpuconform.results.record import WORSE, CheckRecord, Measurement
 
@@ -14,7 +14,6 @@ WIDTH, ROW, LEFT, RIGHT = 720, 26, 220, 640
 """Labels end at LEFT, and the axis goes from there to RIGHT."""
 MAX_LABEL_LENGTH = 30
 MAX_BARS = 20
-SHARE_AXIS = 1.25
 INK, FAINT, BAND, GOOD, BAD = "#1b2128", "#59636e", "#dde5ec", "#17733a", "#c0202c"
 
 
@@ -92,10 +91,10 @@ def _against_baseline(measurement: Measurement) -> bytes:
 
 def _shares(shares: Sequence[tuple[float, Finding]]) -> bytes:
     def x(share: float) -> float:
-        return LEFT + (RIGHT - LEFT) * min(max(rank(share) / SHARE_AXIS, 0), 1)
+        return LEFT + (RIGHT - LEFT) * bar_length(share)
 
     worst: dict[str, tuple[float, Finding]] = {}
-    for share, finding in sorted(shares, key=lambda used: -rank(used[0])):
+    for share, finding in sorted(shares, key=lambda used: -nan_as_worst(used[0])):
         worst.setdefault(finding.check, (share, finding))
     bars = list(worst.values())[:MAX_BARS]
     drawing = _Drawing(len(bars))

@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from gpuconform.core.outcomes import ExitCode, Verdict
-from gpuconform.report.terminal.verdict import explanation, headline, health_lines, selection_text
+from gpuconform.report.wording import explanation, headline, health_lines, selection_text
 from gpuconform.results.record import CheckRecord, RunRecord, critical, exit_code_of
 
 NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")

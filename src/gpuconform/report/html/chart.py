@@ -8,10 +8,10 @@ from itertools import pairwise
 import numpy as np
 
 from gpuconform.report.html.trend import Series
+from gpuconform.report.shares import bar_length
 
 WIDTH, HEIGHT = 1000, 100
 BAND_AXIS_TOLERANCES = 2
-SHARE_AXIS = 1.25
 MIN_RANGE = 0.1
 """Of the largest figure. On a narrower axis, harmless noise would look like an event."""
 
@@ -39,7 +39,7 @@ def band_percent(tolerances: float) -> float:
 
 
 def share_percent(share: float) -> float:
-    return round(100 * min(max(share / SHARE_AXIS, 0), 1), 1) if math.isfinite(share) else 100.0
+    return round(100 * bar_length(share), 1)
 
 
 def uprights(nights: Iterable[int], runs: int) -> Outline:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpuconform.core.outcomes import Verdict
-from gpuconform.report.html.notes import kernel_change, notes
 from gpuconform.report.html.verdicts import grouped, shared_name
+from gpuconform.report.notes import kernel_change, notes
+from gpuconform.report.shares import nan_as_worst
 from gpuconform.results.record import BETTER, CheckRecord, Measurement, RunRecord
 
 
@@ -70,7 +71,7 @@ def shares(run: RunRecord) -> list[Share]:
     """For each bound of each subject, the largest first."""
     subjects = grouped(run.tests, lambda test: (test.workload, _subject(test)))
     worst = (share for tests in subjects.values() for share in _worst(tests))
-    return sorted(worst, key=lambda used: -rank(used.share))
+    return sorted(worst, key=lambda used: -nan_as_worst(used.share))
 
 
 def rows(run: RunRecord) -> list[Row]:
@@ -85,16 +86,14 @@ def rows(run: RunRecord) -> list[Row]:
 def _worst(tests: Iterable[CheckRecord]) -> list[Share]:
     """A known fault's share says nothing about the room that is left."""
     used = ((f.check, f.share, t) for t in tests for f in t.findings if f.share is not None and not f.known_fault)
-    return [Share(*max(same, key=lambda u: rank(u[1])), len(same)) for same in grouped(used, lambda u: u[0]).values()]
+    return [
+        Share(*max(same, key=lambda u: nan_as_worst(u[1])), len(same))
+        for same in grouped(used, lambda u: u[0]).values()
+    ]
 
 
 def _subject(test: CheckRecord) -> str:
     return test.parameters.get("subject", "")
-
-
-def rank(number: float) -> float:
-    """NaN fails every comparison, so it counts as the worst."""
-    return math.inf if math.isnan(number) else number
 
 
 def _tolerances(measurement: Measurement) -> float | None:
@@ -103,4 +102,4 @@ def _tolerances(measurement: Measurement) -> float | None:
     if measurement.baseline is None or measurement.tolerance is None:
         return None
     change = measurement.value - measurement.baseline
-    return rank(change / measurement.tolerance if measurement.tolerance else change and change * math.inf)
+    return nan_as_worst(change / measurement.tolerance if measurement.tolerance else change and change * math.inf)

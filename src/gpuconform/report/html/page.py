@@ -15,11 +15,11 @@ from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.report.html import chart
 from gpuconform.report.html import figures as page_figures
 from gpuconform.report.html import verdicts as page_verdicts
+from gpuconform.report.html.history import Night, read_history, results_files
 from gpuconform.report.html.profiles import ProfileFile, image_address, read_profiles
-from gpuconform.report.html.runs import Night, read_history, results_files
 from gpuconform.report.html.trend import MIN_TIME_STEP, Trends
 from gpuconform.report.html.trend_steps import MIN_LEVEL
-from gpuconform.report.terminal.verdict import HEADLINES, alike, headline, selection_text, what_a_baseline_adds
+from gpuconform.report.wording import HEADLINES, headline, merged_by_device, selection_text, what_a_baseline_adds
 from gpuconform.results.baselines.latency import sensitivities
 from gpuconform.results.formatting import format_value
 from gpuconform.results.record import RunRecord, Unit, by_severity, critical
@@ -70,7 +70,7 @@ def render(run: RunRecord, history: Sequence[Night], profiles: Sequence[ProfileF
         unjudged=page_verdicts.by_reason(run, UNJUDGED),
         inapplicable=page_verdicts.by_reason(run, [Verdict.NOT_APPLICABLE]),
         faults=page_verdicts.known_faults(run),
-        health=alike(by_severity(run.health)),
+        health=merged_by_device(by_severity(run.health)),
         unhealthy=list(dict.fromkeys(finding.device for finding in critical(run.health))),
         gauges=page_figures.gauges(run),
         sensitivities=[part for part, _ in sensitivities(run)],

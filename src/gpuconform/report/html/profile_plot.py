@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from gpuconform.report.html.profile_exhibit import Line, Panel, Plot
-from gpuconform.report.terminal.tables import printable
+from gpuconform.report.wording import printable
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fb5", "#8c564b")
 PEER_COLOUR, FAINT = "#1b2128", "#59636e"

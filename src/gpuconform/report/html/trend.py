@@ -12,9 +12,9 @@ import numpy as np
 
 from gpuconform.core.outcomes import Verdict
 from gpuconform.device.discovery import Device
-from gpuconform.report.html.notes import kernel_change
-from gpuconform.report.html.runs import Night, Quantity
+from gpuconform.report.html.history import Night, Quantity
 from gpuconform.report.html.trend_steps import MIN_LEVEL, find_levels
+from gpuconform.report.notes import kernel_change
 from gpuconform.results.record import Unit
 
 MIN_TIME_STEP = 0.02

@@ -8,8 +8,8 @@ from typing import TypeVar
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Verdict
 from gpuconform.device.discovery import Device
-from gpuconform.report.html.runs import card_of, name_of
-from gpuconform.report.terminal.verdict import explanation
+from gpuconform.report.html.history import card_of
+from gpuconform.report.wording import explanation, id_without_device
 from gpuconform.results.baselines.gate import REMEDY
 from gpuconform.results.record import CheckRecord, RunRecord, exit_code_of
 
@@ -67,7 +67,7 @@ def grouped(things: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def shared_name(test: CheckRecord) -> str:
-    return name_of(test.id, test.device)
+    return id_without_device(test.id, test.device)
 
 
 def tally(tests: Iterable[CheckRecord]) -> Tally:

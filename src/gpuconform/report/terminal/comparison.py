@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from gpuconform.core.outcomes import ExitCode
 from gpuconform.device.discovery import Device
-from gpuconform.report.terminal.tables import print_table, printable
-from gpuconform.report.terminal.verdict import GRAVE
+from gpuconform.report.terminal.tables import print_table
+from gpuconform.report.wording import GRAVE, printable
 from gpuconform.results.comparison.changes import Change, Direction, RunComparison, Topic
 from gpuconform.results.comparison.pairing import pair_devices
 from gpuconform.results.record import critical

@@ -8,7 +8,8 @@ from gpuconform.core.outcomes import Verdict
 from gpuconform.profile.conv.conclusions import Conclusion
 from gpuconform.profile.conv.figures import Contender, Figures, Measure, Profile
 from gpuconform.report.html.conv_exhibit import TIMES, statement
-from gpuconform.report.terminal.tables import print_table, printable, write_csv
+from gpuconform.report.terminal.tables import print_table, write_csv
+from gpuconform.report.wording import printable
 
 MEASURES: dict[Measure, str] = TIMES | {"workspace_bytes": "Workspace (MiB)"}
 UNKNOWN, PARTIAL = "unknown", "partial"

@@ -1,17 +1,12 @@
 """A merged fleet, for the terminal and as files."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
-from pathlib import Path
 
-from gpuconform.core.files import clear_path, write_bytes
 from gpuconform.core.outcomes import ExitCode, escaped
 from gpuconform.fleet.findings import Fleet, FleetFinding, Topic
 from gpuconform.report.terminal.tables import print_table
 
-FILE_NAME, DRAIN_NAME = "fleet.json", "drain.txt"
 ROWS_SHOWN, MAX_MESSAGE_LENGTH = 20, 400
 HEADLINES = {
     ExitCode.CONFORMS: "CONFORMS",
@@ -32,16 +27,6 @@ TITLES: dict[Topic, str] = {
     "stack": "Differing stacks and settings",
     "peers": "Other findings",
 }
-
-
-def clear_outputs(out: Path) -> None:
-    for name in (FILE_NAME, DRAIN_NAME):
-        clear_path(out / name)
-
-
-def write_fleet(out: Path, fleet: Fleet) -> None:
-    write_bytes(out / DRAIN_NAME, "".join(f"{node}\n" for node in fleet.drain).encode())
-    write_bytes(out / FILE_NAME, json.dumps(asdict(fleet), indent=1, sort_keys=True).encode() + b"\n")
 
 
 def print_fleet(fleet: Fleet, everything: bool) -> None:

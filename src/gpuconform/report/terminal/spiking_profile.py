@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from gpuconform.profile.spiking.figures import ALONE, COPIES, SIMULATED_MS, BackEnd, Breakdown, Profile, Run, mean_rates
-from gpuconform.report.terminal.tables import print_table, printable, write_csv
+from gpuconform.report.terminal.tables import print_table, write_csv
+from gpuconform.report.wording import printable
 
 Table = list[list[str]]
 """The headings, and then the rows."""

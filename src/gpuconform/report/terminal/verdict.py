@@ -1,31 +1,18 @@
 """The short verdict that ends a run, and the table of memory before it."""
 
-import math
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import get_args
 
 from gpuconform.core.finding import Finding
-from gpuconform.core.outcomes import SUSPECTS, ExitCode, Verdict, escaped
+from gpuconform.core.outcomes import Verdict
+from gpuconform.report.shares import nan_as_worst
 from gpuconform.report.terminal.failures import failure_rows
+from gpuconform.report.wording import GRAVE, health_lines, selection_text, what_a_baseline_adds
 from gpuconform.results.baselines.gate import REMEDY
-from gpuconform.results.baselines.latency import MODEL_FLOOR, sensitivities
-from gpuconform.results.baselines.lookup import without_baseline
+from gpuconform.results.baselines.latency import sensitivities
 from gpuconform.results.formatting import format_value
-from gpuconform.results.record import BETTER, CheckRecord, HealthFinding, RunRecord, Severity
+from gpuconform.results.record import BETTER, CheckRecord, RunRecord
 
-HEADLINES = {
-    ExitCode.CONFORMS: "CONFORMS",
-    ExitCode.FAILED: "FAILED",
-    ExitCode.INTERRUPTED: "INTERRUPTED",
-    ExitCode.INTERNAL_ERROR: "INTERNAL ERROR",
-    ExitCode.BAD_INPUT: "BAD INPUT",
-    ExitCode.NOTHING_CHECKED: "NOTHING WAS CHECKED",
-    ExitCode.NOT_JUDGED: "NOT FULLY JUDGED",
-    ExitCode.UNFIT: "RUNNER UNFIT",
-}
 STACK_SHOWN = (
     "driver",
     "cuda",
@@ -40,14 +27,6 @@ STACK_SHOWN = (
     "python",
 )
 REASONS_SHOWN = 5
-ARGUMENTS_SHOWN = 8
-GRAVE = ("critical", "warning")
-
-
-def headline(run: RunRecord) -> str:
-    where = ", ".join(device.id for device in run.devices)
-    on_cpu = "" if any(device.is_gpu for device in run.devices) else "; no GPU was judged"
-    return f"gpuconform: {HEADLINES[run.exit_code]} on {where} (exit {run.exit_code}){on_cpu}"
 
 
 def verdict_lines(run: RunRecord) -> list[str]:
@@ -55,45 +34,6 @@ def verdict_lines(run: RunRecord) -> list[str]:
     if not run.health and any(device.is_cuda for device in run.devices):
         return [*lines, f"{'Health':<15}nothing found"]
     return lines + health_lines(run.health, steps_for=GRAVE)
-
-
-def selection_text(run: RunRecord) -> str:
-    given = run.selection or ()
-    more = f" and {len(given) - ARGUMENTS_SHOWN} more arguments" if len(given) > ARGUMENTS_SHOWN else ""
-    return escaped(shlex.join(given[:ARGUMENTS_SHOWN])) + more
-
-
-def explanation(test: CheckRecord) -> str | None:
-    """A test's reason and, for a failure, what that points to."""
-    if test.verdict is not Verdict.FAILED or test.suspect is None:
-        return test.reason
-    on_host = test.suspect == "card" and test.device in ("cpu", "vulkan-software")
-    return f"{test.reason or test.verdict}\nThis points to {'this machine' if on_host else SUSPECTS[test.suspect]}."
-
-
-def what_a_baseline_adds(run: RunRecord) -> str | None:
-    """To be followed by the command that records one."""
-    gain = f"to catch a slowdown of {MODEL_FLOOR:.0%} or a growth in memory"
-    count = len(without_baseline(run))
-    return f"{count} measurements were compared with nothing; {gain}, record one" if count else None
-
-
-def alike(findings: Sequence[HealthFinding]) -> list[tuple[HealthFinding, list[str]]]:
-    """Each finding once, with all the devices that have it."""
-    devices = defaultdict(list)
-    for finding in findings:
-        devices[replace(finding, device="")].append(finding.device)
-    return list(devices.items())
-
-
-def health_lines(
-    findings: Sequence[HealthFinding], steps_for: Sequence[str] = get_args(Severity), label: str = "Health"
-) -> list[str]:
-    lines = []
-    for finding, devices in alike(findings):
-        lines.append(f"{label:<15}{finding.severity}: {', '.join(devices)}, {finding.topic}: {finding.message}")
-        lines += [f"{'':<17}next: {finding.next_step}"] if finding.severity in steps_for else []
-    return list(map(escaped, lines))
 
 
 def memory_lines(run: RunRecord) -> list[str]:
@@ -127,7 +67,7 @@ def _rows(run: RunRecord) -> Iterator[tuple[str, str]]:
 
     shares = [(f.share, f.check, test) for test in run.tests for f in _own(test) if f.share is not None]
     if shares:
-        share, check, test = max(shares, key=lambda used: math.inf if math.isnan(used[0]) else used[0])
+        share, check, test = max(shares, key=lambda used: nan_as_worst(used[0]))
         yield "Worst share", f"{share:.2f} of a bound: {test.workload} {test.case}, {check}"
     yield from _baseline_rows(run)
     if gain := what_a_baseline_adds(run):

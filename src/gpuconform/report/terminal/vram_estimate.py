@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple
 
-from gpuconform.report.terminal.tables import print_table, printable
+from gpuconform.report.terminal.tables import print_table
+from gpuconform.report.wording import printable
 from gpuconform.workloads.vram.command.card import MIB
 from gpuconform.workloads.vram.command.estimate import BatchFit, Estimate
 from gpuconform.workloads.vram.command.formula_comparison import COUNTED, MISSED, FormulaComparison, FormulaCount

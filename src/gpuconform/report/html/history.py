@@ -21,6 +21,7 @@ from typing_extensions import TypedDict
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.core.reading import read_bytes
 from gpuconform.device.discovery import Device
+from gpuconform.report.wording import id_without_device
 from gpuconform.results.record import FILE_NAME, FORMAT_VERSION, RunRecord, Unit, exit_code_of, read_run
 
 MAX_RUNS = 1000
@@ -104,11 +105,6 @@ _RUN = pydantic.TypeAdapter(_Run)
 def card_of(device: Device) -> str:
     """An index may mean another card tomorrow, and a UUID never does."""
     return device.uuid or device.id
-
-
-def name_of(test_id: str, device_id: str) -> str:
-    """A test's id without its device, which is the same on every card."""
-    return test_id.replace(f"[{device_id}-", "[", 1).removesuffix(f"[{device_id}]")
 
 
 def results_files(runs: Sequence[Path]) -> dict[Path, int]:
@@ -201,7 +197,7 @@ def _read_part(path: Path) -> _Run:
 
 def _card_night(device: Device, tests: Sequence[_Test]) -> CardNight:
     device_id = device.id
-    verdicts = {name_of(test["id"], device_id): test["verdict"] for test in tests}
+    verdicts = {id_without_device(test["id"], device_id): test["verdict"] for test in tests}
     names = tuple(sorted(verdicts))
     by_key = {m["key"]: m for test in tests if (m := test.get("measurement")) and _usable(m, test["verdict"])}
     measured = [by_key[key] for key in sorted(by_key)]
