@@ -15,7 +15,7 @@ from vram_tracker import tracked
 
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import find_devices
-from gpuconform.measure.fresh import pool_without_gpus
+from gpuconform.device.processes import pool_without_gpus
 from gpuconform.workloads.vram.command.formula_comparison import LAYER
 from gpuconform.workloads.vram.command.formulas import notebook_activation_bytes
 from gpuconform.workloads.vram.job import Job

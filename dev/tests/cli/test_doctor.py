@@ -160,7 +160,7 @@ def libraries(tmp_path, monkeypatch):
     def having(**sources):
         for name, source in sources.items():
             (tmp_path / f"{name}.py").write_text(source)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
 
     return having
 
@@ -186,7 +186,7 @@ def test_what_needs_a_broken_torch_is_not_asked(source, error, libraries):
 
 def test_a_library_that_hangs_is_given_up(libraries, monkeypatch):
     libraries(torch="import time; time.sleep(600)")
-    monkeypatch.setattr(questions, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(questions, "MAX_WAIT_S", 0.3)
     assert ask(["torch"]) == {"torch": Answer(error="no answer in 0.3 s")}
 
 

@@ -1,13 +1,12 @@
 """The meters, the VRAM footprint, and the fresh process that it runs in on a GPU."""
 
-import os
-
 import pytest
 import torch
 
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import Inconclusive, Unfit
-from gpuconform.measure import driver_memory, fresh
+from gpuconform.device import processes
+from gpuconform.measure import driver_memory
 from gpuconform.measure.memory import metered
 from gpuconform.measure.readings import ALLOCATOR, NVML
 from gpuconform.workloads.vram import SLOW_IMPORTS
@@ -36,8 +35,8 @@ def test_phi_has_the_published_number_of_parameters(h100):
 
 def test_a_fresh_process_measures_the_same_as_this_one(cpu):
     (case,) = models(cpu, Level.STANDARD)
-    fresh.start_spares(1, SLOW_IMPORTS)
-    there = fresh.in_fresh_process(footprint.footprint_here, case, cpu)
+    processes.start_spares(1, SLOW_IMPORTS)
+    there = processes.in_fresh_process(footprint.footprint_here, case, cpu)
     assert there == footprint.measure_footprint(case, cpu)
     assert set(there.parts) == {*PARTS, "leftover"}
     peaks = [there.bytes_of(part, ALLOCATOR) for part in ("peak_step1", "peak_step2")]
@@ -55,21 +54,6 @@ def test_a_tensor_leaked_each_step_is_left_over(cpu, monkeypatch):
     assert footprint.measure_footprint(*models(cpu, Level.STANDARD), cpu).bytes_of("leftover", ALLOCATOR) == 200
 
 
-def test_a_spare_process_serves_only_if_it_began_with_the_wanted_variables(monkeypatch):
-    monkeypatch.setenv("SETTING", "early")
-    fresh.start_spares(1, ())
-    monkeypatch.setenv("WITNESS", "late")
-    assert fresh.in_fresh_process_with({"SETTING": None}, os.getenv, "SETTING") is None
-    assert fresh.in_fresh_process_with({"SETTING": "early"}, os.getenv, "WITNESS") is None
-
-
-def test_a_fresh_process_passes_on_its_exception_and_its_death():
-    with pytest.raises(ValueError, match="invalid literal"):
-        fresh.in_fresh_process(int, "x")
-    with pytest.raises(RuntimeError, match="died, status 3"):
-        fresh.in_fresh_process(os._exit, 3)
-
-
 def test_nvml_is_not_trusted_when_another_process_moved_memory(h100, monkeypatch):
     readings = iter([0])
     monkeypatch.setattr(driver_memory.nvml, "used_bytes", lambda uuid: next(readings, 2**26))
@@ -80,7 +64,7 @@ def test_nvml_is_not_trusted_when_another_process_moved_memory(h100, monkeypatch
     measured = footprint.measure_footprint(*models(h100, Level.STANDARD), h100)
     assert measured.bytes_of("weights", ALLOCATOR) == 4
     with pytest.raises(Unfit, match=r"\+64 MiB"):
-        footprint.bytes_of("weights", NVML)
+        measured.bytes_of("weights", NVML)
 
 
 def test_an_unreadable_meter_is_not_a_pass():

@@ -13,7 +13,7 @@ from gpuconform.results.record import read_run
 MISHAPS = """
 import signal, time
 from gpuconform.device import discovery, faults
-from gpuconform.measure.fresh import in_fresh_process
+from gpuconform.device.processes import in_fresh_process
 
 def test_segfault(): os.kill(os.getpid(), signal.SIGSEGV)
 def test_quiet_exit(): os._exit(0)

@@ -60,13 +60,13 @@ def refresh(
     """Measure in fresh processes, and merge the figures into this hardware's file."""
     from gpuconform.core.files import make_folder
     from gpuconform.device.discovery import find_pins
+    from gpuconform.device.processes import interrupted_by_termination
     from gpuconform.report.terminal.baselines import print_changes, print_entries, print_problems
     from gpuconform.results.baselines.acceptance import require_reason
     from gpuconform.results.baselines.entries import with_earlier_cards
     from gpuconform.results.baselines.pooling import pool, unmeasured
     from gpuconform.results.baselines.storage import merge_into, stored_baseline, stored_entries
     from gpuconform.results.baselines.vetting import too_noisy
-    from gpuconform.runner.children import interrupted_by_termination
     from gpuconform.runner.refresh import list_measuring_tests, measure
 
     click.get_current_context().with_resource(interrupted_by_termination())

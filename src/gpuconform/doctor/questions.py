@@ -3,16 +3,14 @@
 import ctypes
 import importlib
 import json
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-PATIENCE_S = 60.0
+from gpuconform.core.outcomes import FatalError
+from gpuconform.device.processes import ProcessCrashed, ProcessHung, Worker
+
+MAX_WAIT_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -22,36 +20,27 @@ class Answer:
 
 
 def ask(names: Sequence[str]) -> dict[str, Answer]:
-    """In order and in one process, as a run would load them. Whatever needs torch is left out if torch fails."""
-    with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
-        path = Path(folder, "answers")
-        path.touch()
-        # -P: a torch.py in the current folder is not the install.
-        command = [sys.executable, "-P", "-m", __name__, str(path), *names]
-        ending = _ending(command)
-        lines = path.read_text().split("\n")[:-1]
-    answers = {name: Answer(**json.loads(line)) for name, line in zip(names, lines, strict=False)}
-    if left := list(names[len(answers) :]):
-        if "torch" in answers and answers["torch"].error:
-            return answers
-        answers[left[0]] = Answer(error=ending)
-        if left[0] != "torch" and left[1:]:
-            answers = ask([*(["torch"] if "torch" in answers else []), *left[1:]]) | answers
+    """Ask in order and in one process, as a run would load the libraries. If torch fails, the rest is left out."""
+    answers: dict[str, Answer] = {}
+    with Worker(isolated=True) as worker:
+        for name in names:
+            # After a crash the new process loads torch again, since the others use the CUDA libraries that it brings.
+            if "torch" in answers and not worker.is_running:
+                _ask(worker, "torch")
+            answers[name] = _ask(worker, name)
+            if name == "torch" and answers[name].error:
+                break
     return answers
 
 
-def _ending(command: Sequence[str]) -> str:
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+def _ask(worker: Worker, name: str) -> Answer:
     try:
-        status = process.wait(PATIENCE_S)
-    except subprocess.TimeoutExpired:
-        return f"no answer in {PATIENCE_S:g} s"
-    finally:
-        process.kill()
-        # A process that is stuck inside the driver outlives even SIGKILL.
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(1)
-    return f"it ended the process with {f'signal {-status}' if status < 0 else f'status {status}'}"
+        return worker.call(_answer, name, limit_s=MAX_WAIT_S)
+    except ProcessHung as hang:
+        return Answer(error=str(hang))
+    except ProcessCrashed as crash:
+        how = f"signal {-crash.status}" if crash.status and crash.status < 0 else f"status {crash.status}"
+        return Answer(error=f"it ended the process with {how}")
 
 
 def _nvml() -> dict[str, Any]:
@@ -126,18 +115,10 @@ QUESTIONS: dict[str, Callable[[], object]] = {
 }
 
 
-def _answer(path: Path, names: Sequence[str]) -> None:
-    for name in names:
-        try:
-            answer = Answer(QUESTIONS[name]())
-        except Exception as error:
-            said = " ".join(str(error).split())[:300]
-            answer = Answer(error=said if hasattr(error, "exit_code") else f"{type(error).__name__}: {said}")
-        with path.open("a") as file:
-            file.write(json.dumps(asdict(answer)) + "\n")
-        if name == "torch" and answer.error:
-            return
-
-
-if __name__ == "__main__":
-    _answer(Path(sys.argv[1]), sys.argv[2:])
+def _answer(name: str) -> Answer:
+    try:
+        # Plain values only: unpickling one of a library's own types would load that library in the doctor itself.
+        return Answer(json.loads(json.dumps(QUESTIONS[name]())))
+    except Exception as error:
+        message = " ".join(str(error).split())[:300]
+        return Answer(error=message if isinstance(error, FatalError) else f"{type(error).__name__}: {message}")

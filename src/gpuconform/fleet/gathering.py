@@ -1,12 +1,11 @@
 """Finding results files, and reading as many of them as will read."""
 
 import os
-import signal
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from gpuconform.core.outcomes import FatalError, escaped
+from gpuconform.device.processes import Pool
 from gpuconform.fleet.summary import RunSummary, stored_summary, summarize
 from gpuconform.results.record import FILE_NAME
 
@@ -27,7 +26,7 @@ def gather(sources: Sequence[Path]) -> dict[Path, RunSummary | str]:
     if readers == 1 or len(whole) < FILES_FOR_A_POOL:
         found.update(zip(whole, map(_read, whole), strict=True))
     else:
-        with ProcessPoolExecutor(readers, initializer=_leave_interrupts_to_the_parent) as pool:
+        with Pool(readers) as pool:
             found.update(zip(whole, pool.map(_read, whole), strict=True))
     return dict(sorted(found.items()))
 
@@ -59,7 +58,3 @@ def _read(path: Path) -> RunSummary | str:
         return summarize(path)
     except FatalError as stop:
         return str(stop)
-
-
-def _leave_interrupts_to_the_parent() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)

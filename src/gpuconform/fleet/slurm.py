@@ -3,11 +3,11 @@
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuconform.core.outcomes import FatalError, escaped
+from gpuconform.device.processes import ProcessHung, run_captured
 
 PROGRAMS = ("sinfo", "sbatch", "squeue", "scancel", "scontrol")
 COMMAND_LIMIT_S = 60
@@ -88,14 +88,12 @@ def cancel(name: str, jobs: Sequence[str] = ()) -> None:
 def _call(*command: str, script: str = "") -> str:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_DISTURBING)}
     try:
-        done = subprocess.run(
-            command, input=os.fsencode(script), capture_output=True, env=environment, timeout=COMMAND_LIMIT_S
-        )
-    except subprocess.TimeoutExpired:
+        done = run_captured(command, environment, script, COMMAND_LIMIT_S)
+    except ProcessHung:
         raise SlurmError(f"{command[0]} gave no answer in {COMMAND_LIMIT_S} s") from None
     except OSError as error:
         raise SlurmError(f"{command[0]} cannot be started: {error.strerror}") from error
-    if done.returncode:
-        said = "; ".join(done.stderr.decode(errors="replace").strip().splitlines())
+    if done.status:
+        said = "; ".join(done.stderr.strip().splitlines())
         raise SlurmError(escaped(f"{command[0]} failed: {said[:500]}"))
-    return done.stdout.decode(errors="replace")
+    return done.stdout

@@ -2,13 +2,13 @@
 
 import contextlib
 import io
-import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ import torch
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.device.discovery import Device, cpu_device
+from gpuconform.device.processes import Pool
 from gpuconform.mutants import plugin as planting
 from gpuconform.mutants.catalogue import MUTANTS
 from gpuconform.mutants.mutant import Kind, Mutant
@@ -50,9 +51,11 @@ def try_mutants(mutants: Sequence[Mutant], device: Device, seed: int, processes:
     ordered = sorted(mutants, key=lambda mutant: mutant.kind is not Kind.SOUND)
     together = processes or processes_for(device, len(os.sched_getaffinity(0)))
     for alone, count in ((False, together), (True, 1)):
-        context = multiprocessing.get_context("spawn")
-        workers = ProcessPoolExecutor(count, context, initializer=torch.set_num_threads, initargs=(1,))
-        try:
+        # Ctrl-C kills the workers, which then cannot remove their own temporary files.
+        with (
+            tempfile.TemporaryDirectory(prefix="gpuconform-") as folder,
+            Pool(count, partial(torch.set_num_threads, 1), {"TMPDIR": folder}) as workers,
+        ):
             pending = {workers.submit(_try, p.id, device, seed): p.id for p in ordered if p.alone == alone}
             for done in as_completed(pending):
                 error = done.exception()
@@ -61,8 +64,6 @@ def try_mutants(mutants: Sequence[Mutant], device: Device, seed: int, processes:
                     if error
                     else done.result()
                 )
-        finally:
-            workers.shutdown(cancel_futures=True)
 
 
 def processes_for(device: Device, cores: int) -> int:

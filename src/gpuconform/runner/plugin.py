@@ -8,10 +8,9 @@ import pytest
 
 from gpuconform.core.outcomes import ExitCode, FatalError, escaped
 from gpuconform.device.discovery import Pin, back_end_for, find_devices, find_pins, no_gpu, pinned_device
-from gpuconform.measure import fresh
+from gpuconform.device.processes import end_spares, follow_parent, interrupted_by_termination, start_spares
 from gpuconform.runner import collection, evidence
 from gpuconform.runner.audit import Audit
-from gpuconform.runner.children import follow_parent, interrupted_by_termination
 from gpuconform.runner.controller import Controller, wants_workers
 from gpuconform.runner.exports import take_exports
 from gpuconform.runner.roster import roster_of
@@ -84,8 +83,8 @@ def _configure_worker(config: pytest.Config) -> None:
 
 def _start_spares(config: pytest.Config) -> None:
     if not all(".py" in argument and "vram" not in argument for argument in config.args):
-        fresh.start_spares(vram.FRESH_PROCESSES, vram.SLOW_IMPORTS)
-        config.add_cleanup(fresh.end_spares)
+        start_spares(vram.FRESH_PROCESSES, vram.SLOW_IMPORTS)
+        config.add_cleanup(end_spares)
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
@@ -133,7 +132,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     items.sort(key=lambda item: (collection.soaks(item), not collection.spikes_on_a_gpu(item)))
     claims = filter(None, map(collection.claim_of, items))
     if not any(claim.workload == "vram" and claim.device.is_gpu for claim in claims):
-        fresh.end_spares()
+        end_spares()
 
 
 def _check_nothing(items: list[pytest.Item], problem: str) -> None:

@@ -1,7 +1,6 @@
 """What the baseline commands ask of the suite: to measure, which measuring tests it has, and what `-k` selects."""
 
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -13,9 +12,9 @@ from _pytest.mark.expression import Expression
 
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError
+from gpuconform.device.processes import as_child, run_captured, run_child
 from gpuconform.results.baselines.pooling import MeasuringTest, require_sound
 from gpuconform.results.record import FILE_NAME, CheckRecord, RunRecord, read_run
-from gpuconform.runner.children import as_child, run_child
 from gpuconform.runner.collection import claim_of, measures, spellable
 
 RUN = (sys.executable, "-m", "gpuconform", "run")
@@ -49,10 +48,9 @@ def list_measuring_tests(arguments: Sequence[str]) -> list[MeasuringTest]:
         path = Path(folder, "listing")
         own = ["--collect-only", "-qq", f"--level={max(Level)}", f"--baselines={folder}"]
         command = [*RUN, *own, "-p", __name__, f"--list-measuring={path}", *arguments]
-        ended = subprocess.run(command, env=as_child(environment), capture_output=True, text=True, errors="replace")
-        if ended.returncode or not path.exists():
-            said = (ended.stderr.strip() or ended.stdout.strip()).rpartition("\n")[2]
-            problem = f"listing the tests ended with status {ended.returncode}: {said}"
+        ended = run_captured(command, as_child(environment))
+        if ended.status or not path.exists():
+            problem = f"listing the tests ended with status {ended.status}: {ended.last_line}"
             raise FatalError(f"orphaned entries were not looked for: {problem}", ExitCode.INTERNAL_ERROR)
         return LISTING.validate_json(path.read_bytes())
 

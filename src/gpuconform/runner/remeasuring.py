@@ -1,7 +1,6 @@
 """Timing a slow test again, in pytest processes that share no state with this one."""
 
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -11,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from gpuconform.core.outcomes import Inconclusive, Unfit, Verdict
+from gpuconform.device.processes import as_child, run_captured
 from gpuconform.measure.readings import Timing
 from gpuconform.results.record import FILE_NAME, CheckRecord, read_run
-from gpuconform.runner.children import as_child
 from gpuconform.runner.collection import claim_of, times
 from gpuconform.runner.settings import SETTINGS
 
@@ -74,10 +73,9 @@ def _run_fresh(items: Sequence[pytest.Item]) -> dict[str, CheckRecord]:
         ]
         command += ["--recording=measurements", f"--baselines={folder}", f"--out={folder}"]
         command += [str(config.rootpath / test) for test in ids]
-        ended = subprocess.run(command, env=as_child(environment), capture_output=True, text=True, errors="replace")
+        ended = run_captured(command, as_child(environment))
         ran = read_run(Path(folder)).tests if Path(folder, FILE_NAME).exists() else ()
-    said = (ended.stderr.strip() or ended.stdout.strip()).rpartition("\n")[2]
-    absent = CheckRecord("", Verdict.NOT_RUN, reason=f"it ended with status {ended.returncode}: {said}")
+    absent = CheckRecord("", Verdict.NOT_RUN, reason=f"it ended with status {ended.status}: {ended.last_line}")
     records = {record.id: record for record in ran if record.verdict is not Verdict.NOT_RUN}
     if ids[0] not in records and len(items) > 1:
         # A later test may have crashed before this one's record was written.

@@ -13,7 +13,7 @@ import pytest
 
 from gpuconform.core.files import write_atomically
 from gpuconform.device.discovery import Pin
-from gpuconform.measure import fresh
+from gpuconform.device.processes import end_spares
 from gpuconform.runner.collection import soaks
 from gpuconform.runner.pulse import Barrier
 from gpuconform.runner.roster import CollectedTests, roster_of
@@ -44,7 +44,7 @@ def hang_limit_s(config: pytest.Config) -> float:
 
 def _leave() -> None:
     """At once: CUDA's own clean-up may fail or hang."""
-    fresh.end_spares()
+    end_spares()
     os._exit(0)
 
 

@@ -11,7 +11,7 @@ import torch
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import Inconclusive, NotApplicable, Unfit
 from gpuconform.kernels.conv.algorithm import Algorithm
-from gpuconform.measure import fresh, ledger
+from gpuconform.measure import ledger
 from gpuconform.measure.peaks import Usage, usage_of
 from gpuconform.operators.conv2d.probe_cases import ALIGNED
 from gpuconform.workloads import conv_workspace as conv
@@ -177,13 +177,6 @@ def test_jobs_go_on_in_another_process_after_one_that_leaves_something(h100, mon
     monkeypatch.setattr(torch, "ones", lambda *_, **__: None)
     assert measurement.measure_all("abcd", h100, loading="eager") == [("a", 1), ("b", 1), ("c", 2), ("d", 3)]
     assert (processes[0]["CUDA_MODULE_LOADING"], processes[0]["PYTORCH_ALLOC_CONF"]) == ("EAGER", None)
-
-
-def test_a_fresh_process_gets_its_own_environment(monkeypatch):
-    monkeypatch.setenv("UNWANTED", "1")
-    assert fresh.in_fresh_process_with({"UNWANTED": None}, os.getenv, "UNWANTED") is None
-    assert fresh.in_fresh_process_with({"UNWANTED": "2"}, os.getenv, "UNWANTED") == "2"
-    assert os.environ["UNWANTED"] == "1"
 
 
 @pytest.mark.parametrize(("free", "total", "outcome"), [(3, 4, NotApplicable), (3, 80, Unfit), (5, 80, type(None))])

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpuconform.core.files import write_atomically
 from gpuconform.device.discovery import Device
-from gpuconform.measure.fresh import end_spares, in_fresh_process, start_spares
+from gpuconform.device.processes import end_spares, in_fresh_process, start_spares
 from gpuconform.profile.spiking import plan as profile
 from gpuconform.profile.spiking.figures import BackEnd
 from gpuconform.profile.spiking.plan import KERNEL_TIMES, Built, Plan, failure_of, time_back_end

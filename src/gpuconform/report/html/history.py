@@ -1,14 +1,11 @@
 """Reading the runs of a page: the newest in full, and of every run the little that its history needs."""
 
 import math
-import multiprocessing
 import os
-import signal
 import stat
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Generator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
@@ -21,6 +18,7 @@ from typing_extensions import TypedDict
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.core.reading import read_bytes
 from gpuconform.device.discovery import Device
+from gpuconform.device.processes import Pool
 from gpuconform.report.wording import id_without_device
 from gpuconform.results.record import FILE_NAME, FORMAT_VERSION, RunRecord, Unit, exit_code_of, read_run
 
@@ -155,15 +153,8 @@ def _read_nights(sizes: dict[Path, int]) -> Generator[Night]:
     if processes < 2:
         yield from map(_read_night, sizes)
         return
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _leave_interrupts_to_parent) as pool:
-        try:
-            yield from pool.map(_read_night, sizes)
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-def _leave_interrupts_to_parent() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with Pool(processes) as pool:
+        yield from pool.map(_read_night, sizes)
 
 
 def _read_night(path: Path) -> Night:

@@ -11,8 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gpuconform.core.outcomes import Inconclusive, NoAnswer
 from gpuconform.device.discovery import Device
+from gpuconform.device.processes import in_fresh_process_with, portable
 from gpuconform.measure.driver_memory import DriverMemory, Neighbours
-from gpuconform.measure.fresh import in_fresh_process_with, portable
 from gpuconform.measure.ledger import Change, Segment, ledger_of, release_everything
 from gpuconform.workloads.vram import DEFAULT_SETTINGS
 from gpuconform.workloads.vram.job import Job

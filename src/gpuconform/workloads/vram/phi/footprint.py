@@ -7,8 +7,8 @@ import torch
 
 from gpuconform.core.outcomes import Inconclusive, NoAnswer
 from gpuconform.device.discovery import Device
+from gpuconform.device.processes import in_fresh_process, in_fresh_process_with
 from gpuconform.measure.driver_memory import UNREADABLE, Neighbours
-from gpuconform.measure.fresh import in_fresh_process, in_fresh_process_with
 from gpuconform.measure.memory import Meter, metered
 from gpuconform.measure.readings import NVML, Reading, Timing
 from gpuconform.measure.timer import time_calls

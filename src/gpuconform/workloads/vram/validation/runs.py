@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpuconform.core.outcomes import NoAnswer
 from gpuconform.device.discovery import Device
-from gpuconform.measure.fresh import pool_without_gpus
+from gpuconform.device.processes import pool_without_gpus
 from gpuconform.workloads.vram.free_memory import CONTEXT_HEADROOM_BYTES, memory_shortage
 from gpuconform.workloads.vram.job import Job
 from gpuconform.workloads.vram.measurement import Measurement, measure, measure_all
