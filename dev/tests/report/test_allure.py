@@ -1,4 +1,4 @@
-"""Allure results, as written and as the real Allure program shows them. selftests/ has those of real runs."""
+"""Allure results, as written and as the real Allure program shows them."""
 
 import json
 import math
@@ -63,6 +63,12 @@ def test_an_earlier_run_is_removed_at_the_start_and_no_unrelated_file(tmp_path, 
     assert [result["status"] for result in results(tmp_path)] == ["broken"]
     assert len(list(tmp_path.glob("gpuconform-*"))) == 1
     assert ((tmp_path / "results.json").exists(), (tmp_path / "other-container.json").exists()) == (True, not clean)
+
+
+def test_a_file_name_that_is_not_utf_8_is_spelled_out(tmp_path):
+    name = "kernel\udcff.py"
+    (result,) = written(tmp_path, run([checked(name, "failed", name, [Finding(name, 2.0, name)], subject=name)]))
+    assert result["statusDetails"]["message"] == r"Wrong answer: kernel\udcff.py"
 
 
 def test_a_folder_that_cannot_be_used_is_named(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import random
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,10 +22,6 @@ def text(page, selector):
 
 def unfold(page):
     page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
-
-
-def nights(values, **keywords):
-    return [run([measured(value, **keywords)], night) for night, value in enumerate(values)]
 
 
 @pytest.mark.parametrize("exit_code", ExitCode)
@@ -112,11 +107,6 @@ def test_a_long_name_does_not_widen_the_page(show, width):
     page.set_viewport_size({"width": width, "height": 720})
     unfold(page)
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-
-
-def test_without_ruptures_the_page_says_that_it_did_not_look(show, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ruptures", None)
-    assert "Changes were not looked for" in text(show(*nights([100] * 5 + [105] * 5)), "#trends")
 
 
 def test_a_month_of_full_runs_names_the_night_and_the_cause_of_each_change(show, tmp_path):

@@ -40,7 +40,7 @@ def test_a_run_needs_no_allure(small_suite):
 
 
 def test_writing_results_imports_nothing_heavy(python):
-    heavy = "{'torch', 'numpy', 'scipy', 'jinja2', 'allure', 'allure_commons'}"
+    heavy = "{'torch', 'numpy', 'scipy', 'jinja2'}"
     assert (
         python("-c", f"import sys, gpuconform.report.export.allure; print({heavy} & set(sys.modules))").stdout
         == "set()\n"

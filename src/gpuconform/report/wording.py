@@ -21,6 +21,7 @@ HEADLINES = {
     ExitCode.NOT_JUDGED: "NOT FULLY JUDGED",
     ExitCode.UNFIT: "RUNNER UNFIT",
 }
+NO_REASON = "no reason was recorded"
 ARGUMENTS_SHOWN = 8
 GRAVE = ("critical", "warning")
 

@@ -10,7 +10,7 @@ from gpuconform.results.record import CheckRecord, RunRecord, critical, exit_cod
 NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def with_the_ending(run: RunRecord) -> tuple[CheckRecord, ...]:
+def tests_and_ending(run: RunRecord) -> tuple[CheckRecord, ...]:
     """The tests, and one more for a run whose exit code none of them explains."""
     explained = run.exit_code == exit_code_of(test.verdict for test in run.tests) != ExitCode.NOTHING_CHECKED
     reason = "\n".join([headline(run), *health_lines(critical(run.health))])
@@ -27,7 +27,7 @@ def junit_xml(run: RunRecord) -> bytes:
     about |= {"selection": selection_text(run)} if run.selection else {}
     for name, value in about.items():
         ElementTree.SubElement(properties, "property", name=name, value=_text(value))
-    for test in (tests := with_the_ending(run)):
+    for test in (tests := tests_and_ending(run)):
         file, _, name = _text(test.id).partition("::")
         module = file.removesuffix(".py").replace("/", ".")
         case = ElementTree.SubElement(suite, "testcase", classname=module, name=name, time=str(test.duration_s))

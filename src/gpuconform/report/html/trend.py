@@ -1,6 +1,5 @@
 """What the runs show together: each card's series, the nights on which they changed, and since when a test fails."""
 
-import importlib.util
 import math
 from bisect import bisect_left
 from collections import defaultdict
@@ -86,17 +85,14 @@ class Onset:
 
 
 class Trends:
-    """`events` are newest first. Without `searched` there are series, but no steps were looked for."""
+    """The series of a history and their steps. `events` are newest first."""
 
     def __init__(self, history: Sequence[Night]) -> None:
         self.history = history
         self.series = _series(history) if len(history) > 1 else []
-        # ruptures does not install on every Python that the suite runs on.
-        self.searched = importlib.util.find_spec("ruptures") is not None
         stretches = [stretch for series in self.series for stretch in series.stretches]
         self.long_enough = any(len(stretch.values) >= 2 * MIN_LEVEL for stretch in stretches)
-        if self.searched:
-            _find_levels(stretches)
+        _find_levels(stretches)
         self.steps = [step for series in self.series for step in _steps(series)]
         by_night: dict[tuple[int, int], list[Step]] = defaultdict(list)
         for step in sorted(self.steps, key=lambda step: (not step.worse, -step.size)):

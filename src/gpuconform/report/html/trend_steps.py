@@ -1,4 +1,4 @@
-"""Where a series of figures steps to a new level. ruptures proposes the places, and each must then be beyond chance."""
+"""Finds where a series steps to a new level. A least-squares fit proposes the places, and each must be significant."""
 
 import math
 from collections.abc import Sequence
@@ -54,15 +54,30 @@ def _levels(signal: Signal, least_step: float, strays: Signal) -> list[Level]:
 
 
 def _proposed(signal: Signal, least_step: float) -> list[Level]:
-    """By PELT. Shorter levels are found and dropped, since forbidding them would date a fresh step too early."""
+    """Levels that are too short are fitted and then dropped, since forbidding them would date a new step too early."""
     if len(signal) < 2 * MIN_LEVEL or np.ptp(smoothed := _smoothed(signal)) <= least_step:
         return []
-    import ruptures
-
     variance = (float(np.mean(np.abs(np.diff(signal)))) / least_step) ** 2
-    detector = ruptures.KernelCPD("linear", min_size=1).fit((smoothed - np.median(smoothed)) / least_step)
-    stops = detector.predict(pen=max(2 * variance * math.log(len(signal)), 1.0))
-    return [Level(int(start), int(stop)) for start, stop in pairwise([0, *stops]) if stop - start >= MIN_LEVEL]
+    penalty = max(2 * variance * math.log(len(signal)), 1.0)
+    levels = _best_partition((smoothed - np.median(smoothed)) / least_step, penalty)
+    return [level for level in levels if level.stop - level.start >= MIN_LEVEL]
+
+
+def _best_partition(signal: Signal, penalty: float) -> list[Level]:
+    """Minimizes the squared error about each level's mean plus `penalty` for each level, by dynamic programming.
+
+    A level's error is its sum of squares less sum² / length. The squares add up alike in every partition, and drop out.
+    """
+    sums, lengths = np.cumsum([0, *signal]), np.arange(len(signal), 0.0, -1)
+    best, starts = np.zeros(len(sums)), [0]
+    for stop in range(1, len(sums)):
+        costs = best[:stop] - (sums[stop] - sums[:stop]) ** 2 / lengths[-stop:]
+        starts.append(int(costs.argmin()))
+        best[stop] = costs[starts[stop]] + penalty
+    edges = [len(signal)]
+    while edges[-1]:
+        edges.append(starts[edges[-1]])
+    return [Level(start, stop) for start, stop in pairwise(reversed(edges))]
 
 
 class _Noise:

@@ -9,7 +9,7 @@ from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Verdict
 from gpuconform.device.discovery import Device
 from gpuconform.report.html.history import card_of
-from gpuconform.report.wording import explanation, id_without_device
+from gpuconform.report.wording import NO_REASON, explanation, id_without_device
 from gpuconform.results.baselines.gate import REMEDY
 from gpuconform.results.record import CheckRecord, RunRecord, exit_code_of
 
@@ -122,4 +122,4 @@ def _reason(run: RunRecord, tests: Sequence[CheckRecord], text: str | None = Non
 
 
 def _text(test: CheckRecord) -> str:
-    return explanation(test) or "no reason was recorded"
+    return explanation(test) or NO_REASON
