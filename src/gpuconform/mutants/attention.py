@@ -75,6 +75,13 @@ def online_softmax(i: Inputs) -> Tensor:
     return _online(i, stored=BF16)
 
 
+@mutant(Kind.PRECISION)
+def coarse_exponential(i: Inputs) -> Tensor:
+    """Its error is at most 2^-14, as that of a cubic polynomial which is meant for 16-bit weights."""
+    scores = i.scores()
+    return _right(i, scores + (scores.nan_to_num(0, 0, 0) * 9).sin() * 2.0**-14)
+
+
 @mutant(Kind.OVERFLOW)
 def running_maximum_starts_at_zero(i: Inputs) -> Tensor:
     return _online(i, first_top=0)
