@@ -11,7 +11,7 @@ pytestmark = pytest.mark.workload("conv")
 
 
 @pytest.mark.over(subject=subjects, case=OfWeights(network_cases))
-def test_every_layer_and_the_logits_are_within_their_bounds(subject, case, device, seed, check, network_note):
+def test_every_layer_is_within_its_bounds(subject, case, device, seed, check, network_note):
     findings, remark = check_forward_pass(subject, case, device, seed)
     network_note(remark)
     check(findings)

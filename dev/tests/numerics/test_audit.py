@@ -152,10 +152,10 @@ def test_wild_partial_sums_widen_no_bound_for_trained_weights(inputs, monkeypatc
 
 
 @pytest.mark.parametrize("bad", NOT_FINITE)
-def test_a_network_is_not_judged_by_a_plain_layer_that_is_not_finite(cpu, monkeypatch, bad):
-    sound = networks.plain_convolution
-    monkeypatch.setattr(networks, "plain_convolution", lambda inputs: with_one(sound(inputs), bad))
-    with pytest.raises(WrongReference, match="plain torch"):
+def test_a_network_is_not_judged_by_a_reference_that_is_not_finite(cpu, monkeypatch, bad):
+    sound = conv_reference.convolve
+    monkeypatch.setattr(conv_reference, "convolve", lambda *arguments: with_one(sound(*arguments), bad))
+    with pytest.raises(WrongReference, match="reference of alexnet"):
         networks.check_forward_pass(SUBJECT, NetworkCase(SHRUNK[1]), cpu, 0)
 
 

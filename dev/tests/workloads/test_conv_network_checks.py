@@ -16,15 +16,13 @@ from gpuconform.kernels.conv.spatial import direct
 from gpuconform.kernels.conv.transforms import winograd
 from gpuconform.mutants.mutant import truncated
 from gpuconform.numerics.checks import within_bounds
-from gpuconform.numerics.draws import RandomSource
+from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs, random_inputs
 from gpuconform.operators.conv2d.reference import convolve, reference
 from gpuconform.operators.subjects import Subject
-from gpuconform.workloads.networks import judgement
 from gpuconform.workloads.networks.architecture import ALEXNET, VGG19
 from gpuconform.workloads.networks.bounds import for_trained_weights
-from gpuconform.workloads.networks.cases import HOST, SHRUNK, NetworkCase, network_cases
-from gpuconform.workloads.networks.forward import Model, reference_logits
+from gpuconform.workloads.networks.cases import SHRUNK, NetworkCase, network_cases
 from gpuconform.workloads.networks.judgement import check_forward_pass, supports_any_layer
 from gpuconform.workloads.networks.weights_file import WeightsFile
 
@@ -89,19 +87,27 @@ def test_the_networks_have_the_published_parameters(network, indexes, parameters
     assert [block.out_side for block in network.blocks[:-1]] == [block.case.size[0] for block in network.blocks[1:]]
 
 
-def test_the_reference_is_alexnet_as_torch_modules_compute_it():
+def seen_by_a_subject(case, cpu):
+    """Return the output of each layer of a forward pass."""
+    outputs = []
+
+    def recording(inputs):
+        outputs.append(right(inputs))
+        return outputs[-1]
+
+    assert not failures(subject_of(recording), case, cpu)
+    return outputs
+
+
+def test_the_pass_is_alexnet_as_torch_modules_compute_it(cpu):
     def conv(channels, filters, taps, stride=1, padding=1):
         return nn.Conv2d(channels, filters, taps, stride, padding), nn.ReLU()
 
-    pool, drop = nn.MaxPool2d(3, 2), nn.Dropout()
-    features = *conv(3, 8, 11, 4, 2), pool, *conv(8, 24, 5, 1, 2), pool, *conv(24, 48, 3), *conv(48, 32, 3)
-    classifier = drop, nn.Linear(288, 512), nn.ReLU(), drop, nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 1000)
-    model = nn.Sequential()
-    model.features = nn.Sequential(*features, *conv(32, 32, 3), pool)
-    model.flatten, model.classifier = nn.Flatten(), nn.Sequential(*classifier)
+    pool, model = nn.MaxPool2d(3, 2), nn.Sequential()
+    first_two = *conv(3, 8, 11, 4, 2), pool, *conv(8, 24, 5, 1, 2), pool
+    model.features = nn.Sequential(*first_two, *conv(24, 48, 3), *conv(48, 32, 3), *conv(32, 32, 3))
     model.load_state_dict(SHALLOW.parameters(0))
-    expected = model.double().eval()(SHALLOW.images(0).double())
-    torch.testing.assert_close(reference_logits(SHALLOW, 0, torch.float32), expected, rtol=0, atol=1e-12)
+    torch.testing.assert_close(seen_by_a_subject(SHALLOW, cpu)[-1].relu(), model(SHALLOW.images(0)), rtol=0, atol=1e-4)
 
 
 def test_a_gpu_runs_seeded_networks_at_the_deep_level_and_a_file_at_any(h100, cpu):
@@ -112,8 +118,8 @@ def test_a_gpu_runs_seeded_networks_at_the_deep_level_and_a_file_at_any(h100, cp
 
 
 @pytest.mark.parametrize("case", [DEEP, SHALLOW], ids=lambda case: case.id)
-def test_seeded_weights_keep_the_activations_alive(case):
-    for y in Model(case, 0, torch.float32, HOST).plain_outputs(torch.float32):
+def test_seeded_weights_keep_the_activations_alive(case, cpu):
+    for y in seen_by_a_subject(case, cpu):
         assert 0.2 < (y > 0).float().mean() < 0.8
         assert 0.25 < y.square().mean().sqrt() < 16
 
@@ -122,10 +128,11 @@ def test_seeded_weights_keep_the_activations_alive(case):
     ("change", "dtype", "why"),
     [
         (lambda key, t: t - 100 * (key == "features.6.bias"), torch.float32, "alexnet.conv3 are all zero"),
-        (lambda key, t: t * 20, torch.float16, "overflow"),
+        (lambda key, t: t * 20, torch.float16, "activations of .* overflow"),
+        (lambda key, t: t * 1e7, torch.float16, "parameters of alexnet.conv1 overflow"),
         (lambda key, t: t / 100 if "weight" in key else t, torch.float16, "are the same for different images"),
     ],
-    ids=["dead", "overflowing", "vanishing"],
+    ids=["dead", "overflowing", "unrepresentable", "vanishing"],
 )
 def test_weights_that_test_nothing_are_no_pass(cpu, change, dtype, why):
     with pytest.raises(Inconclusive, match=why):
@@ -172,30 +179,23 @@ def test_a_fault_is_blamed_on_its_layer(cpu, body, check, layer):
     assert failures(subject_of(body), SHALLOW, cpu)[check].startswith(f"in alexnet.{layer}, mine-fp32 ")
 
 
-def test_errors_of_one_sign_that_pass_every_layer_fail_the_logits(cpu):
-    # The yardstick is torch's own error, which varies with the CPU's vector width. From SSE to AVX-512, this drift
-    # takes 1.2 to 1.6 of the bound on the RMS error, and 0.7 to 0.9 of that on the largest.
-    drifting = subject_of(lambda i: right(i, torch.float64) * (1 + 2.0**-24 * 0.7 * math.sqrt(i.case.terms)))
-    assert list(failures(drifting, DEEP, cpu)) == ["RMS error of the logits"]
+def test_sums_that_round_toward_zero_fail(cpu):
+    """The errors of a truncating accumulator share a sign, and add up from layer to layer."""
+
+    def truncating(inputs):
+        case, total = inputs.case, 0
+        columns = functional.unfold(inputs.x.double(), case.filter_size, 1, case.padding, case.stride)
+        for weights, rows in zip(inputs.weight.double().flatten(1).split(4, 1), columns.split(4, 1), strict=True):
+            total = ((total + weights @ rows).view(torch.int64) & -(1 << 29)).view(torch.float64)
+        return inputs.add_bias(total.view(case.out_shape))
+
+    assert list(failures(subject_of(truncating), SHALLOW, cpu)) == ["RMS bound"]
 
 
-def test_one_wrong_logit_fails(cpu, monkeypatch):
-    def run(subject, model, sound=judgement._run):
-        result = sound(subject, model)
-        result.logits[1, 7] += 0.1
-        return result
-
-    monkeypatch.setattr(judgement, "_run", run)
-    ((check, failure),) = failures(SOUND["fp16"], SHALLOW, cpu).items()
-    assert (check, "[sample=1, class=7]" in failure) == ("largest error of a logit", True)
-
-
-def test_a_broken_plain_torch_gives_no_bound(cpu, monkeypatch):
-    def linear(x, *parameters, sound=functional.linear):
-        return sound(truncated(x, 11) if x.dtype == torch.float32 else x, *parameters)
-
-    monkeypatch.setattr(functional, "linear", linear)
-    assert list(failures(subject_of(right), SHALLOW, cpu)) == ["plain torch"]
+def test_a_pool_that_gives_zeros_on_the_device_is_no_pass(cpu, monkeypatch):
+    monkeypatch.setattr(functional, "max_pool2d", lambda *arguments, sound=functional.max_pool2d: sound(*arguments) * 0)
+    with pytest.raises(Inconclusive, match="conv2 are the same for different images"):
+        check_forward_pass(subject_of(right), SHALLOW, cpu, 0)
 
 
 def test_edge_filters_on_positive_inputs_need_the_bound_for_trained_weights():

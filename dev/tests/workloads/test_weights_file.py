@@ -15,14 +15,16 @@ from safetensors.torch import save, save_file
 
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError
+from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.runner.settings import Settings, on_devices
 from gpuconform.workloads.networks import weights_file
 from gpuconform.workloads.networks.architecture import ALEXNET
-from gpuconform.workloads.networks.cases import SHRUNK, NetworkCase
+from gpuconform.workloads.networks.cases import SHRUNK
 from gpuconform.workloads.networks.weights_file import read_weights
 
 SMALL = [replace(network, hidden=8) for network in SHRUNK]
-VGG, ALEX = (NetworkCase(network).parameters(0) for network in SMALL)
+DRAWS = RandomSource(0, "weights", HOST)
+VGG, ALEX = ({key: DRAWS.normal(shape, torch.float32) for key, shape in network.shapes.items()} for network in SMALL)
 
 
 def pickled(value, zipped=True):

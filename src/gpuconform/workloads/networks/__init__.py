@@ -1,1 +1,1 @@
-"""Forward passes of VGG-19 and AlexNet, with a subject doing the convolutions."""
+"""The convolutions of VGG-19 and AlexNet, run in sequence by a subject."""

@@ -7,13 +7,13 @@ from gpuconform.operators.conv2d.case import ConvCase
 from gpuconform.operators.conv2d.layers import VGG19_BLOCKS, layers_of
 
 CLASSES, HIDDEN = 1000, 4096
-SHRINKING = 8
-"""Of the channels and the hidden features, on the CPU."""
+CHANNEL_DIVISOR = 8
+"""A network that is shrunk for the CPU has this many times fewer channels."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """A convolution and its ReLU, then perhaps a max pool of this side and stride 2."""
+    """A convolution and its ReLU, followed by a `pool` × `pool` max pool of stride 2 unless `pool` is None."""
 
     key: str
     case: ConvCase
@@ -27,7 +27,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Network:
-    """At 224 × 224 torchvision's adaptive average pool changes nothing, so the classifier follows the last block."""
+    """A network's blocks. Its classifier is never run, and is described only to recognize a file of weights."""
 
     name: str
     blocks: tuple[Block, ...]
@@ -35,24 +35,33 @@ class Network:
     hidden: int = HIDDEN
 
     @property
+    def conv_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each convolution's weight and bias, by key."""
+        return _with_biases({block.key: block.case.weight_shape for block in self.blocks})
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every parameter, in the order of a state dict."""
+        """The shape of every parameter, the classifier's included, in the order of a state dict."""
         last = self.blocks[-1]
+        # At 224 × 224 torchvision's adaptive average pool changes nothing, so the classifier follows the last block.
         features = (last.case.out_channels * last.out_side**2, self.hidden, self.hidden, CLASSES)
-        weights = {block.key: block.case.weight_shape for block in self.blocks}
-        weights |= {key: (n, k) for key, (k, n) in zip(self.classifier, itertools.pairwise(features), strict=True)}
-        pairs = ({f"{key}.weight": shape, f"{key}.bias": shape[:1]} for key, shape in weights.items())
-        return {name: shape for pair in pairs for name, shape in pair.items()}
+        linear = zip(self.classifier, itertools.pairwise(features), strict=True)
+        return self.conv_shapes | _with_biases({key: (n, k) for key, (k, n) in linear})
 
     def shrunk(self, side: int) -> "Network":
-        """The same layers with fewer channels, for images of this side."""
+        """Return the same layers with fewer channels, for images of `side` × `side` pixels."""
         blocks, channels = [], self.blocks[0].case.in_channels
         for block in self.blocks:
-            filters = block.case.out_channels // SHRINKING
+            filters = block.case.out_channels // CHANNEL_DIVISOR
             case = replace(block.case, in_channels=channels, out_channels=filters, size=(side, side))
             blocks.append(replace(block, case=case))
             channels, side = filters, blocks[-1].out_side
-        return replace(self, blocks=tuple(blocks), hidden=self.hidden // SHRINKING)
+        return replace(self, blocks=tuple(blocks))
+
+
+def _with_biases(weights: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    pairs = ({f"{key}.weight": shape, f"{key}.bias": shape[:1]} for key, shape in weights.items())
+    return {name: shape for pair in pairs for name, shape in pair.items()}
 
 
 def _network(name: str, pools: list[int | None], classifier: tuple[int, ...]) -> Network:

@@ -19,7 +19,7 @@ MAX_BYTES = 2**31
 """VGG-19 takes 548 MiB in fp32, and three times that with the state of Adam."""
 
 MAX_QUOTE_LENGTH = 200
-WRAPPERS = ("state_dict", "model_state_dict", "model")
+WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 ZIP, PICKLE, LFS_POINTER = b"PK\x03\x04", b"\x80", b"version https://git-lfs"
 REMEDY = "save the weights alone, with torch.save(model.state_dict(), ...)"
@@ -27,7 +27,7 @@ REMEDY = "save the weights alone, with torch.save(model.state_dict(), ...)"
 
 @dataclass(frozen=True, eq=False)
 class WeightsFile:
-    """`parameters` are dense fp32 tensors on the host."""
+    """A file of `--weights` that has been read. Its `parameters` are dense fp32 tensors on the host."""
 
     path: Path
     network: Network
@@ -44,23 +44,23 @@ class BadWeights(FatalError):
 
 
 def read_weights(paths: Sequence[Path], networks: Sequence[Network] = NETWORKS) -> tuple[WeightsFile, ...]:
-    """At most one file of each network."""
+    """Read each file and find its network by keys and shapes. Two files of one network are an error."""
     files: dict[str, WeightsFile] = {}
     for path in paths:
-        state = _state_dict(path, _loaded(path))
-        network = max(networks, key=lambda one: (_fitting(state, one), -len(state.keys() ^ one.shapes.keys())))
+        state = _state_dict(path, _load(path))
+        network = max(networks, key=lambda one: (_matching_keys(state, one), -len(state.keys() ^ one.shapes.keys())))
         if network.name in files:
             raise BadWeights(path, f"is a second file of {network.name}, after {files[network.name].path}; name one")
         files[network.name] = WeightsFile(path, network, _parameters(path, state, network))
     return tuple(files.values())
 
 
-def _loaded(path: Path) -> object:
-    """By what the file holds, whatever its name."""
+def _load(path: Path) -> object:
+    """Load a file in the format that its first bytes show, whatever its extension."""
     try:
         if not path.is_file():
             raise BadWeights(path, "is a folder; name the file" if path.is_dir() else "no such file")
-        _require_small(path, path.stat().st_size)
+        _check_size(path, path.stat().st_size)
         with path.open("rb") as file:
             head = file.read(512)
     except OSError as error:
@@ -73,16 +73,16 @@ def _loaded(path: Path) -> object:
         except SafetensorError as error:
             raise BadWeights(path, f"is truncated or corrupt safetensors: {_first_line(error)}") from error
     if head.startswith((ZIP, PICKLE)):
-        return _unpickled(path, zipped=head.startswith(ZIP))
+        return _unpickle(path, zipped=head.startswith(ZIP))
     if head[257:262] == b"ustar":
         raise BadWeights(path, f"is a tar archive, which torch cannot read without running its code; {REMEDY}")
     raise BadWeights(path, "is neither a file of torch.save nor safetensors" if head else "is empty")
 
 
-def _unpickled(path: Path, zipped: bool) -> object:
+def _unpickle(path: Path, zipped: bool) -> object:
     try:
         if zipped:
-            _require_sound_archive(path)
+            _check_archive(path)
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             try:
                 return torch.load(file, map_location="cpu", weights_only=True)
@@ -98,10 +98,10 @@ def _unpickled(path: Path, zipped: bool) -> object:
         raise BadWeights(path, f"is truncated, corrupt or not from torch.save: {_first_line(error)}") from error
 
 
-def _require_sound_archive(path: Path) -> None:
+def _check_archive(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
-        _require_small(path, sum(member.file_size for member in members))
+        _check_size(path, sum(member.file_size for member in members))
         if any(member.filename.endswith("/constants.pkl") for member in members):
             raise BadWeights(path, f"is a TorchScript program, and its code is never run; {REMEDY}")
         # torch does not look at the checksums, and can be told to write none.
@@ -109,16 +109,16 @@ def _require_sound_archive(path: Path) -> None:
             raise BadWeights(path, f"is corrupt: the checksum of {_quoted(damaged)} is wrong")
 
 
-def _require_small(path: Path, size_bytes: int) -> None:
+def _check_size(path: Path, size_bytes: int) -> None:
     if size_bytes > MAX_BYTES:
         raise BadWeights(path, f"holds {size_bytes:,} bytes, over the limit of {MAX_BYTES:,}")
 
 
 def _state_dict(path: Path, loaded: object) -> dict[object, object]:
-    """Training scripts wrap it beside the optimizer, and DataParallel adds `module.` to its keys."""
+    """Find the state dict. Training scripts nest it beside the optimizer's, and DataParallel adds `module.` to keys."""
     if not isinstance(loaded, Mapping):
         raise BadWeights(path, f"holds a {type(loaded).__name__}, not a state dict; {REMEDY}")
-    inner = next((loaded[key] for key in WRAPPERS if isinstance(loaded.get(key), Mapping)), loaded)
+    inner = next((loaded[key] for key in WRAPPER_KEYS if isinstance(loaded.get(key), Mapping)), loaded)
     state: dict[object, object] = {}
     for key, value in inner.items():
         bare = re.sub(r"\bmodule\.", "", key) if isinstance(key, str) else key
@@ -128,11 +128,11 @@ def _state_dict(path: Path, loaded: object) -> dict[object, object]:
     return state
 
 
-def _fitting(state: Mapping[object, object], network: Network) -> int:
-    return sum(_misfit(state, key, shape) is None for key, shape in network.shapes.items())
+def _matching_keys(state: Mapping[object, object], network: Network) -> int:
+    return sum(_mismatch(state, key, shape) is None for key, shape in network.shapes.items())
 
 
-def _misfit(state: Mapping[object, object], key: str, shape: tuple[int, ...]) -> str | None:
+def _mismatch(state: Mapping[object, object], key: str, shape: tuple[int, ...]) -> str | None:
     if key not in state:
         return "is missing"
     tensor = state[key]
@@ -145,12 +145,12 @@ def _misfit(state: Mapping[object, object], key: str, shape: tuple[int, ...]) ->
 
 def _parameters(path: Path, state: Mapping[object, object], network: Network) -> dict[str, torch.Tensor]:
     def bad(key: object, cause: str) -> BadWeights:
-        meant = network.name if _fitting(state, network) else " or ".join(known.name for known in NETWORKS)
+        meant = network.name if _matching_keys(state, network) else " or ".join(known.name for known in NETWORKS)
         return BadWeights(path, f"does not fit torchvision's {meant}: key {_quoted(key)} {cause}")
 
     shapes, parameters = network.shapes, {}
     for key, shape in shapes.items():
-        if cause := _misfit(state, key, shape):
+        if cause := _mismatch(state, key, shape):
             raise bad(key, cause)
         stored = state[key]
         assert isinstance(stored, torch.Tensor)
