@@ -5,16 +5,17 @@ The host counts those bytes, so no fault of a card can change them.
 
 import pytest
 
-from gpuconform.workloads import conv_workspace as conv
+from gpuconform.built_in import our_convolutions
+from gpuconform.workloads import conv_workspace
 from gpuconform.workloads.decode import memory as decode
 from gpuconform.workloads.spiking.checks import memory as spiking
 
 
 @pytest.mark.backends("cuda")
 @pytest.mark.workload("conv", suspect="library")
-@pytest.mark.over(subject=conv.declaring_subjects, case=conv.metered_cases)
+@pytest.mark.over(subject=our_convolutions, case=conv_workspace.metered_cases)
 def test_a_convolution_stays_within_its_declared_workspace(subject, case, device, check):
-    check(conv.within_workspace(subject, case, device))
+    check(conv_workspace.within_workspace(subject, case, device))
 
 
 @pytest.mark.workload("qgemm", suspect="library")

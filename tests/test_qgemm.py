@@ -2,10 +2,11 @@
 
 import pytest
 
+from gpuconform.built_in import our_quantized_gemms, qgemm_entry_point
 from gpuconform.numerics.checks import exact_answer, within_bounds_with_digest
 from gpuconform.operators.quantized_gemm.problems import fused_problem, problem
 from gpuconform.operators.quantized_gemm.projections import checked_cases, fused_cases, timed_cases, timed_projections
-from gpuconform.operators.quantized_gemm.subjects import entry_point, fusing_subjects, subjects, timed_subjects
+from gpuconform.operators.quantized_gemm.subjects import subjects, timed_subjects
 from gpuconform.operators.quantized_gemm.timing import time_cold
 
 pytestmark = pytest.mark.workload("qgemm")
@@ -23,7 +24,7 @@ def test_whole_numbers_give_the_exact_answer(subject, case, device, seed, check)
     check(exact_answer(subject.call(weights)(x), reference, subject))
 
 
-@pytest.mark.over(subject=fusing_subjects, case=fused_cases)
+@pytest.mark.over(subject=our_quantized_gemms, case=fused_cases)
 def test_bias_and_residual_are_added_before_the_rounding(subject, case, device, seed, check):
     for names in ("bias", "residual", "bias+residual"):
         x, weights, addends, reference = fused_problem(subject, case, device, seed, names)
@@ -35,7 +36,7 @@ def test_latency_is_within_the_baseline(subject, case, device, gate, check):
     check(latency(subject, case, device, gate))
 
 
-@pytest.mark.over(subject=entry_point, case=timed_projections)
+@pytest.mark.over(subject=qgemm_entry_point, case=timed_projections)
 def test_latency_of_every_projection_is_within_the_baseline(subject, case, device, gate, check):
     check(latency(subject, case, device, gate))
 

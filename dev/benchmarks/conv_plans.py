@@ -11,15 +11,14 @@ from typing import TextIO
 import click
 import torch
 
+from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import find_devices
 from gpuconform.device.precision import fp32_precision
-from gpuconform.kernels.conv.algorithm import Algorithm
 from gpuconform.measure.timer import time_calls
 from gpuconform.numerics.checks import within_bounds
 from gpuconform.operators.conv2d.layers import timed_cases
 from gpuconform.operators.conv2d.problems import problem
-from gpuconform.operators.conv2d.subjects import subjects
 
 
 @click.command()
@@ -28,7 +27,7 @@ from gpuconform.operators.conv2d.subjects import subjects
 def main(out: TextIO, keyword: str) -> None:
     """OUT gets a line of JSON for each plan. One that does not conform is named, and not timed."""
     (device,) = find_devices("cuda")
-    own = [subject for subject in subjects(device, Level.DEEP) if isinstance(subject.function, Algorithm)]
+    own = our_convolutions(device, Level.DEEP)
     planned = [subject for subject in own if hasattr(subject.function.forms, "plans") and keyword in subject.id]
     wrong = 0
     for case in timed_cases(device, Level.STANDARD):

@@ -9,6 +9,7 @@ import click
 import msgspec
 import numpy as np
 
+import gpuconform.built_in  # noqa: F401
 from gpuconform.core.finding import Finding
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, Verdict

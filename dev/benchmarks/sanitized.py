@@ -7,14 +7,13 @@ from dataclasses import replace
 import click
 import torch
 
+from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device, find_devices
-from gpuconform.kernels.conv.algorithm import Algorithm
 from gpuconform.kernels.qgemm.linear import KERNELS
 from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, random_inputs
 from gpuconform.operators.conv2d.probe_cases import GENERAL, RAGGED
-from gpuconform.operators.conv2d.subjects import subjects
 from gpuconform.operators.quantized_gemm.case import QgemmCase, random_weights
 
 CASES = (
@@ -45,7 +44,7 @@ def qgemm(device: Device) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def conv(device: Device) -> Iterator[tuple[str, torch.Tensor]]:
-    for subject in (subject for subject in subjects(device, Level.DEEP) if isinstance(subject.function, Algorithm)):
+    for subject in our_convolutions(device, Level.DEEP):
         forms = subject.function.forms
         for case in (case for case in CONVOLUTIONS if not (subject.supports and subject.supports(case))):
             inputs = random_inputs(case, subject.dtype, RandomSource(0, case, device.torch))

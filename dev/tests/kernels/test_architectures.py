@@ -11,17 +11,15 @@ import pytest
 import torch
 from kinds_of_card import CARDS, needs_ampere
 
+from gpuconform.built_in import our_convolutions, our_quantized_gemms
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError, NotApplicable
 from gpuconform.device.architectures import ARCHITECTURES, OLDEST, architecture_named, architecture_of
 from gpuconform.device.cuda import Source
-from gpuconform.kernels.conv.algorithm import Algorithm
 from gpuconform.mutants.catalogue import MUTANTS
 from gpuconform.numerics.draws import HOST, RandomSource
-from gpuconform.operators.conv2d import subjects as conv
 from gpuconform.operators.conv2d.case import ConvInputs
 from gpuconform.operators.conv2d.layers import LAYERS
-from gpuconform.operators.quantized_gemm import subjects as qgemm
 from gpuconform.operators.quantized_gemm import vendor
 from gpuconform.operators.quantized_gemm.case import QgemmCase, random_weights
 from gpuconform.workloads.hardware.cases import scalar_cases, tensor_cases
@@ -78,7 +76,7 @@ def test_every_kind_of_card_collects_the_tests_of_an_h100(python, root, monkeypa
 def test_every_layer_has_a_plan_that_fits(architecture, h100):
     declined = set()
     with launches_on(architecture) as launched:
-        for subject in (one for one in conv.subjects(h100, Level.DEEP) if isinstance(one.function, Algorithm)):
+        for subject in our_convolutions(h100, Level.DEEP):
             try:
                 for case in (layer for layer in LAYERS if not (subject.supports and subject.supports(layer))):
                     convolve(subject, case)
@@ -91,7 +89,7 @@ def test_every_layer_has_a_plan_that_fits(architecture, h100):
 
 @each_kind
 def test_every_quantized_product_fits_or_is_not_applicable(architecture, h100):
-    ours, ran = qgemm.fusing_subjects(h100, Level.DEEP), {}
+    ours, ran = our_quantized_gemms(h100, Level.DEEP), {}
     for subject in ours:
         weights = random_weights(QgemmCase(1, 256, 256, 128, subject.bits), subject.dtype, RandomSource(0, "", HOST))
         with launches_on(architecture) as launched:

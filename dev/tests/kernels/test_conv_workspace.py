@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.device.cuda import Source
 from gpuconform.kernels.conv import stages
@@ -26,7 +27,6 @@ from gpuconform.operators.conv2d.layers import timed_cases
 from gpuconform.operators.conv2d.operator import Conv
 from gpuconform.operators.conv2d.probe_cases import ALIGNED, GENERAL, RAGGED
 from gpuconform.operators.conv2d.reference import reference
-from gpuconform.operators.conv2d.subjects import subjects
 
 FORMS = {"direct": direct, "im2col": im2col, "fft": fft, "winograd": winograd}
 GROUPED = replace(RAGGED, in_channels=6, out_channels=15, groups=3)
@@ -166,7 +166,7 @@ def test_a_split_output_stays_channels_last():
 
 @pytest.mark.parametrize(("name", "case"), [("im2col", GENERAL), ("fft", GENERAL), ("winograd", GROUPED)])
 def test_a_split_call_conforms_repeats_and_keeps_a_nan_in_its_reach(cpu, name, case):
-    subject = next(s for s in subjects(cpu, Level.STANDARD) if getattr(s.function, "forms", None) is FORMS[name])
+    subject = next(s for s in our_convolutions(cpu, Level.STANDARD) if s.function.forms is FORMS[name])
     case = replace(case, batch=2)
     function, inputs = Algorithm(FORMS[name], cap_bytes=FORMS[name].workspace_bytes(case) // 16), operands(case)
     y = function(*inputs)

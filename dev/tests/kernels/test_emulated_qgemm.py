@@ -6,6 +6,7 @@ from itertools import product
 import emulator
 import pytest
 
+from gpuconform.built_in import our_quantized_gemms
 from gpuconform.core.levels import Level
 from gpuconform.kernels.decode import activation, attention, cache, norm, tokens
 from gpuconform.kernels.qgemm.hopper import NarrowOrWgmma
@@ -15,7 +16,6 @@ from gpuconform.numerics.checks import exact_answer
 from gpuconform.operators.quantized_gemm.case import QgemmCase
 from gpuconform.operators.quantized_gemm.models import MODELS
 from gpuconform.operators.quantized_gemm.problems import fused_problem
-from gpuconform.operators.quantized_gemm.subjects import fusing_subjects
 from gpuconform.workloads.decode.cases import checked_cases, generate
 from gpuconform.workloads.decode.judgement import check_logits
 
@@ -25,7 +25,7 @@ RAGGED = QgemmCase(13, 300, 37, 32, zero_points=True, activation_order=True)
 
 
 def failures(cpu, name, case, pack=None):
-    (subject,) = (subject for subject in fusing_subjects(cpu, Level.DEEP) if subject.id == name)
+    (subject,) = (subject for subject in our_quantized_gemms(cpu, Level.DEEP) if subject.id == name)
     x, weights, addends, answer = fused_problem(subject, case, cpu, 0, "bias+residual")
     y = emulator.packed_for_the_host(pack or subject.function)(weights)(x, **addends)
     return [finding.failure for finding in exact_answer(y, answer, subject) if finding.failure]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import emulator
 import pytest
 
+from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.kernels.conv.spatial import direct_tiled
 from gpuconform.kernels.conv.transforms.winograd_tuned import WINOGRAD2, WINOGRAD4, Fused, Products
@@ -13,7 +14,6 @@ from gpuconform.numerics.exact import is_exact_on_integers
 from gpuconform.operators.conv2d.case import ConvCase
 from gpuconform.operators.conv2d.layers import LAYERS
 from gpuconform.operators.conv2d.problems import problem
-from gpuconform.operators.conv2d.subjects import subjects
 
 RAGGED = ConvCase(4, 21, 70, (9, 15), (3, 3), padding=(1, 2))
 GROUPED = ConvCase(2, 10, 6, (7, 8), (3, 3), padding=(0, 1), groups=2, bias=False)
@@ -24,7 +24,7 @@ IMAGES = ConvCase(2, 3, 19, (34, 36), (3, 3), padding=(1, 1))
 @pytest.fixture
 def failures(cpu):
     def of(forms, case, plan, name, capability=(9, 0), **changes):
-        subject = replace(next(s for s in subjects(cpu, Level.DEEP) if s.name == name), **changes)
+        subject = replace(next(s for s in our_convolutions(cpu, Level.DEEP) if s.name == name), **changes)
         exact = is_exact_on_integers(subject.arithmetic)
         inputs, answer = problem(subject, case, cpu, seed=0, exact=exact)
         with emulator.emulated(capability):

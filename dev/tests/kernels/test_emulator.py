@@ -4,12 +4,12 @@ import emulator
 import pytest
 import torch
 
+from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.device import cuda
 from gpuconform.numerics.checks import within_bounds
 from gpuconform.operators.conv2d.probe_cases import GENERAL, RAGGED
 from gpuconform.operators.conv2d.problems import problem
-from gpuconform.operators.conv2d.subjects import subjects
 
 FAULTY = """
 extern "C" __global__ void reverse(const float* x, float* y, long long fault) {
@@ -60,6 +60,6 @@ def test_a_fault_is_named_and_the_next_launch_is_sound(root, fault):
 
 @pytest.mark.parametrize("name", ["direct", "im2col", "fft", "winograd"])
 def test_the_plain_convolutions_conform(cpu, name):
-    (subject,) = (emulator.as_subject(one) for one in subjects(cpu, Level.SMOKE) if one.name == name)
+    (subject,) = (emulator.as_subject(one) for one in our_convolutions(cpu, Level.SMOKE) if one.name == name)
     inputs, answer = problem(subject, RAGGED if name == "winograd" else GENERAL, cpu, seed=0)
     assert not any(finding.failure for finding in within_bounds(subject.function(*inputs), answer, subject))

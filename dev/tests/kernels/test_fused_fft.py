@@ -7,6 +7,7 @@ import emulator
 import pytest
 import torch
 
+from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.kernels.conv import stages
 from gpuconform.kernels.conv.transforms import fused_fft
@@ -16,7 +17,6 @@ from gpuconform.operators.conv2d.case import ConvCase
 from gpuconform.operators.conv2d.layers import LAYERS
 from gpuconform.operators.conv2d.probe_cases import ALIGNED, GENERAL, RAGGED
 from gpuconform.operators.conv2d.problems import problem
-from gpuconform.operators.conv2d.subjects import subjects
 
 CASES = {
     "aligned": replace(ALIGNED, in_channels=3, out_channels=4, size=(34, 34)),
@@ -35,7 +35,7 @@ def emulated(inputs, plan=None):
 
 @pytest.fixture
 def subject(cpu):
-    return next(subject for subject in subjects(cpu, Level.DEEP) if subject.name == "fft.fused")
+    return next(subject for subject in our_convolutions(cpu, Level.DEEP) if subject.name == "fft.fused")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -7,6 +7,7 @@ import emulator
 import pytest
 import torch
 
+from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import NotApplicable
 from gpuconform.kernels.conv import stages
@@ -15,14 +16,13 @@ from gpuconform.numerics.checks import exact_answer
 from gpuconform.operators.conv2d.case import ConvCase
 from gpuconform.operators.conv2d.probe_cases import ALIGNED, GENERAL
 from gpuconform.operators.conv2d.problems import problem
-from gpuconform.operators.conv2d.subjects import subjects
 
 TWO_BLOCKS_EACH_WAY = ConvCase(2, 72, 136, (9, 11), (3, 3), padding=(1, 1))
 """It also has more steps than any tile has stages."""
 
 
 def solved(cpu, case, precision="fp16"):
-    (subject,) = (subject for subject in subjects(cpu, Level.DEEP) if subject.id == f"implicit-{precision}")
+    (subject,) = (subject for subject in our_convolutions(cpu, Level.DEEP) if subject.id == f"implicit-{precision}")
     return subject, *problem(subject, case, cpu, seed=0, exact=True)
 
 

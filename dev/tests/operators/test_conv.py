@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import NotApplicable
+from gpuconform.device.discovery import cpu_device
 from gpuconform.numerics.audit import audited
 from gpuconform.numerics.checks import exact_answer, within_bounds
 from gpuconform.numerics.reference import WrongReference
@@ -18,9 +20,8 @@ from gpuconform.operators.conv2d.layers import LAYERS, checked_cases
 from gpuconform.operators.conv2d.problems import problem
 from gpuconform.operators.conv2d.reference import host_terms, reference
 from gpuconform.operators.conv2d.subjects import subjects
-from gpuconform.operators.subjects import registered
 
-DIRECT, _, _, WINOGRAD = registered("conv", "cpu")[:4]
+DIRECT, _, _, WINOGRAD = our_convolutions(cpu_device(), Level.SMOKE)
 
 
 @st.composite

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuconform.built_in import our_quantized_gemms
 from gpuconform.core.levels import Level
 from gpuconform.kernels.qgemm.gemm import Gemm
 from gpuconform.kernels.qgemm.gemv import Gemv
@@ -21,7 +22,6 @@ from gpuconform.operators.quantized_gemm.models import MODELS
 from gpuconform.operators.quantized_gemm.problems import fused_problem, problem
 from gpuconform.operators.quantized_gemm.projections import checked_cases
 from gpuconform.operators.quantized_gemm.reference import host_terms, reference
-from gpuconform.operators.quantized_gemm.subjects import fusing_subjects
 from gpuconform.profile.qgemm.plan import gemm_wins_from
 
 cases = st.builds(
@@ -50,7 +50,7 @@ def test_the_reference_on_a_product_worked_by_hand():
 
 @given(case=cases, seed=st.integers(0, 99), data=st.data())
 def test_the_cpu_forms_conform_on_any_shape(cpu, case, seed, data):
-    ours = fusing_subjects(cpu, Level.DEEP)
+    ours = our_quantized_gemms(cpu, Level.DEEP)
     assert len(ours) == 4 * len(KERNELS)
     first = data.draw(st.sampled_from(range(0, len(ours), len(KERNELS))))
     for exact, judge in ((False, within_bounds), (True, exact_answer)):
@@ -61,7 +61,7 @@ def test_the_cpu_forms_conform_on_any_shape(cpu, case, seed, data):
 
 
 def test_an_addend_after_the_rounding_is_caught(cpu):
-    subject = fusing_subjects(cpu, Level.SMOKE)[0]
+    subject = our_quantized_gemms(cpu, Level.SMOKE)[0]
     x, weights, addends, answer = fused_problem(subject, QgemmCase(4, 512, 64, 128), cpu, 0, "bias+residual")
     product = subject.function(weights)
     assert not exact_answer(product(x, **addends), answer, subject)[0].failure

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuconform.built_in import qgemm_entry_point
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device, Hardware
 from gpuconform.measure.readings import ALLOCATOR, NVML, Timing
@@ -69,7 +70,7 @@ def test_every_entry_is_of_a_current_test_and_few_tests_have_none(stored):
                 record_latency(workload, subject, case)
     for ceiling in ceilings(*on):
         record_latency("ceilings", ceiling)
-    for subject, case in itertools.product(qgemm.entry_point(*on), projections.timed_projections(*on)):
+    for subject, case in itertools.product(qgemm_entry_point(*on), projections.timed_projections(*on)):
         record_latency("qgemm", subject, case)
     record_latency("spiking", *timed_networks(*on))
     record_latency("vram", *vram.models(*on))

@@ -37,11 +37,12 @@ class BadSupports(TypeError):
 class Subject:
     """One implementation of one operator in one dtype.
 
-    It is judged from `level` up, and on the CPU not below `cpu_level` either. Below the deep level it meets every
-    `case_stride`-th of a probe's many cases, which is for a library that is slow to set a new shape up, and the
-    crossings of any `strength` factors. One that `compiles_each_shape` meets only two small probes. A `vendor`'s is
-    built in, but its code is a library's. `torch_changes` holds the global settings of torch that a user's subject
-    has changed so far, or its module on import.
+    It is judged from `level` up, and on the CPU not below `cpu_level` either. Below the deep level it meets only every
+    `case_stride`-th case of a probe that has many, and every combination of any `strength` factors. built_in.py sets
+    these four and `timed`; a user's subject keeps the defaults.
+
+    A subject that `compiles_each_shape` meets only two small probes. A `vendor` subject is built in, but its code is a
+    library's. `torch_changes` holds the global settings of torch that a user's subject, or its module, has changed.
     """
 
     operator: str
@@ -73,7 +74,7 @@ class Subject:
 
     @property
     def suspect(self) -> Suspect:
-        """What a wrong answer points to. Our own kernels are right on healthy cards."""
+        """Says what a wrong answer points to. Our own kernels are right on healthy cards."""
         return "library" if self.vendor else "card" if self.built_in else "kernel"
 
     @contextmanager
@@ -132,9 +133,13 @@ def register(subject: Subject) -> None:
     _registry[subject.operator, subject.id] = subject
 
 
+def unregister(subject: Subject) -> None:
+    del _registry[subject.operator, subject.id]
+
+
 @contextmanager
 def only(subjects: Sequence[Subject]) -> Iterator[None]:
-    """For a while, these are the only subjects."""
+    """Makes these the only subjects until the context ends."""
     before = dict(_registry)
     _registry.clear()
     try:

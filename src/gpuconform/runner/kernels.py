@@ -14,19 +14,14 @@ from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device.discovery import Device
 from gpuconform.operators.subjects import DEVICE_KINDS, Subject, registered
 
-BUILT_IN = (
-    "gpuconform.operators.conv2d.subjects",
-    "gpuconform.operators.quantized_gemm.subjects",
-    "gpuconform.operators.attention.subjects",
-)
 ENTRY_POINTS = "gpuconform.kernels"
 
 
 def load_subjects(sources: Sequence[str], device: Device, level: Level) -> None:
-    for module in BUILT_IN:
-        importlib.import_module(module)
+    from gpuconform import built_in
+
     if device.is_cuda and level == Level.DEEP:
-        importlib.import_module("gpuconform.operators.conv2d.subjects").register_inductor()
+        built_in.register_inductor()
     for source in dict.fromkeys(sources):
         subjects = _load(f"--kernels={source}", partial(_import, source))
         if not subjects:

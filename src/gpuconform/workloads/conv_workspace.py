@@ -9,14 +9,9 @@ from gpuconform.measure.peaks import usage_of
 from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, random_inputs
 from gpuconform.operators.conv2d.layers import SMOKE_LAYERS, checked_cases
-from gpuconform.operators.conv2d.subjects import subjects
 from gpuconform.operators.subjects import Subject
 
 METERED_BATCHES = (1, 8)
-
-
-def declaring_subjects(device: Device, level: Level) -> list[Subject]:
-    return [subject for subject in subjects(device, level) if isinstance(subject.function, Algorithm)]
 
 
 def metered_cases(device: Device, level: Level) -> list[ConvCase]:

@@ -3,24 +3,22 @@
 from dataclasses import replace
 
 from emulator import as_subject, packed_for_the_host
+from gpuconform.built_in import our_convolutions, our_quantized_gemms
 from gpuconform.core.levels import Level
-from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.device.discovery import cpu_device
 from gpuconform.kernels.qgemm.hopper import NarrowOrWgmma
 from gpuconform.kernels.qgemm.plans import NARROW_ROWS
-from gpuconform.operators.conv2d import subjects as conv  # noqa: F401
-from gpuconform.operators.quantized_gemm import subjects as qgemm  # noqa: F401
-from gpuconform.operators.subjects import register, registered
+from gpuconform.operators.subjects import register
 
 
 def why_not_narrow(case):
     return None if case.m <= NARROW_ROWS else "wgmma.cu is not emulated"
 
 
-for subject in registered("conv", "cpu"):
-    if isinstance(subject.function, Algorithm):
-        register(as_subject(subject))
+for subject in our_convolutions(cpu_device(), Level.DEEP):
+    register(as_subject(subject))
 
-for subject in registered("qgemm", "cpu"):
+for subject in our_quantized_gemms(cpu_device(), Level.DEEP):
     if subject.name in ("gemv", "gemm", "dequant", "auto"):
         narrow, others = subject.name == "auto", subject.supports
         register(

@@ -8,13 +8,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import Inconclusive, NotApplicable, Unfit
 from gpuconform.kernels.conv.algorithm import Algorithm
 from gpuconform.measure import ledger
 from gpuconform.measure.peaks import Usage, usage_of
 from gpuconform.operators.conv2d.probe_cases import ALIGNED
-from gpuconform.workloads import conv_workspace as conv
+from gpuconform.workloads import conv_workspace
 from gpuconform.workloads.vram import measurement
 from gpuconform.workloads.vram.job import BUILT_IN, Attention, Optimizer, Precision
 from gpuconform.workloads.vram.measurement import MeasuredPhase, Measurement
@@ -216,5 +217,8 @@ def test_a_convolution_is_held_to_its_declaration(cpu, declared_bytes, conforms)
             with contextlib.nullcontext(torch.empty(1000)):
                 return torch.empty(inputs.case.out_shape)
 
-    subject = replace(conv.declaring_subjects(cpu, Level.STANDARD)[0], function=Algorithm(Forms()))
-    assert [not finding.failure for finding in conv.within_workspace(subject, ALIGNED, cpu)] == [True, conforms]
+    subject = replace(our_convolutions(cpu, Level.STANDARD)[0], function=Algorithm(Forms()))
+    assert [not finding.failure for finding in conv_workspace.within_workspace(subject, ALIGNED, cpu)] == [
+        True,
+        conforms,
+    ]

@@ -3,8 +3,9 @@
 import torch
 
 from gpuconform.device.architectures import Architecture
-from gpuconform.kernels.qgemm.packing import Nesting, Tables, fragment_axes, pack_codes, unpack_codes
+from gpuconform.kernels.qgemm.packing import Nesting, Tables, fragment_axes
 from gpuconform.kernels.qgemm.product import Block, PortableProduct
+from gpuconform.operators.quantized_gemm.codes import pack_codes, unpack_codes
 
 ROWS = {"tile": -1, "upper": 2, "row": 8}
 TABLE = Nesting(ROWS, {"group": -1}, ("tile", "group", "row", "upper"))

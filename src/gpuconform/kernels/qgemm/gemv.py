@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from gpuconform.kernels.qgemm.packing import Tables, pack_codes, unpack_codes
+from gpuconform.kernels.qgemm.packing import Tables
 from gpuconform.kernels.qgemm.product import Block, PackedProduct, PortableProduct
+from gpuconform.operators.quantized_gemm.codes import pack_codes, unpack_codes
 
 
 def block(batch: int, rows: int, warps: int, unroll: int) -> Block:

@@ -5,18 +5,11 @@ import torch
 from gpuconform.device.architectures import Architecture
 from gpuconform.device.cuda import blocks_for, multiprocessors_of
 from gpuconform.device.launching import tensor_map
-from gpuconform.kernels.qgemm.packing import (
-    K_TILE,
-    VECTOR_BYTES,
-    Nesting,
-    Tables,
-    fragment_axes,
-    pack_codes,
-    unpack_codes,
-)
+from gpuconform.kernels.qgemm.packing import K_TILE, VECTOR_BYTES, Nesting, Tables, fragment_axes
 from gpuconform.kernels.qgemm.plans import NARROW_ROWS, Plan, Strip, plan_for, strip_for
 from gpuconform.kernels.qgemm.product import Addend, PackedProduct
 from gpuconform.operators.quantized_gemm.case import Weights
+from gpuconform.operators.quantized_gemm.codes import pack_codes, unpack_codes
 
 ROWS = {"record": -1, "tile": 4, "upper": 2, "row": 8}
 

@@ -103,18 +103,6 @@ def in_groups(layout: Layout, tables: Tables) -> tuple[Layout, Tables]:
     return replace(layout, format=replace(layout.format, group_size=K_TILE)), Tables(tables.codes, scales, zeros)
 
 
-def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Consecutive codes as bytes, the first in the lowest bits."""
-    if bits == 8:
-        return codes.reshape(-1)
-    pairs = codes.reshape(-1, 2)
-    return pairs[:, 0] | pairs[:, 1] << 4
-
-
-def unpack_codes(packed: torch.Tensor, bits: int) -> torch.Tensor:
-    return (packed if bits == 8 else torch.stack((packed & 15, packed >> 4), dim=-1)).flatten()
-
-
 @dataclass(frozen=True)
 class Nesting:
     """A matrix's rows and columns split into named axes, the outermost of size −1, and their order in memory."""

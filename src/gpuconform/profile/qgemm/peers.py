@@ -12,10 +12,11 @@ from torch.nn import functional
 
 from gpuconform.device.cuda import Source, multiprocessors_of, read_source
 from gpuconform.device.discovery import Device
-from gpuconform.kernels.qgemm.packing import VECTOR_BYTES, pack_codes
+from gpuconform.kernels.qgemm.packing import VECTOR_BYTES
 from gpuconform.measure.timer import cold_copies, time_calls
 from gpuconform.operators.quantized_gemm import vendor
 from gpuconform.operators.quantized_gemm.case import Weights
+from gpuconform.operators.quantized_gemm.codes import pack_codes
 
 Product = Callable[[torch.Tensor], torch.Tensor]
 Pack = Callable[[Weights], Product]

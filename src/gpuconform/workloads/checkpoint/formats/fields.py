@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from gpuconform.kernels.qgemm.packing import pack_codes, unpack_codes
+from gpuconform.operators.quantized_gemm.codes import pack_codes, unpack_codes
 
 
 def words_for(count: int, bits: int) -> int:

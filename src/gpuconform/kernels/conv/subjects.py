@@ -1,0 +1,26 @@
+"""Registers our convolutions, with the decorator that users call."""
+
+import functools
+
+import torch
+
+import gpuconform
+from gpuconform import Arithmetic, Fft, Winograd
+from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.kernels.conv.spatial import direct, direct_tiled, im2col, implicit
+from gpuconform.kernels.conv.transforms import fft, fused_fft, winograd
+from gpuconform.kernels.conv.transforms.winograd_tuned import WINOGRAD4
+
+FFT = Arithmetic(transform=Fft())
+WINOGRAD = Arithmetic(transform=Winograd(winograd.TILE, filter_size=winograd.TAPS))
+
+conv2d = functools.partial(gpuconform.conv2d, dtypes=[torch.float32], devices=["cpu", "cuda"])
+
+conv2d("direct")(Algorithm(direct))
+conv2d("direct.tiled")(Algorithm(direct_tiled))
+conv2d("im2col")(Algorithm(im2col))
+conv2d("implicit", dtypes=[torch.float16, torch.bfloat16])(Algorithm(implicit, any_layout=True))
+conv2d("fft", arithmetic=FFT)(Algorithm(fft))
+conv2d("fft.fused", arithmetic=FFT)(Algorithm(fused_fft))
+conv2d("winograd", arithmetic=WINOGRAD, supports=winograd.why_not)(Algorithm(winograd))
+conv2d("winograd4", arithmetic=WINOGRAD4.arithmetic, supports=WINOGRAD4.why_not)(Algorithm(WINOGRAD4))
