@@ -6,7 +6,7 @@ python dev/benchmarks/half_rates.py
 import sys
 from contextlib import nullcontext
 
-from gpuconform.core.outcomes import NoAnswer, NotApplicable
+from gpuconform.core.outcomes import CheckSkipped, NotApplicable
 from gpuconform.device.discovery import find_devices
 from gpuconform.mutants.ceilings import at_half_speed
 from gpuconform.workloads.ceilings import judgement, peaks
@@ -33,7 +33,7 @@ def main():
                 with at_half_speed(ceiling, device) if halved else nullcontext():
                     if bool(judged(ceiling, device).failure) != halved:
                         wrong.append(ceiling.id)
-            except NoAnswer as reason:
+            except CheckSkipped as reason:
                 print(f"{reason.verdict}: {ceiling.id}: {reason}")
                 wrong += [] if isinstance(reason, NotApplicable) else [ceiling.id]
     print(f"Wrong verdicts on {device.hardware}: {', '.join(wrong) or 'none'}")

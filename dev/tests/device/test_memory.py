@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpuconform.core.levels import Level
-from gpuconform.core.outcomes import Inconclusive, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive
 from gpuconform.device import processes
 from gpuconform.measure import driver_memory
 from gpuconform.measure.memory import metered
@@ -63,7 +63,7 @@ def test_nvml_is_not_trusted_when_another_process_moved_memory(h100, monkeypatch
     monkeypatch.setattr(footprint, "in_fresh_process_with", lambda *_: footprint.Footprint(parts, 0))
     measured = footprint.measure_footprint(*models(h100, Level.STANDARD), h100)
     assert measured.bytes_of("weights", ALLOCATOR) == 4
-    with pytest.raises(Unfit, match=r"\+64 MiB"):
+    with pytest.raises(BusyOrThrottled, match=r"\+64 MiB"):
         measured.bytes_of("weights", NVML)
 
 

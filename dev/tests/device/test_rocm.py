@@ -18,7 +18,7 @@ def rocm(monkeypatch, request):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
-@pytest.mark.parametrize("find", [discovery.find_pins, discovery.find_devices])
+@pytest.mark.parametrize("find", [discovery.find_device_refs, discovery.find_devices])
 def test_the_cpu_is_judged_only_when_asked_for(rocm, find, monkeypatch):
     for choice in ("auto", "cuda"):
         with pytest.raises(FatalError, match="is for ROCm") as stop:

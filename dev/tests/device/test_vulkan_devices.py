@@ -10,7 +10,14 @@ from system_programs import require
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.device import discovery, driver, nvml, vulkan
-from gpuconform.device.discovery import Device, Hardware, back_end_for, find_devices, find_pins, pinned_device
+from gpuconform.device.discovery import (
+    Device,
+    Hardware,
+    device_in_worker,
+    find_device_refs,
+    find_devices,
+    resolve_backend,
+)
 from gpuconform.mutants.mutant import Kind, Mutant
 from gpuconform.report.terminal.verdict import verdict_lines
 from gpuconform.report.wording import headline
@@ -25,7 +32,7 @@ TYPES = {H100: "DiscreteGPU", RADEON: "DiscreteGPU", IRIS: "IntegratedGPU", MESA
 TESTS = """
     @pytest.mark.backends("vulkan")
     def test_vulkan(device, check):
-        from gpuconform.device.vulkan import adapter_of
+        from gpuconform.device.discovery import adapter_of
         check(Finding(adapter_of(device).info["adapter_type"], failure=os.environ.get("WRONG")))
 """
 MACHINE = """
@@ -82,18 +89,18 @@ def test_cards_come_before_integrated_gpus_and_software_is_the_last_resort(machi
     machine(MESA, IRIS, RADEON)
     card, integrated = find_devices("vulkan", "all")
     assert (card.id, card.hardware.model, card.is_gpu, card.is_cuda) == ("vulkan0", f"{RADEON}, Vulkan", True, False)
-    assert vulkan.adapter_of(integrated).info["device"] == IRIS
-    assert list(map(pinned_device, find_pins("vulkan", "1"))) == [integrated]
+    assert discovery.adapter_of(integrated).info["device"] == IRIS
+    assert list(map(device_in_worker, find_device_refs("vulkan", "1"))) == [integrated]
     with pytest.raises(FatalError, match="no GPU 2; Vulkan sees 2"):
         find_devices("vulkan", "2")
     machine(IRIS)
     for lost in (card, integrated):
         with pytest.raises(FatalError) as stop:
-            vulkan.adapter_of(lost)
+            discovery.adapter_of(lost)
         assert stop.value.exit_code is ExitCode.UNFIT
     machine(MESA)
     assert find_devices("vulkan") == [Device("vulkan", Hardware(f"{MESA}, software Vulkan"))]
-    assert not find_pins("vulkan", None)[0].is_gpu
+    assert not find_device_refs("vulkan", None)[0].is_gpu
     with pytest.raises(vulkan.NoVulkan, match="Vulkan finds no GPU"):
         find_devices("vulkan", "0")
 
@@ -106,9 +113,9 @@ def test_auto_means_vulkan_only_for_a_gpu_that_is_not_nvidias(machine, monkeypat
         ([IRIS], [], "vulkan"),
     ]:
         machine(*names, cards=cards)
-        assert (back_end_for("auto"), back_end_for("cpu")) == (meant, "cpu")
+        assert (resolve_backend("auto"), resolve_backend("cpu")) == (meant, "cpu")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert back_end_for("auto") == "auto"
+    assert resolve_backend("auto") == "auto"
 
 
 def test_what_is_missing_is_named(machine, monkeypatch):
@@ -140,16 +147,16 @@ def test_what_is_missing_is_named(machine, monkeypatch):
 def test_no_adapter_is_taken_for_a_card_that_it_may_not_be(machine, h100, adapters, cards, reason):
     machine(*adapters, cards=cards)
     with pytest.raises(vulkan.NoVulkan, match=reason):
-        discovery.vulkan_on(h100)
+        discovery.vulkan_device_of(h100)
 
 
 def test_a_card_under_vulkan_has_its_own_baselines_commands_and_partner(machine, h100):
     machine(RADEON, H100, cards=[H100])
-    same = discovery.vulkan_on(h100)
+    same = discovery.vulkan_device_of(h100)
     assert same.id == "vulkan1"
     assert file_name(same.hardware) != file_name(Hardware(H100))
     with pytest.raises(vulkan.NoVulkan, match="MIG"):
-        discovery.vulkan_on(replace(h100, hardware=Hardware(H100, "1g.10gb")))
+        discovery.vulkan_device_of(replace(h100, hardware=Hardware(H100, "1g.10gb")))
     settings = Settings(Level.DEEP, 0, None, None, None, ("mine",))
     assert "test --device=vulkan --gpus=1 --level=deep" in settings.replay_command("test", same)
     for_vulkan, for_cuda = settings.refresh_command(h100, same).split(" && ")
@@ -215,7 +222,7 @@ def test_only_auto_above_the_smoke_level_adds_vulkan_to_cuda():
     def adds(device, level):
         unset = dict.fromkeys(("out", "baselines", "recording", "checkpoint", "weights", "soak", "require_baseline"))
         option = SimpleNamespace(device=device, level=level, seed=0, kernels=[], **unset)
-        return read_settings(SimpleNamespace(option=option), controls=False).every_back_end
+        return read_settings(SimpleNamespace(option=option), controls=False).all_backends
 
     assert all([adds("auto", "standard"), adds("auto", "deep")])
     assert not any([adds("auto", "smoke"), adds("cuda", "deep")])

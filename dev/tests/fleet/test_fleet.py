@@ -422,7 +422,7 @@ def test_a_job_that_ends_worse_than_its_results_is_no_pass(save, merged):
 @pytest.mark.parametrize(
     ("state", "code", "log", "drained"),
     [
-        ("FAILED", 5, str(discovery.no_gpu()), True),
+        ("FAILED", 5, str(discovery.no_gpu_error()), True),
         ("FAILED", 5, "116 deselected", False),
         ("FAILED", 7, "it cannot be used: CUDA lists no device", True),
         ("FAILED", 7, f"it cannot be used: torch 2.13 {discovery.WRONG_TORCH}", False),

@@ -16,7 +16,7 @@ from gpuconform.core.files import write_json
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, Verdict
 from gpuconform.device import driver
-from gpuconform.device.discovery import Device, Hardware, Pin, find_pins
+from gpuconform.device.discovery import Device, DeviceRef, Hardware, find_device_refs
 from gpuconform.health import judgement, processes, sampler, sensors
 from gpuconform.health.judgement import findings_of
 from gpuconform.health.recording import Recording
@@ -192,13 +192,13 @@ def test_every_mig_instance_gets_a_worker_though_cuda_lists_one(nvml, monkeypatc
     nvml(board, card(uuid=whole), *(card(uuid=name, of_board=0) for name in (one, two)))
     monkeypatch.setattr(driver, "visible_uuids", lambda: [two])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert find_pins("auto", "all") == [Pin(0, two), Pin(1, one), Pin(2, whole)]
+    assert find_device_refs("auto", "all") == [DeviceRef(0, two), DeviceRef(1, one), DeviceRef(2, whole)]
     for allowed, expected in ((f"{two},{one}", [two, one]), (two[:12], [two])):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", allowed)
-        assert [pin.uuid for pin in find_pins("auto", "all")] == expected
+        assert [pin.uuid for pin in find_device_refs("auto", "all")] == expected
     monkeypatch.setattr(driver, "visible_uuids", lambda: [whole])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"1,{one},{two}")
-    assert [pin.uuid for pin in find_pins("auto", "all")] == [whole, one, two]
+    assert [pin.uuid for pin in find_device_refs("auto", "all")] == [whole, one, two]
 
 
 def test_a_count_whose_start_is_unknown_has_not_risen(recorded):

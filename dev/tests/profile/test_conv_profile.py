@@ -14,7 +14,7 @@ from torch.nn import functional
 from gpuconform import Arithmetic
 from gpuconform.cli.main import main
 from gpuconform.core.levels import Level
-from gpuconform.core.outcomes import NotApplicable, Unfit, Verdict
+from gpuconform.core.outcomes import BusyOrThrottled, NotApplicable, Verdict
 from gpuconform.kernels.conv.algorithm import Algorithm
 from gpuconform.kernels.conv.stages import convolution, overhead
 from gpuconform.measure import timer
@@ -116,7 +116,7 @@ def test_subjects_that_fail_are_not_ranked_and_do_not_lose_the_rest(command, tmp
 
 def test_a_throttled_device_is_unfit_and_no_failure(command, in_process, monkeypatch):
     def throttled(calls, device):
-        raise Unfit("throttled")
+        raise BusyOrThrottled("throttled")
 
     monkeypatch.setattr(profile_timing, "time_calls", throttled)
     assert command("--algorithms=im2col-fp32", "--nets=alexnet", "--batches=1").exit_code == 7

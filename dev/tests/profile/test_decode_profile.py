@@ -8,7 +8,7 @@ import torch
 from click.testing import CliRunner
 
 from gpuconform.cli.main import main
-from gpuconform.core.outcomes import ExitCode, NotApplicable, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, ExitCode, NotApplicable
 from gpuconform.kernels.qgemm.linear import KERNELS
 from gpuconform.measure import timer
 from gpuconform.profile.decode import plan as profile
@@ -64,7 +64,7 @@ def test_a_run_that_cannot_be_timed_says_why(error, message, decode, monkeypatch
 
 @pytest.mark.parametrize(
     ("error", "code", "timed"),
-    [(KeyboardInterrupt(), ExitCode.INTERRUPTED, [1]), (Unfit("too hot"), ExitCode.UNFIT, [1, 3])],
+    [(KeyboardInterrupt(), ExitCode.INTERRUPTED, [1]), (BusyOrThrottled("too hot"), ExitCode.UNFIT, [1, 3])],
 )
 def test_an_interruption_or_throttling_keeps_what_was_timed(error, code, timed, decode, monkeypatch, tmp_path):
     real = profile._time

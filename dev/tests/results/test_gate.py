@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from gpuconform.core.outcomes import Inconclusive, NoBaseline, NotApplicable, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, NoBaseline, NotApplicable
 from gpuconform.measure.readings import ALLOCATOR, NVML, Timing
-from gpuconform.measure.timer import time_calls, unthrottled
+from gpuconform.measure.timer import sample_unthrottled, time_calls
 from gpuconform.results.baselines.gate import MIB, Gate
 from gpuconform.results.baselines.lookup import MissingBaseline
 from gpuconform.results.baselines.storage import Entry, Expected
@@ -87,9 +87,9 @@ def test_a_changed_kernel_is_named_as_the_cause(h100):
 
 def test_samples_next_to_a_slowdown_are_dropped():
     samples, readings = iter([1, 2, 3, 4, 5]), iter([None, None, "thermal slowdown", None, None, None])
-    assert unthrottled(samples.__next__, readings.__next__, 3) == Timing((1, 4, 5), dropped=2)
-    with pytest.raises(Unfit, match="power brake"):
-        unthrottled(lambda: 1, lambda: "power brake", 3)
+    assert sample_unthrottled(samples.__next__, readings.__next__, 3) == Timing((1, 4, 5), dropped=2)
+    with pytest.raises(BusyOrThrottled, match="power brake"):
+        sample_unthrottled(lambda: 1, lambda: "power brake", 3)
 
 
 @pytest.mark.parametrize("samples", [(100, 100, math.nan), (0, 0, 0), (math.inf,) * 3])

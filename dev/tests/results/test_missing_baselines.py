@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpuconform.core.outcomes import Inconclusive, NoAnswer, Unfit, Verdict
+from gpuconform.core.outcomes import BusyOrThrottled, CheckSkipped, Inconclusive, Verdict
 from gpuconform.device.discovery import Device, Hardware
 from gpuconform.measure.readings import ALLOCATOR, Timing
 from gpuconform.report.terminal.verdict import verdict_lines
@@ -50,7 +50,7 @@ def judge(tmp_path):
         try:
             reason = gate.latency("case", measure or steady(800.0), **kind).failure
             verdict = Verdict.FAILED if reason else Verdict.CONFORMS
-        except NoAnswer as ending:
+        except CheckSkipped as ending:
             verdict, reason = ending.verdict, str(ending)
         return CheckRecord(name, verdict, device.id, workload, reason=reason, measurement=gate.measurement)
 
@@ -69,7 +69,9 @@ def test_a_card_with_no_baseline_is_measured_and_green_and_told_what_one_would_a
     assert (run.exit_code, "2 measurements" in line, "slowdown of 12%" in line) == (0, True, True)
 
 
-@pytest.mark.parametrize("trouble", [Unfit("hot"), Inconclusive("noisy"), MemoryError(), (), (1, 1, math.inf), (0,)])
+@pytest.mark.parametrize(
+    "trouble", [BusyOrThrottled("hot"), Inconclusive("noisy"), MemoryError(), (), (1, 1, math.inf), (0,)]
+)
 def test_a_timing_that_nothing_rests_on_raises_no_alarm(store, judge, trouble):
     def measure():
         if isinstance(trouble, Exception):

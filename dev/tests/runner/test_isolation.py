@@ -12,7 +12,7 @@ from gpuconform.results.record import read_run
 
 MISHAPS = """
 import signal, time
-from gpuconform.device import discovery, faults
+from gpuconform.device import discovery, errors
 from gpuconform.device.processes import in_fresh_process
 
 def test_segfault(): os.kill(os.getpid(), signal.SIGSEGV)
@@ -24,8 +24,8 @@ def test_out_of_memory():
     import torch
     torch.empty(2**50)
 def test_poisons(pytestconfig):
-    pytestconfig.pluginmanager.get_plugin("gpuconform-worker").pin = discovery.Pin(0, "GPU-0")
-    faults.context_is_lost = lambda: True
+    pytestconfig.pluginmanager.get_plugin("gpuconform-worker").pin = discovery.DeviceRef(0, "GPU-0")
+    errors.context_is_lost = lambda: True
     os.environ["POISONED"] = "1"
     raise RuntimeError("device-side assert <&\\x01>")
 def test_after(check):
@@ -121,9 +121,9 @@ def test_a_run_that_is_cut_off_leaves_its_own_results_so_far(small_suite, tmp_pa
 
 def test_gpus_are_pinned_by_uuid_within_those_that_cuda_sees(monkeypatch):
     monkeypatch.setattr(driver, "visible_uuids", lambda: ["GPU-c", "GPU-a", "GPU-b"])
-    assert [pin.uuid for pin in discovery.find_pins("auto", "all")] == ["GPU-c", "GPU-a", "GPU-b"]
-    assert discovery.find_pins("cuda", "2") == [discovery.Pin(2, "GPU-b")]
+    assert [pin.uuid for pin in discovery.find_device_refs("auto", "all")] == ["GPU-c", "GPU-a", "GPU-b"]
+    assert discovery.find_device_refs("cuda", "2") == [discovery.DeviceRef(2, "GPU-b")]
     with pytest.raises(FatalError, match="there is no GPU 3"):
-        discovery.find_pins("auto", "0,3")
+        discovery.find_device_refs("auto", "0,3")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b")
     assert discovery.Device("cuda", discovery.Hardware("any"), 2, "GPU-b").torch.index == 0

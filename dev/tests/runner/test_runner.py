@@ -11,7 +11,7 @@ ENDINGS = {
     "raise NotApplicable('why')": Verdict.NOT_APPLICABLE,
     "raise NoBaseline('why')": Verdict.NO_BASELINE,
     "raise Inconclusive('why')": Verdict.INCONCLUSIVE,
-    "raise Unfit('why')": Verdict.UNFIT,
+    "raise BusyOrThrottled('why')": Verdict.UNFIT,
     "pytest.skip('untyped')": Verdict.NOT_RUN,
     "pytest.xfail('untyped')": Verdict.NOT_RUN,
     "raise ImportError('an exception is never a skip')": Verdict.FAILED,

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuconform.device import nvml
-from gpuconform.device.discovery import Pin
+from gpuconform.device.discovery import DeviceRef
 from gpuconform.runner.controller import default_workers
 from gpuconform.runner.scheduling import SeatScheduling
 
@@ -95,6 +95,6 @@ def test_workers_share_a_gpu_only_where_there_is_room(monkeypatch, given_options
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
     monkeypatch.setattr(nvml, "free_bytes", lambda uuid: free_gib and free_gib * 2**30)
     option = SimpleNamespace(**{"gpus": None, "keyword": "", "recording": None} | given_options)
-    assert default_workers(SimpleNamespace(option=option, args=["tests"]), [Pin(0, "GPU-0")]) == workers
-    assert default_workers(SimpleNamespace(option=option, args=["tests/test_conv.py"]), [Pin(0, "GPU-0")]) == 1
-    assert default_workers(SimpleNamespace(option=option, args=["tests"]), [Pin()]) == 1
+    assert default_workers(SimpleNamespace(option=option, args=["tests"]), [DeviceRef(0, "GPU-0")]) == workers
+    assert default_workers(SimpleNamespace(option=option, args=["tests/test_conv.py"]), [DeviceRef(0, "GPU-0")]) == 1
+    assert default_workers(SimpleNamespace(option=option, args=["tests"]), [DeviceRef()]) == 1

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from gpuconform.device.architectures import ARCHITECTURES
-from gpuconform.device.discovery import Device, Hardware, Pin
+from gpuconform.device.discovery import Device, DeviceRef, Hardware
 
 COMPILED_FOR = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 MEMORY_GIB = {"sm_75": 15, "sm_80": 39, "sm_86": 7.6, "sm_89": 23, "sm_90": 79, "sm_100": 178, "sm_120": 31}
@@ -31,7 +31,9 @@ def pytest_addoption():
         parametrize(metafunc, names, rows[:1])
 
     patch.object(pytest.Metafunc, "parametrize", listed).start()
-    patch("gpuconform.runner.plugin.find_pins", lambda *_: [Pin(card.index, card.uuid) for card in CARDS]).start()
+    patch(
+        "gpuconform.runner.plugin.find_device_refs", lambda *_: [DeviceRef(card.index, card.uuid) for card in CARDS]
+    ).start()
     patch("gpuconform.runner.plugin.find_devices", lambda *_: CARDS).start()
     patch("gpuconform.device.cuda.require_toolchain").start()
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from gpuconform.core.levels import Level
-from gpuconform.core.outcomes import Inconclusive, NotApplicable, Unfit
-from gpuconform.device import faults, nvml
+from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, NotApplicable
+from gpuconform.device import errors, nvml
 from gpuconform.measure.readings import Timing
 from gpuconform.mutants.mutant import truncated
 from gpuconform.numerics.known_product import ProductShape, known_product
@@ -28,7 +28,7 @@ def judge(h100, monkeypatch):
     """Takes made-up rates, as parts of the 1,000 GB/s of a made-up bus."""
     monkeypatch.setattr(nvml, "bus_width_bits", lambda uuid: 4000)
     monkeypatch.setattr(nvml, "max_memory_clock_mhz", lambda uuid: 1000)
-    monkeypatch.setattr(faults, "busy_bytes", lambda: 0)
+    monkeypatch.setattr(errors, "bytes_held_by_others", lambda: 0)
 
     def judged(*parts, device=h100):
         times = (Timing((READ.size_bytes / part / 1e6,)) for part in parts)
@@ -52,8 +52,8 @@ def test_memory_at_half_speed_and_a_rate_beyond_the_bus_fail(judge):
 def test_what_cannot_be_judged_has_a_typed_reason(judge, h100, monkeypatch):
     with pytest.raises(NotApplicable, match="MIG"):
         judge(device=replace(h100, hardware=replace(h100.hardware, mig_profile="1g.10gb")))
-    monkeypatch.setattr(faults, "busy_bytes", lambda: 2**35)
-    with pytest.raises(Unfit, match="other processes"):
+    monkeypatch.setattr(errors, "bytes_held_by_others", lambda: 2**35)
+    with pytest.raises(BusyOrThrottled, match="other processes"):
         judge(0.4, 0.4, 0.4)
     monkeypatch.setattr(nvml, "max_memory_clock_mhz", lambda uuid: None)
     with pytest.raises(Inconclusive, match="clock"):

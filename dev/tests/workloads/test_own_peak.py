@@ -11,8 +11,8 @@ import pynvml
 import pytest
 import torch
 
-from gpuconform.core.outcomes import Inconclusive, NotApplicable, Unfit
-from gpuconform.device import attributes, faults, nvml
+from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, NotApplicable
+from gpuconform.device import attributes, errors, nvml
 from gpuconform.device.architectures import architecture_named
 from gpuconform.device.discovery import Device, Hardware
 from gpuconform.mutants.ceilings import at_half_speed
@@ -47,7 +47,7 @@ def card(monkeypatch, tmp_path):
 
     def judge(name, *rates):
         device, ceiling = Device("cuda", Hardware(card.model, card.mig), 0, "GPU-0"), CEILINGS[name]
-        loads = (Load(ceiling.rate(1) / rate, (attributes.reading_of(device),)) for rate in rates * 3)
+        loads = (Load(ceiling.rate(1) / rate, (attributes.clock_state_of(device),)) for rate in rates * 3)
         with emulator.emulated(card.capability, card.multiprocessors):
             return near_its_peak(ceiling, device, lambda _: next(loads), lambda note: None)
 
@@ -56,7 +56,7 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetFieldValues", fields)
     monkeypatch.setattr(nvml, "_start", lambda: None)
     monkeypatch.setattr(nvml, "_board", lambda uuid: None)
-    monkeypatch.setattr(faults, "busy_bytes", lambda: 0)
+    monkeypatch.setattr(errors, "bytes_held_by_others", lambda: 0)
     monkeypatch.setattr(attributes, "_attribute", lambda name, device: card.cuda[name])
     monkeypatch.setattr(attributes, "PCI_DEVICES", tmp_path)
     monkeypatch.setattr(attributes, "CPU_INFO", tmp_path / "cpuinfo")
@@ -134,7 +134,7 @@ def test_what_cannot_be_judged_is_neither_a_pass_nor_a_failure(card, monkeypatch
     with pytest.raises(Inconclusive, match="not this card's peak"):
         card.judge("fp16", 2000)
     card.nvml |= {"CurrentClocksEventReasons": THERMAL | POWER_CAP, "ClockInfo": 900}
-    with pytest.raises(Unfit, match="thermal"):
+    with pytest.raises(BusyOrThrottled, match="thermal"):
         card.judge("fp16", 400)
     card.nvml = dict.fromkeys(card.nvml)
     assert card.judge("fp16", 834).failure is None
@@ -142,8 +142,8 @@ def test_what_cannot_be_judged_is_neither_a_pass_nor_a_failure(card, monkeypatch
         card.judge("fp16", 400)
     with pytest.raises(Inconclusive, match="generation"):
         card.judge("host-to-device", 43)
-    monkeypatch.setattr(faults, "busy_bytes", lambda: 2**36)
-    with pytest.raises(Unfit, match="other processes"):
+    monkeypatch.setattr(errors, "bytes_held_by_others", lambda: 2**36)
+    with pytest.raises(BusyOrThrottled, match="other processes"):
         card.judge("fp16", 400)
     card.capability = (13, 0)
     with pytest.raises(Inconclusive, match="sm_130 is unknown"):

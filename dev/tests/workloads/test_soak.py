@@ -7,8 +7,8 @@ import emulator
 import pytest
 import torch
 
-from gpuconform.core.outcomes import Unfit
-from gpuconform.device import faults, nvml
+from gpuconform.core.outcomes import BusyOrThrottled
+from gpuconform.device import errors, nvml
 from gpuconform.mutants.soak import FLIPS
 from gpuconform.numerics.known_product import ProductShape, known_product
 from gpuconform.workloads.soak import arena, kernels, loop
@@ -83,7 +83,7 @@ def test_a_step_that_stops_doing_anything_fails(cpu, monkeypatch, step):
 def test_a_failed_allocation_is_no_pass(cpu):
     with pytest.raises(RuntimeError) as raised:
         Arena(replace(SMALL, chunk_bytes=2**60), CpuKernels(), 0)
-    assert faults.is_out_of_memory(raised.value)
+    assert errors.is_out_of_memory(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -93,11 +93,11 @@ def test_a_failed_allocation_is_no_pass(cpu):
 def test_most_of_the_free_memory_is_taken_or_the_gpu_is_unfit(monkeypatch, free_gib, others_gib, integrated, taken):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: type("", (), {"is_integrated": integrated}))
-    monkeypatch.setattr(faults, "busy_bytes", lambda: others_gib * GIB)
+    monkeypatch.setattr(errors, "bytes_held_by_others", lambda: others_gib * GIB)
     if isinstance(taken, int):
         assert arena.chunks_that_fit(GIB, HOST) == taken
     else:
-        with pytest.raises(Unfit, match=taken):
+        with pytest.raises(BusyOrThrottled, match=taken):
             arena.chunks_that_fit(GIB, HOST)
 
 

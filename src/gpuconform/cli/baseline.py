@@ -59,7 +59,7 @@ def refresh(
 ) -> None:
     """Measure in fresh processes, and merge the figures into this hardware's file."""
     from gpuconform.core.files import make_folder
-    from gpuconform.device.discovery import find_pins
+    from gpuconform.device.discovery import find_device_refs
     from gpuconform.device.processes import interrupted_by_termination
     from gpuconform.report.terminal.baselines import print_changes, print_entries, print_problems
     from gpuconform.results.baselines.acceptance import require_reason
@@ -74,7 +74,7 @@ def refresh(
         require_reason(reason)
     if pin and add_cards:
         raise FatalError("--pin contradicts --pool; drop one of them")
-    if (pin or add_cards) and not find_pins(device, gpus)[0].uuid:
+    if (pin or add_cards) and not find_device_refs(device, gpus)[0].uuid:
         raise FatalError(f"--{'pin' if pin else 'pool'} needs a GPU: cards are told apart by their UUIDs")
     # An unusable folder should show before the measuring. So does an unreadable file, when the first process starts.
     folders = baseline_folders(baselines, must_exist=False)

@@ -18,7 +18,7 @@ from gpuconform.cli.profile import profile
 from gpuconform.cli.report import report
 from gpuconform.cli.selftest import selftest
 from gpuconform.cli.vram import vram
-from gpuconform.core.outcomes import ExitCode, FatalError, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, ExitCode, FatalError
 from gpuconform.runner.suite import run_suite
 
 
@@ -33,7 +33,7 @@ def _our_exit_codes() -> Iterator[None]:
     except FatalError as stop:
         click.echo(f"gpuconform: {stop}", err=True)
         sys.exit(stop.exit_code)
-    except Unfit as reason:
+    except BusyOrThrottled as reason:
         click.echo(f"gpuconform: {reason}", err=True)
         sys.exit(ExitCode.UNFIT)
     except KeyboardInterrupt:

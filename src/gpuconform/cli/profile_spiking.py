@@ -12,7 +12,7 @@ import click
 
 from gpuconform.cli import options, profiling
 from gpuconform.core.outcomes import FatalError, Verdict
-from gpuconform.device.discovery import Device, cpu_device, vulkan_on
+from gpuconform.device.discovery import Device, cpu_device, vulkan_device_of
 from gpuconform.device.vulkan import NoVulkan
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _back_ends(choice: str, out: Path | None) -> tuple[list[Device], list[str]]:
     first, beside, missing = profiling.prepare(choice, out, on_vulkan=True), [], []
     if choice == "auto" and first.is_cuda:
         try:
-            beside.append(vulkan_on(first))
+            beside.append(vulkan_device_of(first))
         except NoVulkan as error:
             missing.append(f"Vulkan: {error}")
     return [first, *beside, *([] if first.kind == "cpu" else [cpu_device()])], missing

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from gpuconform.core.outcomes import FatalError
-from gpuconform.device.discovery import Device, back_end_for, find_devices
+from gpuconform.device.discovery import Device, find_devices, resolve_backend
 
 if TYPE_CHECKING:
     from gpuconform.report.html.profile_exhibit import Plot
@@ -44,7 +44,7 @@ def prepare(device: str, out: Path | None, on_vulkan: bool = False) -> Device:
 
     if device == "vulkan" and not on_vulkan:
         raise FatalError("--device=vulkan: this workload has no Vulkan form; use auto, cuda or cpu")
-    (found,) = find_devices(back_end_for(device) if on_vulkan else device)
+    (found,) = find_devices(resolve_backend(device) if on_vulkan else device)
     if found.is_cuda:
         require_toolchain()
     if out:

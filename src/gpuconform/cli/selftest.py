@@ -19,11 +19,11 @@ def selftest(device: str, keyword: str, seed: int, processes: int | None) -> Non
 
     Exits with 1 if a fault survives or a sound variant raises an alarm.
     """
-    from gpuconform.device.discovery import back_end_for, find_devices
+    from gpuconform.device.discovery import find_devices, resolve_backend
     from gpuconform.mutants.catalogue import MUTANTS
     from gpuconform.mutants.running import try_mutants
 
-    (chosen,) = find_devices(back_end_for(device))
+    (chosen,) = find_devices(resolve_backend(device))
     possible = [mutant for mutant in MUTANTS.values() if mutant.is_tried_with(chosen)]
     mutants = [mutant for mutant in possible if keyword in f"{mutant.id} {mutant.kind}"]
     if not mutants:

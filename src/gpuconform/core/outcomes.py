@@ -45,7 +45,7 @@ class ExitCode(IntEnum):
     UNFIT = 7
 
 
-CUT_SHORT = (ExitCode.INTERRUPTED, ExitCode.INTERNAL_ERROR, ExitCode.BAD_INPUT)
+ABORTED = (ExitCode.INTERRUPTED, ExitCode.INTERNAL_ERROR, ExitCode.BAD_INPUT)
 
 
 class FatalError(Exception):
@@ -60,37 +60,37 @@ class JudgeError(Exception):
     """The suite's own code failed while it judged, which says nothing about the subject."""
 
 
-class NoAnswer(Exception):
+class CheckSkipped(Exception):
     """Ends a test with neither a pass nor a failure. The subclass is the typed reason."""
 
     verdict: ClassVar[Verdict]
 
 
-class NotApplicable(NoAnswer):
+class NotApplicable(CheckSkipped):
     """The check has no meaning here, so its absence takes nothing from the run."""
 
     verdict = Verdict.NOT_APPLICABLE
 
 
-class NoBaseline(NoAnswer):
+class NoBaseline(CheckSkipped):
     """There is no stored figure to hold the measurement against."""
 
     verdict = Verdict.NO_BASELINE
 
 
-class Inconclusive(NoAnswer):
+class Inconclusive(CheckSkipped):
     """The measurement was too noisy, or the sensor could not be read."""
 
     verdict = Verdict.INCONCLUSIVE
 
 
-class NotRun(NoAnswer):
+class NotRun(CheckSkipped):
     """The check applies, but nothing could be found to run it on."""
 
     verdict = Verdict.NOT_RUN
 
 
-class Unfit(NoAnswer):
+class BusyOrThrottled(CheckSkipped):
     """The GPU is busy or throttled, so the measurement says nothing about the stack."""
 
     verdict = Verdict.UNFIT

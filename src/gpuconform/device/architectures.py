@@ -23,7 +23,7 @@ class Architecture:
     threads_per_multiprocessor: int
     rates: Rates = field(default_factory=dict, compare=False)
     """The rates of a full card. They are empty where no source gives them."""
-    cut_rates: Mapping[str, Rates] = field(default_factory=dict, compare=False)
+    reduced_rates: Mapping[str, Rates] = field(default_factory=dict, compare=False)
     """The rates that are lower on some models, by a pattern in the model's name. 0 means no tensor cores."""
     large_workspace_from: tuple[int, int] | None = None
     """The first torch that gives cuBLAS 32 MiB here."""
@@ -61,7 +61,9 @@ class Architecture:
 
     def operations_per_clock(self, precision: str, model: str) -> int | None:
         """The peak of one multiprocessor of this model in a matrix product, or None if the table lacks it."""
-        cuts = (rates for pattern, rates in self.cut_rates.items() if precision in rates and re.search(pattern, model))
+        cuts = (
+            rates for pattern, rates in self.reduced_rates.items() if precision in rates and re.search(pattern, model)
+        )
         return next(cuts, self.rates).get(precision)
 
     def cublas_workspace_bytes(self, torch_version: tuple[int, int]) -> int:

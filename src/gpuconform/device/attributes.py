@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuconform.device import nvml
 from gpuconform.device.discovery import PCI_DEVICES, Device
-from gpuconform.device.driver import answer
+from gpuconform.device.driver import checked
 from gpuconform.device.nvml import pynvml
 
 CPU_INFO = Path("/proc/cpuinfo")
@@ -18,7 +18,7 @@ GT_PER_S = {1: 2.5, 2: 5.0, 3: 8.0, 4: 16.0, 5: 32.0, 6: 64.0}
 
 
 @dataclass(frozen=True)
-class Reading:
+class ClockState:
     """A busy GPU at one moment. `slowdown` names what holds its clock down, other than the power cap."""
 
     clock_mhz: int | None = None
@@ -35,14 +35,14 @@ class Link:
     gb_per_s: float
 
 
-def reading_of(device: Device) -> Reading:
+def clock_state_of(device: Device) -> ClockState:
     uuid = device.uuid or ""
-    reasons = nvml.board_number("CurrentClocksEventReasons", uuid)
-    return Reading(
-        nvml.board_number("ClockInfo", uuid, pynvml.NVML_CLOCK_SM),
+    reasons = nvml.board_value("CurrentClocksEventReasons", uuid)
+    return ClockState(
+        nvml.board_value("ClockInfo", uuid, pynvml.NVML_CLOCK_SM),
         None if reasons is None else bool(reasons & POWER_CAP),
         nvml.slowdown(uuid),
-        nvml.board_number("CurrPcieLinkWidth", uuid),
+        nvml.board_value("CurrPcieLinkWidth", uuid),
     )
 
 
@@ -57,11 +57,11 @@ def is_integrated(device: Device) -> bool:
 
 
 def default_power_w(device: Device) -> float | None:
-    limit_mw = nvml.board_number("PowerManagementDefaultLimit", device.uuid or "")
+    limit_mw = nvml.board_value("PowerManagementDefaultLimit", device.uuid or "")
     return limit_mw / 1e3 if limit_mw else None
 
 
-def part_of_default_power(device: Device) -> float:
+def power_limit_fraction(device: Device) -> float:
     """How far the power limit was lowered. It is 1 if it was not, or if NVML cannot tell."""
     limit, default = nvml.power_limit_w(device.uuid or ""), default_power_w(device)
     return min(1, limit / default) if limit and default else 1
@@ -77,11 +77,11 @@ def host_link(device: Device, lanes_in_use: int | None, reached_gb_per_s: float)
     if c2c := nvml.c2c_links(uuid):
         count, mb_per_s = c2c
         return Link(f"{count} NVLink-C2C links", count * mb_per_s / 1e3)
-    gt_per_s = GT_PER_S.get(nvml.board_number("MaxPcieLinkGeneration", uuid) or 0)
+    gt_per_s = GT_PER_S.get(nvml.board_value("MaxPcieLinkGeneration", uuid) or 0)
     if not gt_per_s:
         return None
     ports = [port for port in _ports_above(device, gt_per_s) if port.gb_per_s >= reached_gb_per_s]
-    max_lanes = nvml.board_number("MaxPcieLinkWidth", uuid)
+    max_lanes = nvml.board_value("MaxPcieLinkWidth", uuid)
     sees_the_slot = ports and "hypervisor" not in CPU_INFO.read_text()
     if not (lanes := max_lanes if sees_the_slot else lanes_in_use or max_lanes):
         return None
@@ -111,6 +111,6 @@ def _ports_above(device: Device, gt_per_s: float) -> list[Link]:
 def _attribute(name: str, device: Device) -> int:
     from cuda.bindings import driver
 
-    (handle,) = answer(driver.cuDeviceGet(device.torch.index))
+    (handle,) = checked(driver.cuDeviceGet(device.torch.index))
     attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return int(answer(driver.cuDeviceGetAttribute(attribute, handle))[0])
+    return int(checked(driver.cuDeviceGetAttribute(attribute, handle))[0])

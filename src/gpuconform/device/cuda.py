@@ -123,7 +123,7 @@ def require_toolchain() -> None:
         ) from error
 
 
-def forget_modules() -> None:
+def clear_compiled_kernels() -> None:
     """Make the next launch of each source compile it again."""
     _kernel.cache_clear()
     _module.cache_clear()

@@ -18,9 +18,10 @@ from gpuconform.device.architectures import architecture_of
 
 if TYPE_CHECKING:
     import torch
+    import wgpu
 
-BACK_ENDS = ("cpu", "cuda", "vulkan")
-DEVICE_CHOICES = ("auto", *BACK_ENDS)
+BACKENDS = ("cpu", "cuda", "vulkan")
+DEVICE_CHOICES = ("auto", *BACKENDS)
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA_VENDOR = "0x10de"
 DISPLAY_CLASS = "0x03"
@@ -84,7 +85,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Pin:
+class DeviceRef:
     """A device as the controller knows it. Only CUDA's have a UUID."""
 
     index: int | None = None
@@ -96,7 +97,7 @@ class Pin:
         return self.index is not None if self.vulkan else bool(self.uuid)
 
 
-def back_end_for(choice: str) -> str:
+def resolve_backend(choice: str) -> str:
     """For commands that have work for Vulkan: `auto` means it where the only GPUs are not NVIDIA's."""
     if choice != "auto" or _gpus_are_hidden() or driver.visible_uuids() or _has_nvidia_card():
         return choice
@@ -114,21 +115,21 @@ def find_devices(choice: str = "auto", gpus: str | None = None) -> list[Device]:
     count = 0 if choice == "cpu" else _usable_gpu_count()
     if count == 0:
         if choice == "cuda" or gpus is not None:
-            raise no_gpu()
+            raise no_gpu_error()
         return [cpu_device()]
     return [_cuda_device(index) for index in _indexes(gpus, count)]
 
 
-def find_pins(choice: str, gpus: str | None) -> list[Pin]:
+def find_device_refs(choice: str, gpus: str | None) -> list[DeviceRef]:
     """The same devices, without importing torch unless there is an error to explain."""
     _require_consistent(choice, gpus)
     if choice == "vulkan":
-        return [Pin(device.index, vulkan=True) for device in _vulkan_devices(gpus)]
+        return [DeviceRef(device.index, vulkan=True) for device in _vulkan_devices(gpus)]
     if choice != "cpu" and (uuids := _pinnable_uuids()):
-        return [Pin(index, uuids[index]) for index in _indexes(gpus, len(uuids))]
+        return [DeviceRef(index, uuids[index]) for index in _indexes(gpus, len(uuids))]
     if choice == "cpu" or (choice == "auto" and gpus is None and not _has_nvidia_card() and not _torch_has_rocm()):
-        return [Pin()]
-    return [Pin(device.index, device.uuid) for device in find_devices(choice, gpus)]
+        return [DeviceRef()]
+    return [DeviceRef(device.index, device.uuid) for device in find_devices(choice, gpus)]
 
 
 def _pinnable_uuids() -> list[str]:
@@ -140,7 +141,7 @@ def _pinnable_uuids() -> list[str]:
     return list(dict.fromkeys([*seen, *others]))
 
 
-def pinned_device(pin: Pin) -> Device:
+def device_in_worker(pin: DeviceRef) -> Device:
     """In a worker, which sees no other GPU: its device, under the number that it has in the controller."""
     if pin.vulkan:
         return _vulkan_device(pin.index)
@@ -149,7 +150,7 @@ def pinned_device(pin: Pin) -> Device:
     return replace(_cuda_device(0) if pin.uuid else cpu_device(), index=pin.index, uuid=pin.uuid)
 
 
-def vulkan_on(card: Device) -> Device:
+def vulkan_device_of(card: Device) -> Device:
     """The same card as a CUDA device, or NoVulkan. wgpu gives neither UUID nor bus address, so the name must tell."""
     name = card.hardware.model
     if card.hardware.mig_profile:
@@ -162,6 +163,14 @@ def vulkan_on(card: Device) -> Device:
         advice = "`--device=vulkan --gpus=all` judges every adapter under Vulkan's own numbers"
         raise vulkan.NoVulkan(f"the name {name} does not tell which card an adapter is; {advice}")
     return _vulkan_device(named[0])
+
+
+def adapter_of(device: Device) -> wgpu.GPUAdapter:
+    """Return the adapter of a Vulkan device, which must still be the same model."""
+    adapter = vulkan.adapter_at(device.index)
+    if (model := vulkan.model_of(adapter)) != device.hardware.model:
+        raise FatalError(f"{device.id} is no longer {device.hardware}, but {model}", ExitCode.UNFIT)
+    return adapter
 
 
 def _vulkan_devices(gpus: str | None) -> list[Device]:
@@ -193,7 +202,7 @@ def _indexes(gpus: str | None, count: int, seer: str = "CUDA") -> list[int]:
     return indexes
 
 
-def no_gpu(choice: str = "auto") -> FatalError:
+def no_gpu_error(choice: str = "auto") -> FatalError:
     """The end of a run that needs a GPU and has none."""
     if choice == "vulkan":
         return vulkan.NoVulkan("nothing was checked: Vulkan has only a software driver here, which `-m gpu` leaves out")

@@ -29,7 +29,7 @@ def visible_uuids() -> list[str]:
     return uuids
 
 
-def answer(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+def checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
     """What a call of `cuda.bindings.driver` returned after its status."""
     if int(returned[0]):
         raise RuntimeError(repr(returned[0]))

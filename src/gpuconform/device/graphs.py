@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from gpuconform.device.driver import answer
+from gpuconform.device.driver import checked
 
 MAX_NAME_LENGTH = 240
 
@@ -21,13 +21,13 @@ def kernel_names(graph: torch.cuda.CUDAGraph) -> tuple[str, ...]:
 
     try:
         handle = driver.CUgraph(int(graph.raw_cuda_graph()))
-        _, count = answer(driver.cuGraphGetNodes(handle, 0))
+        _, count = checked(driver.cuGraphGetNodes(handle, 0))
         names = set()
-        for node in answer(driver.cuGraphGetNodes(handle, count))[0] if count else ():
-            if answer(driver.cuGraphNodeGetType(node))[0] == driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
-                (launch,) = answer(driver.cuGraphKernelNodeGetParams(node))
+        for node in checked(driver.cuGraphGetNodes(handle, count))[0] if count else ():
+            if checked(driver.cuGraphNodeGetType(node))[0] == driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+                (launch,) = checked(driver.cuGraphKernelNodeGetParams(node))
                 named = driver.cuFuncGetName(launch.func) if int(launch.func) else driver.cuKernelGetName(launch.kern)
-                names.add(answer(named)[0])
+                names.add(checked(named)[0])
     except RuntimeError:
         return ()
     return tuple(sorted({readable(name) for name in names if name}))

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuconform.device.driver import LIBRARY, answer
+from gpuconform.device.driver import LIBRARY, checked
 
-SHARED_BYTES_UNASKED = 32 * 1024
+MAX_SHARED_BYTES_BY_DEFAULT = 32 * 1024
 TENSOR_MAP_WORDS = 16
-SWIZZLED = 64
+SWIZZLED_COLUMNS = 64
 """A box of this many columns is swizzled as wgmma expects."""
 
 
@@ -35,9 +35,9 @@ def launch(function: int, how: Launch, stream: int, values: Sequence[int | np.nd
     from cuda.bindings import driver
 
     handle, attributes, names = driver.CUfunction(function), [], driver.CUlaunchAttributeID
-    if how.shared_bytes > SHARED_BYTES_UNASKED:
+    if how.shared_bytes > MAX_SHARED_BYTES_BY_DEFAULT:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        answer(driver.cuFuncSetAttribute(handle, limit, how.shared_bytes))
+        checked(driver.cuFuncSetAttribute(handle, limit, how.shared_bytes))
     if how.cluster > 1:
         attributes.append(cluster := driver.CUlaunchAttribute())
         cluster.id, size = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster.value.clusterDim
@@ -54,10 +54,10 @@ def launch(function: int, how: Launch, stream: int, values: Sequence[int | np.nd
     config.attrs, config.numAttrs = attributes, len(attributes)
     arrays = [value if isinstance(value, np.ndarray) else np.array([value], np.int64) for value in values]
     addresses = np.array([array.ctypes.data for array in arrays], np.uint64)
-    answer(driver.cuLaunchKernelEx(config, handle, addresses.ctypes.data, 0))
+    checked(driver.cuLaunchKernelEx(config, handle, addresses.ctypes.data, 0))
 
 
-def tensor_map(tensor: torch.Tensor, rows: int, columns: int = SWIZZLED) -> np.ndarray[Any, Any]:
+def tensor_map(tensor: torch.Tensor, rows: int, columns: int = SWIZZLED_COLUMNS) -> np.ndarray[Any, Any]:
     """Lets the copy engine move boxes of `rows` along the first axis and `columns` along the last.
 
     The tensor is dense and of 16-bit numbers. A box has zeros past the tensor's edges.
@@ -66,7 +66,7 @@ def tensor_map(tensor: torch.Tensor, rows: int, columns: int = SWIZZLED) -> np.n
     return _encoded("cuTensorMapEncodeTiled", tensor, columns, box)
 
 
-def pixel_map(
+def im2col_map(
     images: torch.Tensor, pixels: int, channels: int, start: tuple[int, int], end: tuple[int, int]
 ) -> np.ndarray[Any, Any]:
     """The same for runs of `pixels` of [sample, row, column, channel], which go on from row to row and image to image.
@@ -93,11 +93,13 @@ def _encoded(function: str, tensor: torch.Tensor, columns: int, *box: object) ->
         ctypes.c_void_p(tensor.data_ptr()),
         *(wide(*sizes), wide(*strides), *box, narrow(*[1] * tensor.dim())),
         int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(swizzles.CU_TENSOR_MAP_SWIZZLE_128B if columns == SWIZZLED else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE),
+        int(
+            swizzles.CU_TENSOR_MAP_SWIZZLE_128B if columns == SWIZZLED_COLUMNS else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE
+        ),
         int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
         int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
-    answer((driver.CUresult(status),))
+    checked((driver.CUresult(status),))
     return described
 
 

@@ -64,7 +64,7 @@ def max_memory_clock_mhz(uuid: str) -> int | None:
     return _read(lambda: pynvml.nvmlDeviceGetMaxClockInfo(_board(uuid), pynvml.NVML_CLOCK_MEM)) or None
 
 
-def board_number(name: str, uuid: str, *arguments: int) -> int | None:
+def board_value(name: str, uuid: str, *arguments: int) -> int | None:
     """What the function nvmlDeviceGet`name` returns for the whole board."""
     return _read(lambda: int(getattr(pynvml, f"nvmlDeviceGet{name}")(_board(uuid), *arguments)))
 

@@ -4,8 +4,8 @@ import platform
 from collections.abc import Sequence
 from importlib import metadata
 
-from gpuconform.device import nvml, vulkan
-from gpuconform.device.discovery import Device
+from gpuconform.device import nvml
+from gpuconform.device.discovery import Device, adapter_of
 
 # The name in reports, and the distributions that may provide it.
 HOST_PACKAGES = {"numba": ["numba"], "numpy": ["numpy"], "transformers": ["transformers"]}
@@ -22,7 +22,7 @@ STACK_NAMES = ("driver", "cuda", "cudnn", "torch", "python", *GPU_PACKAGES, *HOS
 def stack_of(devices: Sequence[Device]) -> dict[str, str]:
     """With the drivers of their back ends."""
     stack = stack_versions(any(device.is_cuda for device in devices))
-    infos = [vulkan.adapter_of(device).info for device in devices if device.kind == "vulkan"]
+    infos = [adapter_of(device).info for device in devices if device.kind == "vulkan"]
     if drivers := sorted({info["description"] or "unknown" for info in infos}):
         stack |= {"vulkan": " and ".join(drivers), "wgpu": _installed("wgpu") or "unknown"}
     return stack

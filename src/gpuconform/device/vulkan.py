@@ -13,8 +13,6 @@ from gpuconform.core.outcomes import ExitCode, FatalError
 if TYPE_CHECKING:
     import wgpu
 
-    from gpuconform.device.discovery import Device
-
 LOADER = "libvulkan.so.1"
 GPU_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU")
 """In order of preference. An adapter that does not say what it is must not pass for a GPU."""
@@ -25,13 +23,6 @@ class NoVulkan(FatalError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, ExitCode.NOTHING_CHECKED)
-
-
-def adapter_of(device: Device) -> wgpu.GPUAdapter:
-    adapter = adapter_at(device.index)
-    if model_of(adapter) != device.hardware.model:
-        raise FatalError(f"{device.id} is no longer {device.hardware}, but {model_of(adapter)}", ExitCode.UNFIT)
-    return adapter
 
 
 def adapter_at(index: int | None) -> wgpu.GPUAdapter:

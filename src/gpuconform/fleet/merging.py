@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpuconform.core.outcomes import CUT_SHORT, ExitCode, Verdict
+from gpuconform.core.outcomes import ABORTED, ExitCode, Verdict
 from gpuconform.fleet import coverage, failures, peers
 from gpuconform.fleet.bits import odd_bits
 from gpuconform.fleet.findings import MAX_AGE_DAYS, Fleet, FleetFinding, Kind
@@ -131,7 +131,7 @@ def _of_run(node: str, path: Path, run: RunSummary) -> Iterator[FleetFinding]:
     shown = {exit_code for _, exit_code, _ in everywhere} | ({ExitCode.UNFIT} if critical else set())
     if any(summary.software_failures for summary in run.devices):
         shown.add(ExitCode.FAILED)
-    if run.exit_code in CUT_SHORT:
+    if run.exit_code in ABORTED:
         everywhere.append((None, ExitCode.NOT_JUDGED, f"the run was cut short, with exit code {run.exit_code}"))
     elif run.exit_code and (ending := run.exit_code if run.exit_code in DRAINING else ExitCode.NOT_JUDGED) not in shown:
         everywhere.append((None, ending, f"the run ended with exit code {run.exit_code}, and no test says why"))

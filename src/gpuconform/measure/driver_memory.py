@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable
 
-from gpuconform.core.outcomes import Inconclusive, NoAnswer, NotApplicable, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, CheckSkipped, Inconclusive, NotApplicable
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
 
@@ -41,7 +41,7 @@ class DriverMemory:
         return None if self._pid is None else listed.get(self._pid)
 
 
-class Neighbours:
+class OtherProcesses:
     """Watches the other processes' memory. Make it before a measuring process begins."""
 
     def __init__(self, device: Device) -> None:
@@ -49,19 +49,19 @@ class Neighbours:
         self._start_bytes = _whole_gpu_bytes(self._uuid)
         self._earlier_pids = set(nvml.process_bytes(self._uuid, "Compute"))
 
-    def disturbance(self, was_read: bool) -> NoAnswer | None:
+    def disturbance(self, was_read: bool) -> CheckSkipped | None:
         """Says, once that process has ended, why its readings give no answer. `was_read` is whether it had any."""
         if self._start_bytes is not None:
             return self._drift(self._start_bytes)
         # On a small card, memory that is not yet free would leave the next measurement no room.
         _wait_for_release(lambda: nvml.process_bytes(self._uuid, "Compute").keys() <= self._earlier_pids)
         if was_read:
-            return None if _whole_gpu_bytes(self._uuid) is None else Unfit("a desktop left the GPU meanwhile")
+            return None if _whole_gpu_bytes(self._uuid) is None else BusyOrThrottled("a desktop left the GPU meanwhile")
         if _has_desktop(self._uuid):
             return NotApplicable("this GPU drives a display, and NVML does not tell a process's memory from the rest")
         return Inconclusive(UNREADABLE)
 
-    def _drift(self, start_bytes: int) -> NoAnswer | None:
+    def _drift(self, start_bytes: int) -> CheckSkipped | None:
         def is_settled() -> bool:
             used = nvml.used_bytes(self._uuid)
             return used is not None and abs(used - start_bytes) <= NVML_PAGE_BYTES
@@ -70,7 +70,7 @@ class Neighbours:
             return None
         if (used := nvml.used_bytes(self._uuid)) is None:
             return Inconclusive(UNREADABLE)
-        return Unfit(f"other processes' memory moved by {(used - start_bytes) / 2**20:+.0f} MiB meanwhile")
+        return BusyOrThrottled(f"other processes' memory moved by {(used - start_bytes) / 2**20:+.0f} MiB meanwhile")
 
 
 def _wait_for_release(is_released: Callable[[], bool]) -> bool:

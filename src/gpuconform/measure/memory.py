@@ -9,17 +9,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpuconform.core.outcomes import Unfit
+from gpuconform.core.outcomes import BusyOrThrottled
 from gpuconform.device.discovery import Device
 from gpuconform.measure.driver_memory import DriverMemory
-from gpuconform.measure.readings import ALLOCATOR, NVML, Reading
+from gpuconform.measure.readings import ALLOCATOR, NVML, MemoryReading
 
 
 class Meter(Protocol):
-    def settled(self) -> Reading:
+    def settled(self) -> MemoryReading:
         """What is held now, once the allocator has given back all that it can."""
 
-    def peak(self) -> Reading:
+    def peak(self) -> MemoryReading:
         """The most that was held since the last call of either method."""
 
 
@@ -41,24 +41,26 @@ class CudaMeter:
     def __init__(self, device: Device) -> None:
         self._driver = DriverMemory(device)
 
-    def settled(self) -> Reading:
+    def settled(self) -> MemoryReading:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         return self._read("current")
 
-    def peak(self) -> Reading:
+    def peak(self) -> MemoryReading:
         # NVML keeps no peak, but the allocator returns nothing to the driver until `settled` makes it.
         torch.cuda.synchronize()
         return self._read("peak")
 
-    def _read(self, statistic: str) -> Reading:
+    def _read(self, statistic: str) -> MemoryReading:
         statistics = torch.cuda.memory_stats()
         torch.cuda.reset_peak_memory_stats()
         reading = {ALLOCATOR: statistics[f"requested_bytes.all.{statistic}"]}
         if (taken := self._driver.taken_bytes()) is not None:
             reading[NVML] = taken
             if reading[NVML] < statistics["reserved_bytes.all.current"]:
-                raise Unfit("NVML shows less memory in use than torch holds: another process freed some meanwhile")
+                raise BusyOrThrottled(
+                    "NVML shows less memory in use than torch holds: another process freed some meanwhile"
+                )
         return reading
 
 
@@ -70,11 +72,11 @@ class LiveTensors(TorchDispatchMode):
         self._sizes: dict[int, int] = {}
         self._live_bytes = self._peak_bytes = 0
 
-    def settled(self) -> Reading:
+    def settled(self) -> MemoryReading:
         self._peak_bytes = self._live_bytes
         return {ALLOCATOR: self._live_bytes}
 
-    def peak(self) -> Reading:
+    def peak(self) -> MemoryReading:
         reading = {ALLOCATOR: self._peak_bytes}
         self._peak_bytes = self._live_bytes
         return reading

@@ -10,7 +10,7 @@ TIMING_METHOD = 1
 ALLOCATOR = "allocator"
 NVML = "nvml"
 
-Reading = dict[str, int]
+MemoryReading = dict[str, int]
 """Bytes by meter. A meter that could not be read is absent."""
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from gpuconform.core.outcomes import Unfit
+from gpuconform.core.outcomes import BusyOrThrottled
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
 from gpuconform.device.graphs import capture_stream, kernel_names
@@ -44,7 +44,7 @@ def cold_copies(operand_bytes: int, device: Device) -> int:
     return max(2, math.ceil(CACHES_TO_CYCLE * cache_bytes / operand_bytes))
 
 
-def unthrottled(sample_us: Callable[[], float], slowdown: Callable[[], str | None], count: int) -> Timing:
+def sample_unthrottled(sample_us: Callable[[], float], slowdown: Callable[[], str | None], count: int) -> Timing:
     """Samples with no slowdown just before or after them, each followed by a rest that is as long as it was."""
     kept: list[float] = []
     dropped, before = 0, slowdown()
@@ -56,7 +56,7 @@ def unthrottled(sample_us: Callable[[], float], slowdown: Callable[[], str | Non
         if not (before or after):
             kept.append(elapsed_us)
         elif (dropped := dropped + 1) > MAX_DROPPED:
-            raise Unfit(f"the GPU was throttled while it was timed: {after or before}")
+            raise BusyOrThrottled(f"the GPU was throttled while it was timed: {after or before}")
         before = after
     return Timing(tuple(kept), dropped)
 
@@ -75,7 +75,7 @@ def _time_on_gpu(calls: Sequence[Call], device: Device) -> Timing:
         if rounds > 1:
             graph = _capture(calls, rounds)
             time.sleep(_replay_us(graph) / 1e6)
-        replays = unthrottled(lambda: _replay_us(graph), lambda: nvml.slowdown(device.uuid or ""), count)
+        replays = sample_unthrottled(lambda: _replay_us(graph), lambda: nvml.slowdown(device.uuid or ""), count)
     samples_us = tuple(replay_us / (rounds * len(calls)) for replay_us in replays.samples_us)
     return replace(replays, samples_us=samples_us, kernels=kernels, first_call_us=first_call_us)
 

@@ -52,11 +52,11 @@ class Mutation:
             only(subjects) if subjects else nullcontext(),
             patch.object(cuda, "compile_cubin", lambda source, target: compile_cubin(self.apply(source), target)),
         ):
-            cuda.forget_modules()
+            cuda.clear_compiled_kernels()
             try:
                 yield
             finally:
-                cuda.forget_modules()
+                cuda.clear_compiled_kernels()
 
 
 MUTATIONS = (

@@ -14,7 +14,7 @@ import torch
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import Inconclusive, NotApplicable
 from gpuconform.device.discovery import Device
-from gpuconform.device.faults import is_out_of_memory
+from gpuconform.device.errors import is_out_of_memory
 from gpuconform.numerics.checks import malformed
 from gpuconform.operators.definition import OUTPUT, LargeCase, Trial
 from gpuconform.probes.runner import ProbeRunner

@@ -13,9 +13,9 @@ import torch
 
 from gpuconform.core.finding import CRASH, DECLINED, Finding
 from gpuconform.core.levels import Level
-from gpuconform.core.outcomes import JudgeError, NoAnswer, NotApplicable, NotRun
+from gpuconform.core.outcomes import CheckSkipped, JudgeError, NotApplicable, NotRun
 from gpuconform.device.discovery import Device
-from gpuconform.device.faults import context_is_lost, is_out_of_memory
+from gpuconform.device.errors import context_is_lost, is_out_of_memory
 from gpuconform.numerics.checks import exact_answer, malformed, within_bounds
 from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.exact import is_exact_on_integers
@@ -81,7 +81,7 @@ class ProbeRunner:
         try:
             with suppress(_ProbeAborted), warnings.catch_warnings(action="ignore"):
                 probe(self)
-        except NoAnswer:
+        except CheckSkipped:
             raise
         except Exception as error:
             if is_out_of_memory(error):
@@ -303,7 +303,7 @@ def same_bits(a: object, b: torch.Tensor) -> bool:
 def _subjects_code() -> Iterator[None]:
     try:
         yield
-    except NoAnswer:
+    except CheckSkipped:
         raise
     except Exception as error:
         if is_out_of_memory(error):

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from gpuconform.device.driver import answer
-from gpuconform.device.faults import context_is_lost
+from gpuconform.device.driver import checked
+from gpuconform.device.errors import context_is_lost
 from gpuconform.device.graphs import capture_stream
 from gpuconform.operators.definition import Operands, Outputs, Trial
 from gpuconform.probes.runner import Call, ProbeRunner, SubjectRaised
@@ -97,7 +97,7 @@ def _captured(stream: torch.cuda.Stream) -> Iterator[list[Any]]:
 
     handle, graph = driver.CUstream(stream.cuda_stream), list[Any]()
     with torch.cuda.stream(stream):
-        answer(driver.cuStreamBeginCapture(handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        checked(driver.cuStreamBeginCapture(handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             yield graph
         finally:
@@ -110,12 +110,12 @@ def _captured(stream: torch.cuda.Stream) -> Iterator[list[Any]]:
 def _replay(runner: ProbeRunner, trial: Trial[Any], graph: Any, placed: Operands, outputs: Outputs) -> None:
     from cuda.bindings import driver
 
-    (executable,) = answer(driver.cuGraphInstantiate(graph, 0))
+    (executable,) = checked(driver.cuGraphInstantiate(graph, 0))
     try:
         for values in (trial, _with_other_values(runner, trial, "second replay")):
             _refill(runner, placed, values.operands)
             runner.wait()
-            answer(driver.cuGraphLaunch(executable, driver.CUstream(capture_stream(runner.device.torch).cuda_stream)))
+            checked(driver.cuGraphLaunch(executable, driver.CUstream(capture_stream(runner.device.torch).cuda_stream)))
             runner.wait()
             runner.judge(values, outputs)
     finally:

@@ -11,7 +11,7 @@ import pytest
 
 import gpuconform
 from gpuconform.core.files import write_json
-from gpuconform.core.outcomes import CUT_SHORT, ExitCode, FatalError, Verdict
+from gpuconform.core.outcomes import ABORTED, ExitCode, FatalError, Verdict
 from gpuconform.device.discovery import Device
 from gpuconform.report.terminal.verdict import memory_lines, verdict_lines
 from gpuconform.report.wording import headline, health_lines
@@ -96,11 +96,11 @@ class Audit:
         return self._monitor.findings(sorted(self._devices.values(), key=lambda device: device.index or 0))
 
     def _exit_code(self, pytest_status: int, health: Sequence[HealthFinding]) -> ExitCode:
-        if pytest_status in (*CUT_SHORT, ExitCode.FAILED):
+        if pytest_status in (*ABORTED, ExitCode.FAILED):
             return ExitCode(pytest_status)
         by_tests = exit_code_of(test.verdict for test in self._records.values())
         code = by_tests if by_tests is ExitCode.FAILED else self.stopped or by_tests
-        return ExitCode.UNFIT if critical(health) and code not in (*CUT_SHORT, ExitCode.FAILED) else code
+        return ExitCode.UNFIT if critical(health) and code not in (*ABORTED, ExitCode.FAILED) else code
 
     def _save(self, run: RunRecord, *exports: Callable[[RunRecord], None]) -> None:
         try:

@@ -8,10 +8,10 @@ from typing import Any
 import pytest
 
 from gpuconform.core.outcomes import Suspect
-from gpuconform.device.discovery import BACK_ENDS, Device
+from gpuconform.device.discovery import BACKENDS, Device
 from gpuconform.runner.settings import CHECKPOINT_TESTS, NETWORK_TESTS, SOAK_TESTS, Settings
 
-DEFAULT_BACK_ENDS = ("cpu", "cuda")
+DEFAULT_BACKENDS = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,9 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
 def _back_ends(test: pytest.Item) -> Sequence[str]:
     """A misspelt name would drop the test from every run."""
     marker = test.get_closest_marker("backends")
-    if marker and not (marker.args and set(marker.args) <= set(BACK_ENDS)):
-        pytest.fail(f"{test.name}: backends{marker.args} must name some of {', '.join(BACK_ENDS)}", pytrace=False)
-    return marker.args if marker else DEFAULT_BACK_ENDS
+    if marker and not (marker.args and set(marker.args) <= set(BACKENDS)):
+        pytest.fail(f"{test.name}: backends{marker.args} must name some of {', '.join(BACKENDS)}", pytrace=False)
+    return marker.args if marker else DEFAULT_BACKENDS
 
 
 def _values(source: Source, device: Device, settings: Settings) -> Sequence[Any]:

@@ -18,7 +18,7 @@ import pytest
 
 from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device import nvml
-from gpuconform.device.discovery import Pin
+from gpuconform.device.discovery import DeviceRef
 from gpuconform.runner.audit import Audit
 from gpuconform.runner.outputs import WORKER_VARIABLE
 from gpuconform.runner.pulse import Barrier
@@ -41,7 +41,7 @@ def wants_workers(config: pytest.Config) -> bool:
     return bool(workers) or (workers is None and config.pluginmanager.has_plugin("xdist") and not interactive)
 
 
-def default_workers(config: pytest.Config, pins: Sequence[Pin]) -> int:
+def default_workers(config: pytest.Config, pins: Sequence[DeviceRef]) -> int:
     """Checking values is mostly the host's work, so the whole suite on one GPU takes several where there is room."""
     option, uuid = config.option, pins[0].uuid
     in_part = option.keyword or option.recording == "measurements" or all(".py" in path for path in config.args)
@@ -53,7 +53,7 @@ def default_workers(config: pytest.Config, pins: Sequence[Pin]) -> int:
 class Controller:
     """A pytest plugin."""
 
-    def __init__(self, config: pytest.Config, pins: Sequence[Pin], audit: Audit) -> None:
+    def __init__(self, config: pytest.Config, pins: Sequence[DeviceRef], audit: Audit) -> None:
         option = config.option
         if option.dist not in ("no", "load") or set(option.tx) - {"popen"}:
             raise FatalError("--dist and --tx do not apply: the suite places tests itself. Use -n and --gpus.")

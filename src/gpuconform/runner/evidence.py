@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from gpuconform.core.finding import CRASH, FIXED, Finding
-from gpuconform.core.outcomes import JudgeError, NoAnswer, Suspect, Unfit, Verdict
+from gpuconform.core.outcomes import BusyOrThrottled, CheckSkipped, JudgeError, Suspect, Verdict
 from gpuconform.results.baselines.gate import Gate
 from gpuconform.results.known_faults.matching import SubjectFaults, key_of_test
 from gpuconform.results.record import CheckRecord, Measurement
@@ -32,7 +32,7 @@ class Evidence:
     findings: list[Finding] = field(default_factory=list)
     gate: Gate | None = None
     measurement: Measurement | None = None
-    no_answer: NoAnswer | None = None
+    no_answer: CheckSkipped | None = None
     suspect: Suspect | None = None
 
     def check(self, findings: Finding | list[Finding]) -> None:
@@ -81,11 +81,11 @@ def evidence_of(item: pytest.Item) -> Evidence:
 
 @contextmanager
 def typed_skips(item: pytest.Item) -> Iterator[None]:
-    """Only a NoAnswer becomes a skip. Any other exception is a failure."""
+    """Only a CheckSkipped becomes a skip. Any other exception is a failure."""
     try:
         with _out_of_memory_told_apart(item):
             yield
-    except NoAnswer as reason:
+    except CheckSkipped as reason:
         evidence_of(item).no_answer = reason
         raise pytest.skip.Exception(f"{reason.verdict}: {reason}", _use_item_location=True) from None
     except Exception as error:
@@ -96,7 +96,7 @@ def typed_skips(item: pytest.Item) -> Iterator[None]:
 
 def _attribute(error: Exception, claim: Claim, evidence: Evidence) -> None:
     """Says whose error it is. One of the subject's becomes a finding, so that it can be a known fault."""
-    from gpuconform.device.faults import context_is_lost
+    from gpuconform.device.errors import context_is_lost
     from gpuconform.numerics.reference import WrongReference
 
     # A kernel's error is raised by whichever call next waits for the device.
@@ -129,16 +129,18 @@ def wait_for_device(item: pytest.Item) -> None:
 def _out_of_memory_told_apart(item: pytest.Item) -> Iterator[None]:
     try:
         yield
-    except NoAnswer:
+    except CheckSkipped:
         raise
     except Exception as error:
-        from gpuconform.device import faults
+        from gpuconform.device import errors
 
-        if not faults.is_out_of_memory(error):
+        if not errors.is_out_of_memory(error):
             raise
         claim, cause = claim_of(item), str(error).partition("\n")[0][:200] or type(error).__name__
-        if claim and claim.device.is_cuda and (others := faults.busy_bytes()):
-            raise Unfit(f"out of memory while other processes hold {others / 2**30:.1f} GiB: {cause}") from None
+        if claim and claim.device.is_cuda and (others := errors.bytes_held_by_others()):
+            raise BusyOrThrottled(
+                f"out of memory while other processes hold {others / 2**30:.1f} GiB: {cause}"
+            ) from None
         failure = f"no answer was given, so none is known to be wrong. {cause}"
         evidence_of(item).check(Finding("out of memory", failure=failure))
         raise

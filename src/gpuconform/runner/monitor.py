@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from gpuconform.device import driver
-from gpuconform.device.discovery import Device, find_pins
+from gpuconform.device.discovery import Device, find_device_refs
 from gpuconform.health.judgement import REPORT_BUG, RUN_DOCTOR, SENSORS_TOPIC, findings_of
 from gpuconform.health.sampler import Sampler
 from gpuconform.results.record import HealthFinding, by_severity
@@ -20,7 +20,7 @@ class Monitor:
         # `follow` takes up whatever is missed here.
         with suppress(Exception):
             if choice in ("auto", "cuda") and driver.visible_uuids():
-                self._watch.add(pin.uuid for pin in find_pins(choice, gpus) if pin.uuid)
+                self._watch.add(pin.uuid for pin in find_device_refs(choice, gpus) if pin.uuid)
 
     def follow(self, devices: Sequence[Device]) -> None:
         # `findings` names a GPU that is not watched.

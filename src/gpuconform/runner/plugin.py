@@ -7,7 +7,14 @@ from dataclasses import replace
 import pytest
 
 from gpuconform.core.outcomes import ExitCode, FatalError, escaped
-from gpuconform.device.discovery import Pin, back_end_for, find_devices, find_pins, no_gpu, pinned_device
+from gpuconform.device.discovery import (
+    DeviceRef,
+    device_in_worker,
+    find_device_refs,
+    find_devices,
+    no_gpu_error,
+    resolve_backend,
+)
 from gpuconform.device.processes import end_spares, follow_parent, interrupted_by_termination, start_spares
 from gpuconform.runner import collection, evidence
 from gpuconform.runner.audit import Audit
@@ -47,10 +54,10 @@ def _configure_controller(config: pytest.Config) -> None:
     exports = [] if lists else take_exports(config)
     settings = replace(read_settings(config, controls=not lists), selection=selection_of(config))
     audit = Audit(settings, exports)
-    choice = back_end_for(option.device)
-    pins = [Pin(index) for index in range(option.cpu_devices)] or find_pins(choice, option.gpus)
+    choice = resolve_backend(option.device)
+    pins = [DeviceRef(index) for index in range(option.cpu_devices)] or find_device_refs(choice, option.gpus)
     if not pins[0].is_gpu and option.markexpr.strip() == "gpu" and choice != "cpu":
-        raise no_gpu(choice)
+        raise no_gpu_error(choice)
     if not pins[0].is_gpu and settings.soak_s and choice == "auto":
         problem = "--soak needs a GPU, and none was found; add --device=cpu to soak the CPU"
         raise FatalError(f"nothing was checked: {problem}", ExitCode.NOTHING_CHECKED)
@@ -76,7 +83,7 @@ def _configure_worker(config: pytest.Config) -> None:
         _start_spares(config)
     try:
         settings = replace(read_settings(config, controls=False), workers_apart=worker.devices)
-        config.stash[SETTINGS] = on_devices(settings, [pinned_device(worker.pin)], config.rootpath)
+        config.stash[SETTINGS] = on_devices(settings, [device_in_worker(worker.pin)], config.rootpath)
     except FatalError as stop:
         worker.stop(str(stop), stop.exit_code)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuconform.core.outcomes import Inconclusive, Unfit, Verdict
+from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, Verdict
 from gpuconform.device.processes import as_child, run_captured
 from gpuconform.measure.readings import Timing
 from gpuconform.results.record import FILE_NAME, CheckRecord, read_run
@@ -41,7 +41,7 @@ class Remeasurer:
             self._records |= {(number, test): record for test, record in _run_fresh(batch).items()}
         record = self._records[number, item.nodeid]
         if record.verdict is Verdict.UNFIT:
-            raise Unfit(record.reason)
+            raise BusyOrThrottled(record.reason)
         if record.verdict is not Verdict.CONFORMS or (measured := record.measurement) is None:
             raise Inconclusive(f"slow, and a fresh process could not time it: {record.reason or record.verdict}")
         return Timing(measured.samples, measured.dropped, measured.kernels, measured.first_call_us)

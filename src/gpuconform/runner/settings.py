@@ -10,7 +10,7 @@ import pytest
 
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import FatalError
-from gpuconform.device.discovery import DEVICE_CHOICES, Device, vulkan_on
+from gpuconform.device.discovery import DEVICE_CHOICES, Device, vulkan_device_of
 from gpuconform.device.stack import stack_of
 from gpuconform.device.vulkan import NoVulkan
 from gpuconform.operators.subjects import registered
@@ -40,7 +40,7 @@ class Settings:
     """`recording` is set by a refresh: "all" checks numerics and measures, "measurements" only measures.
 
     Only a process that runs tests has `devices` and what follows. A worker collects the tests of one device, and
-    `workers_apart` tells it how many devices the run has. With `every_back_end`, it also collects those of the same
+    `workers_apart` tells it how many devices the run has. With `all_backends`, it also collects those of the same
     card under Vulkan, so that they never run during a measurement; `left_out` says why it could not.
     """
 
@@ -52,7 +52,7 @@ class Settings:
     kernels: tuple[str, ...]
     checkpoint_path: Path | None = None
     weights_paths: tuple[Path, ...] = ()
-    every_back_end: bool = False
+    all_backends: bool = False
     soak_s: int | None = None
     require_baseline: bool = False
     selection: tuple[str, ...] = ()
@@ -126,7 +126,7 @@ def read_settings(config: pytest.Config, controls: bool) -> Settings:
     level, weights = Level[option.level.upper()], tuple(dict.fromkeys(option.weights or ()))
     every = option.device == "auto" and level > Level.SMOKE and not option.recording
     settings = Settings(level, option.seed, baselines, results_path, option.recording, kernels, checkpoint, weights)
-    return replace(settings, every_back_end=every, soak_s=option.soak, require_baseline=option.require_baseline)
+    return replace(settings, all_backends=every, soak_s=option.soak, require_baseline=option.require_baseline)
 
 
 def on_devices(settings: Settings, devices: Sequence[Device], root: Path = ROOT) -> Settings:
@@ -135,7 +135,7 @@ def on_devices(settings: Settings, devices: Sequence[Device], root: Path = ROOT)
         from gpuconform.device.cuda import require_toolchain
 
         require_toolchain()
-        if settings.every_back_end:
+        if settings.all_backends:
             devices, left_out = _with_vulkan(devices)
             settings = replace(settings, left_out=left_out)
     folders = baseline_folders(settings.baselines, must_exist=False)
@@ -154,7 +154,7 @@ def _with_vulkan(cards: Sequence[Device]) -> tuple[list[Device], tuple[str, ...]
     devices, left_out = list(cards), []
     for card in cards:
         try:
-            devices.append(vulkan_on(card))
+            devices.append(vulkan_device_of(card))
         except NoVulkan as reason:
             left_out.append(f"Vulkan on {card.id}: {reason}")
     return devices, tuple(left_out)

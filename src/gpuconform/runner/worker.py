@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from gpuconform.core.files import write_atomically
-from gpuconform.device.discovery import Pin
+from gpuconform.device.discovery import DeviceRef
 from gpuconform.device.processes import end_spares
 from gpuconform.runner.collection import soaks
 from gpuconform.runner.pulse import Barrier
@@ -53,7 +53,7 @@ class Worker:
 
     def __init__(self, config: pytest.Config) -> None:
         given: dict[str, Any] = vars(config)["workerinput"][INPUT_KEY]
-        self.pin = Pin(*given["pin"])
+        self.pin = DeviceRef(*given["pin"])
         self.leads: bool = given["leads"]
         self.devices: int = given["devices"]
         self.note_path, self._note = Path(given["note"]), Note(os.getpid())
@@ -83,9 +83,9 @@ class Worker:
     def pytest_runtest_logfinish(self) -> Generator[None]:
         """The test's reports have been sent. A fresh worker takes over from one whose context is lost."""
         yield
-        from gpuconform.device import faults
+        from gpuconform.device import errors
 
-        if self.pin.uuid and faults.context_is_lost():
+        if self.pin.uuid and errors.context_is_lost():
             _leave()
 
     @pytest.hookimpl(tryfirst=True)

@@ -4,8 +4,8 @@ from gpuconform.core.finding import Finding
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
 from gpuconform.kernels.conv.algorithm import Algorithm
-from gpuconform.measure.ledger import ledger_of
-from gpuconform.measure.peaks import usage_of
+from gpuconform.measure.allocations import track_allocations
+from gpuconform.measure.usage import usage_of
 from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, random_inputs
 from gpuconform.operators.conv2d.layers import SMOKE_LAYERS, checked_cases
@@ -23,10 +23,10 @@ def within_workspace(subject: Subject, case: ConvCase, device: Device) -> list[F
     subject.require_support(case)
     algorithm = subject.function
     assert isinstance(algorithm, Algorithm)
-    with ledger_of(device) as ledger:
+    with track_allocations(device) as tracker:
         inputs = random_inputs(case, subject.dtype, RandomSource(0, case, device.torch))
         # cuBLAS takes its own workspace in the first call, and keeps it.
         algorithm(*inputs)
-        y, usage = usage_of(lambda: algorithm(*inputs), ledger)
+        y, usage = usage_of(lambda: algorithm(*inputs), tracker)
     declared_bytes = algorithm.workspace_bytes(case, subject.dtype)
     return [usage.keeps("output", y.nbytes), usage.peaks_within("workspace and output", declared_bytes + y.nbytes)]

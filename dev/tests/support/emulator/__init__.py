@@ -40,7 +40,7 @@ def emulated(capability=(9, 0), multiprocessors=MULTIPROCESSORS, reachable=()):
     with (
         patch.object(Source, "launch", functools.partialmethod(_launch, reachable)),
         patch.object(launching, "tensor_map", _map),
-        patch.object(launching, "pixel_map", _map),
+        patch.object(launching, "im2col_map", _map),
         patch.object(torch.cuda, "get_device_properties", lambda device=None: properties),
         patch.object(torch.cuda, "get_device_capability", lambda device=None: capability),
     ):
@@ -113,7 +113,7 @@ def _launch(
         raise Fault(f"{source.name}, {kernel}: {fault.decode()}")
 
 
-def _map(tensor, rows, columns=launching.SWIZZLED, start=(0, 0), end=(0, 0)):
+def _map(tensor, rows, columns=launching.SWIZZLED_COLUMNS, start=(0, 0), end=(0, 0)):
     """The `Map` of copy_engine.h, within the driver's limits."""
     whole_vectors = tensor.is_contiguous() and tensor.data_ptr() % 16 == tensor.shape[-1] % 8 == 0
     if not (whole_vectors and 0 < rows <= 256 and all(-128 <= offset < 128 for offset in (*start, *end))):

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from gpuconform.cli.main import main
 from gpuconform.cli.vram_context import outside_bytes
-from gpuconform.core.outcomes import ExitCode, FatalError, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, ExitCode, FatalError
 from gpuconform.report.html import vram_timeline
 from gpuconform.report.html.profile_exhibit import Line, Timeline
 from gpuconform.report.html.profiles import image_address, read_profiles
@@ -102,7 +102,7 @@ def test_a_gpus_readings_and_size_are_shown(vram, monkeypatch, h100):
     monkeypatch.setattr(card, "card_in", lambda _: card.Card("this GPU", MIB))
     monkeypatch.setattr(estimate, "free_bytes", lambda _: 2**40)
     monkeypatch.setattr(
-        estimate, "measure", lambda *_: Measurement(phases, None, disturbance=Unfit("a neighbour grew"))
+        estimate, "measure", lambda *_: Measurement(phases, None, disturbance=BusyOrThrottled("a neighbour grew"))
     )
     output = vram(GPT2, "--measure", "--optimizer=none").output
     assert re.search(r"\nforward +\S+ +1\.0 +\S+ +2\.0 +\S+ +3\.0 +\S+ +-\n", output), output

@@ -10,10 +10,10 @@ import torch
 
 from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
-from gpuconform.core.outcomes import Inconclusive, NotApplicable, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, NotApplicable
 from gpuconform.kernels.conv.algorithm import Algorithm
-from gpuconform.measure import ledger
-from gpuconform.measure.peaks import Usage, usage_of
+from gpuconform.measure import allocations
+from gpuconform.measure.usage import Usage, usage_of
 from gpuconform.operators.conv2d.probe_cases import ALIGNED
 from gpuconform.workloads import conv_workspace
 from gpuconform.workloads.vram import measurement
@@ -46,7 +46,7 @@ def with_three_holes(wanted, addresses, reserved_mib):
     wholes, parts = ([Allocation(size * MIB, "empty") for _ in range(3)] for size in (100, 60))
     filled = [event for whole, part in zip(wholes, parts, strict=True) for event in (whole, Release(whole), part)]
     events = *filled, Allocation(40 * MIB, "empty"), Release(parts[wanted]), Allocation(100 * MIB, "empty"), "load"
-    segments = tuple(ledger.Segment(address * GIB, 100 * MIB) for address in addresses)
+    segments = tuple(allocations.Segment(address * GIB, 100 * MIB) for address in addresses)
     measured = Measurement({"load": MeasuredPhase(0, 0, reserved_mib * MIB, None)}, None, events, segments=segments)
     return MemoryPair(measured, replay(events), exact=False)
 
@@ -124,7 +124,7 @@ def test_a_meter_that_counts_nothing_passes_no_check(h100, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch, "empty", lambda *_, **__: torch.zeros(1))
     monkeypatch.setattr(torch.cuda, "memory_stats", lambda: {"requested_bytes.all.current": 0})
-    with pytest.raises(Inconclusive, match="PYTORCH_NO_CUDA_MEMORY_CACHING"), ledger.ledger_of(h100):
+    with pytest.raises(Inconclusive, match="PYTORCH_NO_CUDA_MEMORY_CACHING"), allocations.track_allocations(h100):
         pass
 
 
@@ -144,10 +144,10 @@ def test_growth_outside_the_allocator_is_told_from_a_new_segment_and_from_warmin
 def test_nvml_gives_no_answer_if_unread_or_disturbed():
     with pytest.raises(Inconclusive):
         judgement.driver_bytes(stepping((10, None)))
-    with pytest.raises(Unfit, match="freed some"):
+    with pytest.raises(BusyOrThrottled, match="freed some"):
         judgement.driver_bytes(stepping((10, 9)))
-    with pytest.raises(Unfit, match="moved"):
-        judgement.context_bytes(replace(stepping((10, 15)), disturbance=Unfit("moved")))
+    with pytest.raises(BusyOrThrottled, match="moved"):
+        judgement.context_bytes(replace(stepping((10, 15)), disturbance=BusyOrThrottled("moved")))
 
 
 def test_an_update_that_the_scaler_skips_is_an_error(cpu, monkeypatch):
@@ -180,7 +180,9 @@ def test_jobs_go_on_in_another_process_after_one_that_leaves_something(h100, mon
     assert (processes[0]["CUDA_MODULE_LOADING"], processes[0]["PYTORCH_ALLOC_CONF"]) == ("EAGER", None)
 
 
-@pytest.mark.parametrize(("free", "total", "outcome"), [(3, 4, NotApplicable), (3, 80, Unfit), (5, 80, type(None))])
+@pytest.mark.parametrize(
+    ("free", "total", "outcome"), [(3, 4, NotApplicable), (3, 80, BusyOrThrottled), (5, 80, type(None))]
+)
 def test_a_job_that_does_not_fit_gets_both_figures(h100, monkeypatch, free, total, outcome):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, total * GIB))
     problem = runs.shortage_for(jobs(h100, Level.DEEP)[0], replay(trace()), h100)
@@ -195,13 +197,13 @@ def test_the_allocators_history_is_read_with_the_innermost_frame_outside_torch()
     ]
     entries = [("segment_alloc", frames), ("alloc", frames), ("free_requested", []), ("free_completed", [])]
     history = [{"action": action, "addr": 1, "size": 8, "frames": of} for action, of in entries]
-    assert ledger.changes_in(history) == [(1, 8, "forward at modeling_phi.py:7"), (1, -8, "")]
-    assert ledger.segments_in(history) == ((1, 8),)
+    assert allocations.events_in(history) == [(1, 8, "forward at modeling_phi.py:7"), (1, -8, "")]
+    assert allocations.segments_in(history) == ((1, 8),)
 
 
 def test_a_call_that_holds_too_much_is_explained(cpu):
-    with ledger.ledger_of(cpu) as book:
-        _, usage = usage_of(lambda: torch.ones(100)[:10].half(), book)
+    with allocations.track_allocations(cpu) as tracker:
+        _, usage = usage_of(lambda: torch.ones(100)[:10].half(), tracker)
     assert (usage.keeps("", 20).failure, usage.peaks_within("", 420).failure) == (None, None)
     assert usage.keeps("", 0).failure.endswith("(+20): 1 × 20 bytes, float16 [10] from _to_copy")
     assert "400 bytes, float32 [100] from ones" in usage.peaks_within("", 419).failure

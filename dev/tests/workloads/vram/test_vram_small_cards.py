@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gpuconform.core.levels import Level
-from gpuconform.core.outcomes import NotApplicable, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, NotApplicable
 from gpuconform.device.architectures import ARCHITECTURES, architecture_named
 from gpuconform.workloads.vram import free_memory
 from gpuconform.workloads.vram.free_memory import (
@@ -75,7 +75,7 @@ def test_a_large_card_gets_the_cases_of_the_shipped_baseline_and_no_more(card, h
         assert cases(card(total_gib * GIB, "sm_80"), Level.DEEP) == cases(h100, Level.DEEP)
 
 
-@pytest.mark.parametrize(("total_gib", "used_gib", "outcome"), [(6, 2, NotApplicable), (8, 4, Unfit)])
+@pytest.mark.parametrize(("total_gib", "used_gib", "outcome"), [(6, 2, NotApplicable), (8, 4, BusyOrThrottled)])
 def test_a_small_gpu_is_told_from_a_busy_one(card, total_gib, used_gib, outcome):
     device = card(total_gib * GIB, used_bytes=used_gib * GIB)
     with pytest.raises(outcome, match=rf"a job needs 5\.0 GiB, and 4\.0 of {total_gib}\.0 are free"):

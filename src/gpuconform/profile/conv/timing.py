@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import torch
 
-from gpuconform.core.outcomes import NoAnswer, NotApplicable, Verdict
+from gpuconform.core.outcomes import CheckSkipped, NotApplicable, Verdict
 from gpuconform.device.discovery import Device
-from gpuconform.device.faults import is_out_of_memory
+from gpuconform.device.errors import is_out_of_memory
 from gpuconform.device.precision import fp32_precision
 from gpuconform.kernels.conv import stages
 from gpuconform.kernels.conv.algorithm import Algorithm
@@ -153,7 +153,7 @@ def _capturing(subject: Subject, device: Device) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if device.is_gpu and not isinstance(error, NoAnswer):
+        if device.is_gpu and not isinstance(error, CheckSkipped):
             raise NotCapturable(f"{subject.id} in a CUDA graph: {type(error).__name__}: {error}") from error
         raise
 

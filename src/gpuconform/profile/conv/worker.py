@@ -7,9 +7,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
-from gpuconform.core.outcomes import NoAnswer, Verdict
+from gpuconform.core.outcomes import CheckSkipped, Verdict
 from gpuconform.device.discovery import Device
-from gpuconform.device.faults import context_is_lost
+from gpuconform.device.errors import context_is_lost
 from gpuconform.operators.conv2d.case import ConvCase
 from gpuconform.operators.subjects import registered
 from gpuconform.profile.conv import peers
@@ -75,7 +75,7 @@ def attempt(contender: str, case: ConvCase, device: Device, runs: int) -> tuple[
             return stopwatch.fastest(peers.forced_algorithms(), case), True
         known = subjects + [peers.peer_of(subject, device) for subject in subjects]
         return stopwatch.figures(next(subject for subject in known if subject.id == contender), case), True
-    except NoAnswer as reason:
+    except CheckSkipped as reason:
         return Figures(reason.verdict, str(reason).removeprefix(f"{contender}: ")[:MAX_REASON_LENGTH]), True
     except Exception as error:
         kind = "" if isinstance(error, WrongAnswer | NotCapturable) else f"{type(error).__name__}: "

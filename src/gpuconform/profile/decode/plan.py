@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from gpuconform.core.outcomes import NotApplicable, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, NotApplicable
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
-from gpuconform.device.faults import is_out_of_memory
+from gpuconform.device.errors import is_out_of_memory
 from gpuconform.kernels.decode.decoder import Decoder
 from gpuconform.kernels.decode.network import Network, needed_bytes, require_room
 from gpuconform.kernels.decode.parameters import random_parameters, random_prompt
 from gpuconform.kernels.decode.switches import ALL_ON, Switches
-from gpuconform.measure.timer import time_calls, unthrottled
+from gpuconform.measure.timer import sample_unthrottled, time_calls
 from gpuconform.operators.quantized_gemm.models import MODELS
 from gpuconform.workloads.decode.cases import GENERATED_TOKENS, PROMPT_TOKENS
 
@@ -90,8 +90,8 @@ def time_runs(
                 require_room(model, needed, device.torch)
                 network = Network(random_parameters(model, device.torch, 0, bits, group_size), run.kernel)
             yield _time(network, run, device, repeats, by_kernel=run.model == runs[0].model and run.switches.graph)
-        except (NotApplicable, Unfit) as reason:
-            yield LeftOut(run, str(reason), throttled=isinstance(reason, Unfit))
+        except (NotApplicable, BusyOrThrottled) as reason:
+            yield LeftOut(run, str(reason), throttled=isinstance(reason, BusyOrThrottled))
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -130,7 +130,9 @@ def _time(network: Network, run: Run, device: Device, repeats: int, by_kernel: b
 
     # The first step compiles and captures, and the second is the graph's first launch.
     decoder.generate(prompt, 3)
-    prompt_us, steps_us = (unthrottled(s, slowdown, repeats).median_us for s in (prompt_sample_us, steps_sample_us))
+    prompt_us, steps_us = (
+        sample_unthrottled(s, slowdown, repeats).median_us for s in (prompt_sample_us, steps_sample_us)
+    )
     kernels = []
     if by_kernel:
         decoder.start(prompt)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuconform.core.outcomes import ExitCode, FatalError, NoAnswer, Unfit, Verdict
+from gpuconform.core.outcomes import BusyOrThrottled, CheckSkipped, ExitCode, FatalError, Verdict
 from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
 from gpuconform.profile.spiking import stages
@@ -102,7 +102,7 @@ def time_back_end(
 
 
 def failure_of(error: Exception) -> Failure:
-    if isinstance(error, NoAnswer):
+    if isinstance(error, CheckSkipped):
         return Failure(error.verdict if error.verdict.unjudged else Verdict.NOT_RUN, str(error))
     if isinstance(error, FatalError):
         return Failure(Verdict.UNFIT if error.exit_code == ExitCode.UNFIT else Verdict.FAILED, str(error))
@@ -127,7 +127,7 @@ def _run(simulation: Simulation, patterns: Iterator[Pattern], device: Device, pl
     while len(trials) < plan.trials and not (plan.peer and sum(trial.ms for trial in trials) >= PEER_MS):
         trials.append(_timed(simulation, next(patterns), TRIAL_CYCLES))
     if device.is_cuda and (slowdown := nvml.slowdown(device.uuid or "")):
-        raise Unfit(f"the GPU was throttled while it was timed: {slowdown}")
+        raise BusyOrThrottled(f"the GPU was throttled while it was timed: {slowdown}")
     spikes = _sampled_spikes(simulation)
     batched = {} if plan.peer else _batched(simulation, patterns, min(plan.trials, BATCHED_TRIALS))
     inputs = [layer.name for layer in simulation.network.layers if layer.kind == INPUT]

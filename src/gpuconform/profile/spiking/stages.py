@@ -8,8 +8,7 @@ from typing import Protocol, runtime_checkable
 
 import torch
 
-from gpuconform.device.discovery import Device
-from gpuconform.device.vulkan import adapter_of
+from gpuconform.device.discovery import Device, adapter_of
 from gpuconform.profile.spiking.figures import Breakdown
 from gpuconform.workloads.spiking.backends import engine_on
 from gpuconform.workloads.spiking.engines import CudaEngine, Engine, EngineFactory

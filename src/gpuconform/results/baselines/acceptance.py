@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from gpuconform.core.outcomes import CUT_SHORT, ExitCode, FatalError, Verdict
+from gpuconform.core.outcomes import ABORTED, ExitCode, FatalError, Verdict
 from gpuconform.results.baselines.entries import entry_of
 from gpuconform.results.baselines.gate import BASELINE, GATE_CHECKS, is_too_loose
 from gpuconform.results.baselines.lookup import without_baseline
@@ -69,7 +69,7 @@ def require_reason(reason: str) -> None:
 
 
 def _require_sound(run: RunRecord, selected: Sequence[CheckRecord]) -> None:
-    if run.exit_code in CUT_SHORT:
+    if run.exit_code in ABORTED:
         raise FatalError(f"nothing was written: the run was cut short, with exit code {run.exit_code}", run.exit_code)
     measuring = [test for test in selected if test.measurement]
     unhealthy = {finding.device for finding in critical(run.health)}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from gpuconform.core.finding import Finding
-from gpuconform.core.outcomes import Inconclusive, NoAnswer, NoBaseline, NotApplicable, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, CheckSkipped, Inconclusive, NoBaseline, NotApplicable
 from gpuconform.device.discovery import Device
 from gpuconform.measure import readings
 from gpuconform.measure.readings import ALLOCATOR, NVML, Timing
@@ -154,7 +154,7 @@ class Gate:
             return MissingBaseline(f"the baseline for {hardware} is too noisy to gate anything", not found.shipped)
         return found
 
-    def _without_baseline(self, key: str, absence: MissingBaseline, built_in: bool = True) -> NoAnswer:
+    def _without_baseline(self, key: str, absence: MissingBaseline, built_in: bool = True) -> CheckSkipped:
         pinned = key in self._expected and self._expected[key].pinned
         if self.measurement:
             self.measurement = replace(self.measurement, pinned=pinned)
@@ -182,12 +182,12 @@ def _timed_if_possible(key: str, case_hash: str, measure: Measure) -> Measuremen
     """No verdict rests on this time, so a card that is too hot or too small to give it has failed nothing."""
     try:
         measured = _timed(key, case_hash, [measure()])
-    except (Unfit, Inconclusive):
+    except (BusyOrThrottled, Inconclusive):
         return None
     except Exception as error:
-        from gpuconform.device import faults
+        from gpuconform.device import errors
 
-        if faults.is_out_of_memory(error):
+        if errors.is_out_of_memory(error):
             return None
         raise
     return None if _unusable(measured) else measured

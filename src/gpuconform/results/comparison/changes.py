@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Literal
 
-from gpuconform.core.outcomes import CUT_SHORT, ExitCode, Verdict
+from gpuconform.core.outcomes import ABORTED, ExitCode, Verdict
 from gpuconform.results.baselines.pooling import is_number
 from gpuconform.results.comparison.pairing import Pair, pair_tests
 from gpuconform.results.formatting import changed_kernels, format_value
@@ -65,7 +65,7 @@ class RunComparison:
     def exit_code(self) -> ExitCode:
         if self.having(Direction.WORSE):
             return ExitCode.FAILED
-        if self.new.exit_code in CUT_SHORT:
+        if self.new.exit_code in ABORTED:
             return self.new.exit_code
         # A failed test takes precedence in NEW's own exit code, and may be one that does not count here.
         unfit_tests = any(test.verdict is Verdict.UNFIT for test in self.new.tests)

@@ -11,8 +11,8 @@ import filelock
 import torch
 
 from gpuconform.core.finding import Finding
-from gpuconform.core.outcomes import Inconclusive, NotApplicable, Unfit
-from gpuconform.device import faults, nvml
+from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, NotApplicable
+from gpuconform.device import errors, nvml
 from gpuconform.device.discovery import Device
 from gpuconform.measure.readings import Timing
 from gpuconform.measure.timer import time_calls
@@ -106,8 +106,8 @@ def within_the_bus(read: Read, device: Device, measure: Callable[[Read], Timing]
 
 def require_idle(seen: str) -> None:
     """A low rate on a GPU that others use says nothing of the GPU."""
-    if others := faults.busy_bytes():
-        raise Unfit(f"{seen}, while other processes hold {others / 2**30:.1f} GiB")
+    if others := errors.bytes_held_by_others():
+        raise BusyOrThrottled(f"{seen}, while other processes hold {others / 2**30:.1f} GiB")
 
 
 def _turn_for(ceiling: Ceiling) -> AbstractContextManager[object]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from gpuconform.device import attributes
-from gpuconform.device.attributes import Reading
+from gpuconform.device.attributes import ClockState
 from gpuconform.device.discovery import Device
 
 LOAD_US = 300_000
@@ -29,7 +29,7 @@ class Load:
     """The mean time of a call, and the readings that were taken while the timed calls ran."""
 
     call_us: float
-    readings: tuple[Reading, ...]
+    readings: tuple[ClockState, ...]
 
 
 def steady_load(call: Callable[[], object], device: Device) -> Load:
@@ -41,9 +41,9 @@ def steady_load(call: Callable[[], object], device: Device) -> Load:
         _queued(call, count)
         start, end = _queued(call, count)
         start.synchronize()
-        readings: list[Reading] = []
+        readings: list[ClockState] = []
         while True:
-            reading = attributes.reading_of(device)
+            reading = attributes.clock_state_of(device)
             # A reading that ends after the work may be that of an idle GPU.
             if end.query():
                 return Load(start.elapsed_time(end) * 1e3 / count, tuple(readings))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpuconform.core.finding import Finding
-from gpuconform.core.outcomes import Inconclusive, NotApplicable, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, NotApplicable
 from gpuconform.device import attributes
 from gpuconform.device.cuda import architecture_on, multiprocessors_of
 from gpuconform.device.discovery import Device
@@ -69,7 +69,7 @@ def near_its_peak(
         raise Inconclusive(f"{seen}, so that is not this card's peak")
     require_idle(seen)
     if slowdown := next((reading.slowdown for reading in load.readings if reading.slowdown), None):
-        raise Unfit(f"{seen}, while the GPU was throttled: {slowdown}")
+        raise BusyOrThrottled(f"{seen}, while the GPU was throttled: {slowdown}")
     if peak.doubt:
         raise Inconclusive(f"{seen}, but {peak.doubt}")
     return Finding(CHECK, amount=part, failure=f"{seen}, and at least {peak.min_part:.0%} is expected; {peak.advice}")
@@ -88,7 +88,7 @@ def _arithmetic(matrix: Matrix, device: Device) -> PeakUnder:
     count, rated_mhz = multiprocessors_of(device.torch), attributes.rated_clock_mhz(device)
     small = (attributes.default_power_w(device) or 0) <= SMALL_CARD_W
     min_clock = MIN_CAPPED_CLOCK_IF_SMALL if small else MIN_CAPPED_CLOCK
-    lowest_mhz = min_clock * rated_mhz * attributes.part_of_default_power(device)
+    lowest_mhz = min_clock * rated_mhz * attributes.power_limit_fraction(device)
     full_issue = matrix.precision == "fp32" and operations >= FULL_ISSUE
 
     def peak_under(load: Load) -> Peak:

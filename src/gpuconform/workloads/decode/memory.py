@@ -9,8 +9,8 @@ from gpuconform.kernels.decode.decoder import Decoder
 from gpuconform.kernels.decode.network import Network, needed_bytes, require_room
 from gpuconform.kernels.decode.parameters import random_parameters, random_prompt
 from gpuconform.kernels.decode.switches import ALL_ON
-from gpuconform.measure.ledger import ledger_of
-from gpuconform.measure.peaks import usage_of
+from gpuconform.measure.allocations import track_allocations
+from gpuconform.measure.usage import usage_of
 from gpuconform.workloads.decode.cases import BATCHES, DecodeCase, checked_cases, full_cases
 
 
@@ -33,14 +33,14 @@ def state_bytes(case: DecodeCase) -> int:
 
 def holds_only_its_state(case: DecodeCase, device: Device) -> list[Finding]:
     _room(case, device)
-    with ledger_of(device) as ledger:
+    with track_allocations(device) as tracker:
         network = Network(random_parameters(case.model, device.torch, 0))
         network.layers(case.switches.combined)
-        decoder, made = usage_of(lambda: _decoder(case, network), ledger)
+        decoder, made = usage_of(lambda: _decoder(case, network), tracker)
         decoder.start(random_prompt(case.model, case.batch, case.prompt, 0))
         # On a GPU the first step is captured, and the graph keeps its logits.
         decoder.step()
-        _, stepped = usage_of(lambda: [decoder.step().shape for _ in range(case.generated - 2)], ledger)
+        _, stepped = usage_of(lambda: [decoder.step().shape for _ in range(case.generated - 2)], tracker)
     replayed = [stepped.peaks_within("replayed steps", 0)] if device.is_cuda else []
     return [made.keeps("cache and tokens", state_bytes(case)), stepped.keeps("steps", 0), *replayed]
 
@@ -55,8 +55,8 @@ def peak_within_estimate(case: DecodeCase, device: Device) -> Finding:
             decoder.step()
 
     room_bytes = _room(case, device)
-    with ledger_of(device) as ledger:
-        return usage_of(generate, ledger)[1].peaks_within("room", room_bytes)
+    with track_allocations(device) as tracker:
+        return usage_of(generate, tracker)[1].peaks_within("room", room_bytes)
 
 
 def _decoder(case: DecodeCase, network: Network) -> Decoder:

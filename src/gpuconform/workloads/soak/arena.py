@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from gpuconform.core.finding import Finding
-from gpuconform.core.outcomes import Unfit
-from gpuconform.device import faults
+from gpuconform.core.outcomes import BusyOrThrottled
+from gpuconform.device import errors
 from gpuconform.workloads.soak.case import SoakCase
 from gpuconform.workloads.soak.kernels import Kernels
 from gpuconform.workloads.soak.log import UNKNOWN, Mismatch, Outcome
@@ -22,14 +22,16 @@ SHOWN = 4
 
 def chunks_that_fit(chunk_bytes: int, device: torch.device) -> int:
     torch.cuda.empty_cache()
-    if others := faults.busy_bytes():
-        raise Unfit(f"other processes hold {others / 2**30:.1f} GiB, which the soak could not test")
+    if others := errors.bytes_held_by_others():
+        raise BusyOrThrottled(f"other processes hold {others / 2**30:.1f} GiB, which the soak could not test")
     free_bytes, _ = torch.cuda.mem_get_info(device)
     # An integrated GPU's memory is also the host's.
     part = 0.5 if torch.cuda.get_device_properties(device).is_integrated else PART_OF_FREE
     count = int(min(part * free_bytes, free_bytes - SPARE_BYTES)) // chunk_bytes
     if count < 1:
-        raise Unfit(f"{free_bytes / 2**20:,.0f} MiB are free beside the products, too little for memory patterns")
+        raise BusyOrThrottled(
+            f"{free_bytes / 2**20:,.0f} MiB are free beside the products, too little for memory patterns"
+        )
     return count
 
 

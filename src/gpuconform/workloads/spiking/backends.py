@@ -2,8 +2,7 @@
 
 import functools
 
-from gpuconform.device.discovery import Device
-from gpuconform.device.vulkan import adapter_of
+from gpuconform.device.discovery import Device, adapter_of
 from gpuconform.workloads.spiking.engines import CudaEngine, EngineFactory, HostEngine
 
 

@@ -4,7 +4,7 @@ import functools
 import gc
 import sys
 
-from gpuconform.core.outcomes import NoAnswer, NotApplicable, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, CheckSkipped, NotApplicable
 from gpuconform.device.architectures import architecture_named
 from gpuconform.device.discovery import Device
 
@@ -31,7 +31,7 @@ def has_bf16(device: Device) -> bool:
     return device.architecture is None or architecture_named(device.architecture).has_bf16
 
 
-def memory_shortage(name: str, needed_bytes: int, device: Device) -> NoAnswer | None:
+def memory_shortage(name: str, needed_bytes: int, device: Device) -> CheckSkipped | None:
     """Tells a GPU that is too small from one that is busy."""
     free, total = _free_and_total_bytes(device)
     if needed_bytes > free:
@@ -41,7 +41,9 @@ def memory_shortage(name: str, needed_bytes: int, device: Device) -> NoAnswer | 
         return None
     figures = f"{name} needs {needed_bytes / GIB:.1f} GiB, and {free / GIB:.1f} of {total / GIB:.1f} are free"
     return (
-        NotApplicable(figures) if needed_bytes + OTHER_PROCESSES_BYTES > total else Unfit(f"{figures}: the GPU is busy")
+        NotApplicable(figures)
+        if needed_bytes + OTHER_PROCESSES_BYTES > total
+        else BusyOrThrottled(f"{figures}: the GPU is busy")
     )
 
 

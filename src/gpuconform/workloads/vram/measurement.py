@@ -9,11 +9,11 @@ from dataclasses import astuple, dataclass, replace
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from gpuconform.core.outcomes import Inconclusive, NoAnswer
+from gpuconform.core.outcomes import CheckSkipped, Inconclusive
 from gpuconform.device.discovery import Device
 from gpuconform.device.processes import in_fresh_process_with, portable
-from gpuconform.measure.driver_memory import DriverMemory, Neighbours
-from gpuconform.measure.ledger import Change, Segment, ledger_of, release_everything
+from gpuconform.measure.allocations import AllocatorEvent, Segment, release_everything, track_allocations
+from gpuconform.measure.driver_memory import DriverMemory, OtherProcesses
 from gpuconform.workloads.vram import DEFAULT_SETTINGS
 from gpuconform.workloads.vram.job import Job
 from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
@@ -45,7 +45,7 @@ class Measurement:
     phases: dict[str, MeasuredPhase]
     context_bytes: int | None
     events: tuple[Event, ...] = ()
-    disturbance: NoAnswer | None = None
+    disturbance: CheckSkipped | None = None
     segments: tuple[Segment, ...] = ()
 
     @property
@@ -74,10 +74,10 @@ def measure_all(
     environment = DEFAULT_SETTINGS | ({"CUDA_MODULE_LOADING": loading.upper()} if loading else {})
     results: list[Measurement | Exception] = []
     while len(results) < len(jobs):
-        neighbours = Neighbours(device)
+        others = OtherProcesses(device)
         some = in_fresh_process_with(environment, measure_here, jobs[len(results) :], device, steps)
         was_read = any(isinstance(one, Measurement) and one.context_bytes is not None for one in some)
-        reason = neighbours.disturbance(was_read)
+        reason = others.disturbance(was_read)
         results += [_without_nvml(one, reason) if reason and isinstance(one, Measurement) else one for one in some]
     return results
 
@@ -110,12 +110,14 @@ def _attempt(
     segments: list[Segment] = []
     try:
         program = JobProgram(job, device.torch)
-        with ledger_of(device) as ledger, _all_updates(steps if job.trains else 0):
+        with track_allocations(device) as tracker, _all_updates(steps if job.trains else 0):
             for name in program.phases(steps):
-                page = ledger.turn()
-                phases[name] = MeasuredPhase(page.requested_bytes, page.peak_bytes, page.reserved_bytes, nvml_bytes())
-                events += [*_events(page.changes, held), name]
-                segments += page.segments
+                snapshot = tracker.snapshot()
+                phases[name] = MeasuredPhase(
+                    snapshot.requested_bytes, snapshot.peak_bytes, snapshot.reserved_bytes, nvml_bytes()
+                )
+                events += [*_events(snapshot.changes, held), name]
+                segments += snapshot.segments
     except Exception as error:
         return portable(error) if device.is_gpu else error
     return Measurement(phases, context_bytes, tuple(events), segments=tuple(segments))
@@ -132,7 +134,7 @@ def _all_updates(steps: int) -> Iterator[None]:
         )
 
 
-def _events(changes: list[Change], held: dict[int, Allocation]) -> Iterator[Event]:
+def _events(changes: list[AllocatorEvent], held: dict[int, Allocation]) -> Iterator[Event]:
     for key, size_bytes, origin in changes:
         if size_bytes > 0:
             held[key] = Allocation(size_bytes, origin)
@@ -141,6 +143,6 @@ def _events(changes: list[Change], held: dict[int, Allocation]) -> Iterator[Even
             yield Release(held.pop(key))
 
 
-def _without_nvml(measurement: Measurement, reason: NoAnswer) -> Measurement:
+def _without_nvml(measurement: Measurement, reason: CheckSkipped) -> Measurement:
     phases = {name: replace(phase, nvml_bytes=None) for name, phase in measurement.phases.items()}
     return replace(measurement, phases=phases, context_bytes=None, disturbance=reason)

@@ -13,7 +13,7 @@ from gpuconform.device.cuda import Source, blocks_for, by_value, multiprocessors
 from gpuconform.kernels.conv.spatial.vectors import ELEMENT_BYTES, VECTOR
 from gpuconform.operators.conv2d.case import ConvCase
 
-FILTERS, THREADS, WIDE = 64, 160, launching.SWIZZLED
+FILTERS, THREADS, WIDE = 64, 160, launching.SWIZZLED_COLUMNS
 PLACES = (200, 144, 112, 56)
 """With these, VGG's and AlexNet's layers nearly fill whole waves of 132 multiprocessors."""
 
@@ -78,7 +78,7 @@ class Strips:
         (above, left), gap, pixels, tiles = case.padding, _gap(case), self.pixels(case), self.tiles(case)
         rows, places = case.out_size[0], case.out_size[1] + gap
         frame = (-above, -left), (rows - above - case.size[0], places - left - case.size[1])
-        x_map = launching.pixel_map(x, self.places + REACH, self.channels, *frame)
+        x_map = launching.im2col_map(x, self.places + REACH, self.channels, *frame)
         weight_map = launching.tensor_map(weight.flatten(1, 2), FILTERS, self.channels)
         # Rows that are not whole vectors can have no map, and the kernel then uses none.
         y_map = x_map if case.out_channels % VECTOR else launching.tensor_map(y.flatten(0, 2), pixels)

@@ -3,8 +3,8 @@
 from gpuconform.core.finding import Finding
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
-from gpuconform.measure.ledger import ledger_of
-from gpuconform.measure.peaks import usage_of
+from gpuconform.measure.allocations import track_allocations
+from gpuconform.measure.usage import usage_of
 from gpuconform.workloads.spiking.backends import engine_on
 from gpuconform.workloads.spiking.construction import initial_state
 from gpuconform.workloads.spiking.lvis import lvis
@@ -28,10 +28,10 @@ def holds_only_its_state(network: Network, device: Device) -> list[Finding]:
     state, (launches,) = initial_state(network, 0), submissions(learn=True)
     others_bytes = sum(buffer.nbytes for name, buffer in state.items() if name not in BY_SYNAPSE)
     state_bytes = BYTES_A_SYNAPSE * network.synapse_count + others_bytes
-    with ledger_of(device) as ledger:
-        engine, made = usage_of(lambda: Simulation(network, engine_on(device), state=state).engine, ledger)
+    with track_allocations(device) as tracker:
+        engine, made = usage_of(lambda: Simulation(network, engine_on(device), state=state).engine, tracker)
         engine.write("pattern", network.random_patterns(1, seed=0)[0])
-        _, trial = usage_of(lambda: engine.submit(launches), ledger)
+        _, trial = usage_of(lambda: engine.submit(launches), tracker)
     # The CPU's meter also sees the arrays that the buffers are copied from.
     loading = [made.peaks_within("loading", state_bytes)] if device.is_cuda else []
     return [made.keeps("state", state_bytes), *loading, trial.peaks_within("learning trial", 0)]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpuconform.core.outcomes import ExitCode, FatalError, Unfit, escaped
+from gpuconform.core.outcomes import BusyOrThrottled, ExitCode, FatalError, escaped
 from gpuconform.device.discovery import Device
 from gpuconform.workloads.vram.command.architecture import MAX_CPU_S, OutOfTime, time_limit
 from gpuconform.workloads.vram.command.card import MIB, Card, free_bytes
@@ -116,7 +116,7 @@ def with_measurement(estimate: Estimate, job: Job, prediction: Prediction, devic
         )
     try:
         measurement = measure(job, device)
-    except (FatalError, Unfit):
+    except (FatalError, BusyOrThrottled):
         raise
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split())

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gpuconform.core.outcomes import Inconclusive, NoAnswer
+from gpuconform.core.outcomes import CheckSkipped, Inconclusive
 from gpuconform.device.discovery import Device
 from gpuconform.device.processes import in_fresh_process, in_fresh_process_with
-from gpuconform.measure.driver_memory import UNREADABLE, Neighbours
+from gpuconform.measure.driver_memory import UNREADABLE, OtherProcesses
 from gpuconform.measure.memory import Meter, metered
-from gpuconform.measure.readings import NVML, Reading, Timing
+from gpuconform.measure.readings import NVML, MemoryReading, Timing
 from gpuconform.measure.timer import time_calls
 from gpuconform.workloads.vram import DEFAULT_SETTINGS
 from gpuconform.workloads.vram.free_memory import require_free_memory
@@ -23,9 +23,9 @@ from gpuconform.workloads.vram.phi.training import Batch, new_optimizer, train_s
 class Footprint:
     """Readings by part. `disturbance` says why NVML's give no answer."""
 
-    parts: dict[str, Reading]
+    parts: dict[str, MemoryReading]
     buffer_bytes: int
-    disturbance: NoAnswer | None = None
+    disturbance: CheckSkipped | None = None
 
     def bytes_of(self, part: str, meter: str) -> int:
         if meter == NVML and self.disturbance:
@@ -40,9 +40,9 @@ def measure_footprint(case: VramCase, device: Device) -> Footprint:
     if not device.is_gpu:
         return footprint_here(case, device)
     require_free_memory(case.id, case.needs_bytes, device)
-    neighbours = Neighbours(device)
+    others = OtherProcesses(device)
     footprint = in_fresh_process_with(DEFAULT_SETTINGS, footprint_here, case, device)
-    return replace(footprint, disturbance=neighbours.disturbance(was_read=NVML in footprint.parts["context"]))
+    return replace(footprint, disturbance=others.disturbance(was_read=NVML in footprint.parts["context"]))
 
 
 def time_training_step(case: VramCase, device: Device) -> Timing:
@@ -87,7 +87,7 @@ def footprint_here(case: VramCase, device: Device) -> Footprint:
     return Footprint(parts, buffer_bytes=sum(storages.values()))
 
 
-def _one_pass(model: torch.nn.Module, batch: Batch, one_token: Batch, meter: Meter) -> dict[str, Reading]:
+def _one_pass(model: torch.nn.Module, batch: Batch, one_token: Batch, meter: Meter) -> dict[str, MemoryReading]:
     """Each part is the difference between two readings, between which nothing else changes."""
     parts, start = {}, meter.settled()
     with torch.no_grad():
@@ -117,5 +117,5 @@ def _one_pass(model: torch.nn.Module, batch: Batch, one_token: Batch, meter: Met
     return parts | {"gradients": _minus(trained, with_state), "optimizer_state": _minus(with_state, meter.settled())}
 
 
-def _minus(after: Reading, before: Reading) -> Reading:
+def _minus(after: MemoryReading, before: MemoryReading) -> MemoryReading:
     return {meter: after[meter] - before[meter] for meter in after if meter in before}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from gpuconform.core.finding import Finding
-from gpuconform.core.outcomes import Inconclusive, Unfit
+from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive
 from gpuconform.measure.driver_memory import UNREADABLE
 from gpuconform.workloads.vram.measurement import Measurement
 from gpuconform.workloads.vram.prediction.allocator import by_address, by_age, reserved_by_phase
@@ -120,7 +120,7 @@ def driver_bytes(measured: Measurement, phase: str | None = None) -> int:
     """NVML minus reserved, by default at the end: the context, kernels, and what libraries take for themselves."""
     reading = measured.phases[phase or next(reversed(measured.phases))]
     if (share := _read(measured, reading.nvml_bytes) - reading.reserved_bytes) < 0:
-        raise Unfit("NVML shows less memory in use than torch holds: another process freed some meanwhile")
+        raise BusyOrThrottled("NVML shows less memory in use than torch holds: another process freed some meanwhile")
     return share
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpuconform.core.outcomes import NoAnswer
+from gpuconform.core.outcomes import CheckSkipped
 from gpuconform.device.discovery import Device
 from gpuconform.device.processes import pool_without_gpus
 from gpuconform.workloads.vram.free_memory import CONTEXT_HEADROOM_BYTES, memory_shortage
@@ -41,5 +41,5 @@ def measure_long(job: Job, device: Device, loading: str) -> Measurement:
     return measure(job, device, MANY_STEPS, loading)
 
 
-def shortage_for(job: Job, predicted: Prediction, device: Device) -> NoAnswer | None:
+def shortage_for(job: Job, predicted: Prediction, device: Device) -> CheckSkipped | None:
     return memory_shortage(job.id, predicted.reserved_bytes + CONTEXT_HEADROOM_BYTES, device)

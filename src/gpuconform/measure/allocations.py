@@ -16,7 +16,7 @@ from gpuconform.measure.readings import ALLOCATOR
 TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 
 
-class Change(NamedTuple):
+class AllocatorEvent(NamedTuple):
     """A block was taken, or with a negative size freed. No two that are held together have the same `key`."""
 
     key: int
@@ -31,8 +31,8 @@ class Segment(NamedTuple):
     size_bytes: int
 
 
-class Page(NamedTuple):
-    """What is held now, and the peak, changes and new segments since the page before.
+class Snapshot(NamedTuple):
+    """What is held now, and the peak, changes and new segments since the snapshot before.
 
     The CPU reserves what is requested, and has no segments.
     """
@@ -40,19 +40,19 @@ class Page(NamedTuple):
     requested_bytes: int
     peak_bytes: int
     reserved_bytes: int
-    changes: list[Change]
+    changes: list[AllocatorEvent]
     segments: tuple[Segment, ...] = ()
 
 
-class Ledger(Protocol):
-    def turn(self) -> Page: ...
+class AllocationTracker(Protocol):
+    def snapshot(self) -> Snapshot: ...
 
 
 @contextmanager
-def ledger_of(device: Device) -> Iterator[Ledger]:
+def track_allocations(device: Device) -> Iterator[AllocationTracker]:
     """Make the operands inside it: on the CPU, the first view of an older tensor counts as a new one."""
     if not device.is_cuda:
-        with TensorLedger() as tensors:
+        with CpuTracker() as tensors:
             yield tensors
         return
     # Garbage that was freed meanwhile would hide as much growth.
@@ -60,7 +60,7 @@ def ledger_of(device: Device) -> Iterator[Ledger]:
     with torch.cuda.device(device.torch):
         _require_statistics(device)
         try:
-            yield AllocatorLedger()
+            yield CudaTracker()
         finally:
             torch.cuda.memory._record_memory_history(None)
 
@@ -87,13 +87,13 @@ def release_everything() -> bool:
     return torch.cuda.memory_reserved() == 0
 
 
-class AllocatorLedger:
+class CudaTracker:
     """The figures are the allocator's statistics. Its history only explains them."""
 
     def __init__(self) -> None:
         self._begin()
 
-    def turn(self) -> Page:
+    def snapshot(self) -> Snapshot:
         torch.cuda.synchronize()
         statistics = torch.cuda.memory_stats()
         snapshot = torch.cuda.memory._snapshot()
@@ -101,19 +101,19 @@ class AllocatorLedger:
         names = "requested_bytes.all.current", "requested_bytes.all.peak", "reserved_bytes.all.current"
         requested, peak, reserved = (statistics[name] for name in names)
         trace = snapshot["device_traces"][torch.cuda.current_device()]
-        return Page(requested, peak, reserved, changes_in(trace), segments_in(trace))
+        return Snapshot(requested, peak, reserved, events_in(trace), segments_in(trace))
 
     def _begin(self) -> None:
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.memory._record_memory_history("all", context="alloc", stacks="python", clear_history=True)
 
 
-def changes_in(trace: list[dict[str, Any]]) -> list[Change]:
+def events_in(trace: list[dict[str, Any]]) -> list[AllocatorEvent]:
     """Of a device's trace in the allocator's snapshot."""
     return [
-        Change(entry["addr"], entry["size"], _origin(entry.get("frames", [])))
+        AllocatorEvent(entry["addr"], entry["size"], _origin(entry.get("frames", [])))
         if entry["action"] == "alloc"
-        else Change(entry["addr"], -entry["size"])
+        else AllocatorEvent(entry["addr"], -entry["size"])
         for entry in trace
         if entry["action"] in ("alloc", "free_completed")
     ]
@@ -131,21 +131,21 @@ def _origin(frames: list[dict[str, Any]]) -> str:
     return f"{frame['name']} at {frame['filename'].rpartition('/')[2]}:{frame['line']}"
 
 
-class TensorLedger(LiveTensors):
+class CpuTracker(LiveTensors):
     def __init__(self) -> None:
         super().__init__()
-        self._changes: list[Change] = []
+        self._changes: list[AllocatorEvent] = []
 
-    def turn(self) -> Page:
+    def snapshot(self) -> Snapshot:
         changes, self._changes = self._changes, []
         peak, requested = self.peak()[ALLOCATOR], self.settled()[ALLOCATOR]
-        return Page(requested, peak, requested, [change for change in changes if change.size_bytes])
+        return Snapshot(requested, peak, requested, [change for change in changes if change.size_bytes])
 
     def _taken(self, key: int, tensor: torch.Tensor, operation: Any) -> None:
         super()._taken(key, tensor, operation)
         what = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-        self._changes.append(Change(key, self._sizes[key], f"{what} from {operation.overloadpacket.__name__}"))
+        self._changes.append(AllocatorEvent(key, self._sizes[key], f"{what} from {operation.overloadpacket.__name__}"))
 
     def _freed(self, key: int) -> None:
-        self._changes.append(Change(key, -self._sizes[key]))
+        self._changes.append(AllocatorEvent(key, -self._sizes[key]))
         super()._freed(key)

@@ -9,7 +9,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
 
-def busy_bytes() -> int:
+def bytes_held_by_others() -> int:
     """What is in use on the current GPU beside this process's allocator, if that is more than a quarter of it."""
     free, total = torch.cuda.mem_get_info()
     others = total - free - torch.cuda.memory_reserved()

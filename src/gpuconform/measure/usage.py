@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from gpuconform.core.finding import Finding
-from gpuconform.measure.ledger import Change, Ledger
+from gpuconform.measure.allocations import AllocationTracker, AllocatorEvent
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ class Usage:
 
     kept_bytes: int
     peak_bytes: int
-    changes: list[Change]
+    changes: list[AllocatorEvent]
 
     def keeps(self, check: str, expected_bytes: int) -> Finding:
         if self.kept_bytes == expected_bytes:
@@ -38,15 +38,15 @@ class Usage:
         return Finding(check, share, f"a peak of {self.peak_bytes:,} bytes, over the limit of {limit_bytes:,}: {held}")
 
 
-def usage_of(call: Callable[[], T], ledger: Ledger) -> tuple[T, Usage]:
+def usage_of(call: Callable[[], T], tracker: AllocationTracker) -> tuple[T, Usage]:
     """The result counts as kept."""
-    before = ledger.turn().requested_bytes
+    before = tracker.snapshot().requested_bytes
     result = call()
-    page = ledger.turn()
-    return result, Usage(page.requested_bytes - before, page.peak_bytes - before, page.changes)
+    snapshot = tracker.snapshot()
+    return result, Usage(snapshot.requested_bytes - before, snapshot.peak_bytes - before, snapshot.changes)
 
 
-def _held_after(changes: list[Change]) -> str:
+def _held_after(changes: list[AllocatorEvent]) -> str:
     last = {change.key: change for change in changes}
     kinds = Counter((change.size_bytes, change.origin) for change in last.values() if change.size_bytes > 0)
     largest = sorted(kinds.items(), key=lambda kind: -kind[1] * kind[0][0])[:MAX_NAMED]
