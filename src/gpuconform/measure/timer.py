@@ -1,4 +1,4 @@
-"""The project's one timer: device time of warmed-up calls, without launch cost. See docs/methods/timing.md."""
+"""The graph timer: the device time of warmed-up calls, without launch cost. See docs/methods/timing.md."""
 
 import math
 import time

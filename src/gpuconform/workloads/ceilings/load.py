@@ -1,6 +1,6 @@
 """Timing work under a steady load, while the GPU's clock and link are read.
 
-The project's timer rests between short bursts. NVML renews its readings only about ten times a second, so they say
+The graph timer rests between short bursts. NVML renews its readings only about ten times a second, so they say
 nothing of the clock in such a burst.
 """
 
