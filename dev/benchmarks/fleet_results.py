@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
-import msgspec
 import numpy as np
+import pydantic
 
 import gpuconform.built_in  # noqa: F401
 from gpuconform.core.finding import Finding
@@ -82,7 +82,7 @@ def results_of(node: str, cards: list[Card]) -> bytes:
     devices, tests = tuple(card.device for card in cards), tuple(test for card in cards for test in tests_of(card))
     settings = ("0.1.0+generated", "2030-01-01T00:00:00.000Z", 191.0, "standard", 0, devices, STACK, "")
     run = RunRecord(*settings, ExitCode.CONFORMS, tests, host=node)
-    return msgspec.json.format(msgspec.json.encode(run, order="sorted"), indent=1)
+    return pydantic.TypeAdapter(RunRecord).dump_json(run, indent=1)
 
 
 @click.command()
@@ -129,15 +129,15 @@ def main(folder: Path, gpus: int, per_node: int, whole: bool) -> None:
         with path.open("ab") as file:
             file.truncate(len(content))
         devices = [
-            msgspec.structs.replace(
+            replace(
                 like,
                 device=card.device,
-                digests=summary.Figures(like.digests.names, card.digests.tobytes()),
-                times_us=summary.Figures(like.times_us.names, card.times_us.tobytes()),
+                digests=summary.NamedValues(like.digests.names, card.digests.tobytes()),
+                times_us=summary.NamedValues(like.times_us.names, card.times_us.tobytes()),
             )
             for card, like in zip(cards, first.devices, strict=True)
         ]
-        summary.store_summary(path, msgspec.structs.replace(first, host=node, devices=devices), sha256)
+        summary.store_summary(path, replace(first, header=replace(first.header, host=node), devices=devices), sha256)
     planted = sorted([f"GPU-generated-{number}", MUTANTS[mutant]] for number, mutant in mutants.items())
     (folder / "planted.json").write_text(json.dumps(planted))
     print(f"generated {gpus:,} GPUs, each with {len(tests_of(cards[0])):,} tests, {len(DIGESTED):,} digests", end=" ")

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import msgspec
 import numpy as np
+import pydantic
 import pytest
 from click.testing import CliRunner
 
@@ -32,6 +32,7 @@ from gpuconform.workloads.ceilings.work import Transfer
 
 KEYS = [*(f"conv/latency/t{number}" for number in range(7)), "ceilings/latency/host-to-device"]
 TIMES = len(KEYS)
+RECORD = pydantic.TypeAdapter(RunRecord)
 
 
 def records_on(device, ours=1, cudnn=2, slowdown=1.0, verdict="conforms", timed="conforms", case_hash="a", **last):
@@ -59,7 +60,7 @@ def save(tmp_path):
     def save(*runs, folder=None):
         for run in runs:
             (place := tmp_path / (folder or run.host)).mkdir(parents=True, exist_ok=True)
-            (place / "results.json").write_bytes(msgspec.json.encode(run))
+            (place / "results.json").write_bytes(RECORD.dump_json(run))
         return place / "results.json"
 
     return save
@@ -378,7 +379,7 @@ def test_links_pipes_and_overlapping_folders(save, tmp_path):
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "results.json")
     found = gathering.gather([tmp_path, tmp_path / "a", tmp_path / "b" / "results.json"])
-    assert [run if isinstance(run, str) else run.host for run in found.values()] == [
+    assert [run if isinstance(run, str) else run.header.host for run in found.values()] == [
         *"ab",
         f"{tmp_path}/results.json: not a regular file",
     ]

@@ -175,7 +175,7 @@ def test_a_file_of_the_size_that_17_gpus_leave_is_read_as_a_merge_reads_it(compa
     with (tmp_path / "results.json").open("ab") as file:
         file.write(b" " * 70 * MIB)
     assert CliRunner().invoke(main, ["compare", str(tmp_path / "old.json"), str(tmp_path)]).exit_code == 0
-    assert summarize(tmp_path / "results.json").started == "2030-01-01"
+    assert summarize(tmp_path / "results.json").header.started == "2030-01-01"
 
 
 def test_something_worse_comes_before_everything_else(compare):

@@ -1,4 +1,4 @@
-"""Reading and writing the project's files. An error names the file and the field."""
+"""Writing files atomically, and preparing their folders. Every error names the path."""
 
 import json
 import os
@@ -10,12 +10,13 @@ from gpuconform.core.outcomes import FatalError
 
 
 def write_json(path: Path, content: object) -> None:
-    """With sorted keys and one value a line, so that it diffs well."""
+    """Write a record with sorted keys and one value a line, so that it diffs well."""
     document = json.loads(pydantic.TypeAdapter(type(content)).dump_json(content))
     write_bytes(path, (json.dumps(document, indent=1, sort_keys=True, ensure_ascii=False) + "\n").encode())
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write atomically, and end the command with a message if that fails."""
     try:
         write_atomically(path, content)
     except OSError as error:
@@ -36,7 +37,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def clear_path(path: Path) -> Path:
-    """Make way for a run's output. However the run ends, nobody may take an earlier one's for its own."""
+    """Delete an earlier run's output, so that it cannot be mistaken for this run's if this one writes none."""
     make_folder(path.parent)
     try:
         path.unlink(missing_ok=True)

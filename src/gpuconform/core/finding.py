@@ -13,7 +13,7 @@ TORCH_CHANGED = "torch changed by: "
 """How the remark starts that names a subject and the global settings of torch that it has changed."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Finding:
     """`share` is the part of a bound that was used, if the check has one. `failure` explains a failure.
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from gpuconform.core.outcomes import SUSPECTS, ExitCode, Suspect
 from gpuconform.fleet.findings import FleetFinding
 from gpuconform.fleet.members import Member
-from gpuconform.fleet.summary import names_in, short_name
+from gpuconform.fleet.summary import unpack_names
+from gpuconform.results.record import short_id
 
 
 def software_failures(members: Sequence[Member], kind: str) -> Iterator[FleetFinding]:
@@ -25,13 +26,13 @@ def software_failures(members: Sequence[Member], kind: str) -> Iterator[FleetFin
             else:
                 shared[failure.suspect].setdefault(test, failure.reason)
         if own:
-            message = f"failed: {len(own):,} tests that other cards of its kind pass, as {short_name(own[0])}"
+            message = f"failed: {len(own):,} tests that other cards of its kind pass, as {short_id(own[0])}"
             message += f", which {passed[own[0]]:,} pass: {failures[own[0]].reason}"
             yield member.finding("run", ExitCode.FAILED, message, drain=True)
     for suspect, reasons in shared.items():
         test, reason = next(iter(reasons.items()))
         node = next(member.node for member in members if member.card in failed[test])
-        message = f"{len(reasons):,} failed tests point to {SUSPECTS[suspect]}, as {short_name(test)}, which fails on "
+        message = f"{len(reasons):,} failed tests point to {SUSPECTS[suspect]}, as {short_id(test)}, which fails on "
         message += f"{len(failed[test]):,} cards (the first on {node}) and passes on {passed[test]:,}"
         yield FleetFinding("software", ExitCode.FAILED, None, f"{message}: {reason} ({kind})")
 
@@ -43,7 +44,7 @@ def odd_known_faults(members: Sequence[Member]) -> Iterator[FleetFinding]:
     cards_with = _cards_by_name(members, lambda member: member.summary.known_faults)
     usual = {test for test in showing if 0 < passed[test] < len(showing[test])}
     lists = {member.summary.passed for member in members}
-    usual_passed = {packed: sorted(usual.intersection(names_in(packed))) for packed in lists}
+    usual_passed = {packed: sorted(usual.intersection(unpack_names(packed))) for packed in lists}
     for member in members:
         for fault, tests in member.summary.known_faults.items():
             if rare := [test for test in tests if passed[test] >= len(showing[test])]:
@@ -51,11 +52,11 @@ def odd_known_faults(members: Sequence[Member]) -> Iterator[FleetFinding]:
                 # A fault that depends on timing or on stale memory may show on some healthy cards and not on others.
                 blamed = len(cards_with[fault]) == 1 and passed[worst] > 1
                 message = f"has the known fault {fault} in {len(rare):,} tests that other cards of its kind pass, "
-                message += f"as {short_name(worst)}, which {passed[worst]:,} pass"
+                message += f"as {short_id(worst)}, which {passed[worst]:,} pass"
                 yield member.finding("run", ExitCode.FAILED if blamed else ExitCode.NOT_JUDGED, message, blamed)
         if lacking := [test for test in usual_passed[member.summary.passed] if member.card not in showing[test]]:
             message = f"passes {len(lacking):,} tests in which most of its kind have a known fault"
-            yield member.finding("peers", ExitCode.NOT_JUDGED, f"{message}, as {short_name(lacking[0])}")
+            yield member.finding("peers", ExitCode.NOT_JUDGED, f"{message}, as {short_id(lacking[0])}")
 
 
 def _cards_by_name(members: Iterable[Member], names_of: Callable[[Member], Iterable[str]]) -> dict[str, set[object]]:
@@ -73,6 +74,6 @@ def _passing_cards(members: Iterable[Member], faulty: dict[str, set[object]]) ->
         by_list[member.summary.passed].add(member.card)
     passing: dict[str, set[object]] = defaultdict(set)
     for packed, cards in by_list.items() if faulty else ():
-        for test in faulty.keys() & names_in(packed):
+        for test in faulty.keys() & unpack_names(packed):
             passing[test] |= cards - faulty[test]
     return Counter({test: len(cards) for test, cards in passing.items()})

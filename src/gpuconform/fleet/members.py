@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ from numpy.typing import NDArray
 
 from gpuconform.core.outcomes import ExitCode
 from gpuconform.fleet.findings import FleetFinding, Topic
-from gpuconform.fleet.summary import DeviceSummary, Figures, RunSummary, names_in
+from gpuconform.fleet.summary import DeviceSummary, NamedValues, unpack_names
+from gpuconform.results.record import RunRecord
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Member:
 
     node: str
     path: Path
-    run: RunSummary
+    run: RunRecord
     summary: DeviceSummary
     votes: bool = True
 
@@ -31,14 +31,6 @@ class Member:
         """Equal for all runs of one device."""
         device = self.summary.device
         return (device.kind, device.uuid) if device.uuid else (self.node, device.id, "")
-
-    @cached_property
-    def started(self) -> datetime | None:
-        try:
-            started = datetime.fromisoformat(self.run.started)
-        except ValueError:
-            return None
-        return started if started.tzinfo else started.replace(tzinfo=UTC)
 
     @property
     def model(self) -> str:
@@ -74,10 +66,10 @@ class Table:
     votes: NDArray[np.bool_]
 
 
-def table_of(members: Sequence[Member], rows: Sequence[Figures], dtype: str) -> Table:
+def table_of(members: Sequence[Member], rows: Sequence[NamedValues], dtype: str) -> Table:
     voters: Counter[str] = Counter()
     for packed, count in Counter(row.names for member, row in zip(members, rows, strict=True) if member.votes).items():
-        voters.update(dict.fromkeys(names_in(packed), count))
+        voters.update(dict.fromkeys(unpack_names(packed), count))
     columns = {name: place for place, name in enumerate(name for name, count in voters.items() if count > 1)}
     # The last column takes the names that are left out.
     shape = (len(rows), len(columns) + 1)
@@ -85,7 +77,7 @@ def table_of(members: Sequence[Member], rows: Sequence[Figures], dtype: str) -> 
     places: dict[bytes, NDArray[np.intp]] = {}
     for number, row in enumerate(rows):
         if row.names not in places:
-            places[row.names] = np.array([columns.get(name, -1) for name in names_in(row.names)], np.intp)
+            places[row.names] = np.array([columns.get(name, -1) for name in unpack_names(row.names)], np.intp)
         values[number, places[row.names]] = np.frombuffer(row.values, dtype)
         held[number, places[row.names]] = True
     return Table(list(columns), values[:, :-1], held[:, :-1], np.array([member.votes for member in members]))

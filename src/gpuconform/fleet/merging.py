@@ -14,7 +14,7 @@ from gpuconform.fleet.hostlist import PLAIN_NAME
 from gpuconform.fleet.members import Member
 from gpuconform.fleet.names import NodeNames
 from gpuconform.fleet.speed import odd_speeds
-from gpuconform.fleet.summary import RunSummary, Tally
+from gpuconform.fleet.summary import RunSummary, VerdictCounts
 from gpuconform.results.record import FILE_NAME, exit_code_of
 
 PRECEDENCE = (ExitCode.FAILED, ExitCode.UNFIT, ExitCode.NOT_JUDGED, ExitCode.CONFORMS)
@@ -40,14 +40,14 @@ def merge(sources: Sequence[Path], expected: Expectation) -> Fleet:
     unread: list[tuple[str, Path, str]] = []
     for path, run in gather(sources).items():
         place = path.absolute().parent.name if path.name == FILE_NAME else path.stem
-        node = wanted.spelling_of(place if isinstance(run, str) or expected.by_folder else run.host or place)
+        node = wanted.spelling_of(place if isinstance(run, str) or expected.by_folder else run.header.host or place)
         if isinstance(run, str):
             unread.append((node, path, run))
             continue
-        members += (Member(node, path, run, summary) for summary in run.devices)
+        members += (Member(node, path, run.header, summary) for summary in run.devices)
         findings += _of_run(node, path, run)
-        if (code := expected.exit_codes.get(node)) and code != run.exit_code:
-            message = f"its job ended with exit code {code}, but its results say {run.exit_code}; see its log"
+        if (code := expected.exit_codes.get(node)) and code != run.header.exit_code:
+            message = f"its job ended with exit code {code}, but its results say {run.header.exit_code}; see its log"
             findings.append(FleetFinding("run", ExitCode.NOT_JUDGED, node, message, path=str(path)))
     nodes = {member.node for member in members}
 
@@ -120,16 +120,19 @@ def _compare(members: Sequence[Member], findings: list[FleetFinding]) -> list[Ki
     return kinds
 
 
-def _of_run(node: str, path: Path, run: RunSummary) -> Iterator[FleetFinding]:
-    uuids: dict[str | None, str | None] = {summary.device.id: summary.device.uuid for summary in run.devices}
-    everywhere: list[tuple[str | None, ExitCode, str]] = [(None, *found) for found in _of_tests(run.elsewhere)]
-    for summary in run.devices:
-        everywhere += ((summary.device.id, *found) for found in _of_tests(summary.tally))
-        if exit_code_of(summary.tally.counts) is ExitCode.NOTHING_CHECKED and not summary.software_failures:
+def _of_run(node: str, path: Path, summarized: RunSummary) -> Iterator[FleetFinding]:
+    run, devices = summarized.header, summarized.devices
+    uuids: dict[str | None, str | None] = {summary.device.id: summary.device.uuid for summary in devices}
+    everywhere: list[tuple[str | None, ExitCode, str]] = [
+        (None, *found) for found in _of_tests(summarized.without_device)
+    ]
+    for summary in devices:
+        everywhere += ((summary.device.id, *found) for found in _of_tests(summary.verdicts))
+        if exit_code_of(summary.verdicts.counts) is ExitCode.NOTHING_CHECKED and not summary.software_failures:
             everywhere.append((summary.device.id, ExitCode.NOT_JUDGED, "no test was judged"))
     critical = any(health.severity == "critical" for health in run.health)
     shown = {exit_code for _, exit_code, _ in everywhere} | ({ExitCode.UNFIT} if critical else set())
-    if any(summary.software_failures for summary in run.devices):
+    if any(summary.software_failures for summary in devices):
         shown.add(ExitCode.FAILED)
     if run.exit_code in ABORTED:
         everywhere.append((None, ExitCode.NOT_JUDGED, f"the run was cut short, with exit code {run.exit_code}"))
@@ -145,8 +148,11 @@ def _of_run(node: str, path: Path, run: RunSummary) -> Iterator[FleetFinding]:
             yield FleetFinding("health", exit_code, node, message, exit_code in DRAINING, *where)
 
 
-def _of_tests(tally: Tally) -> Iterator[tuple[ExitCode, str]]:
-    for verdict, count in tally.counts.items():
+def _of_tests(verdicts: VerdictCounts) -> Iterator[tuple[ExitCode, str]]:
+    for verdict, count in verdicts.counts.items():
         if verdict.unjudged or verdict is Verdict.FAILED:
-            example = tally.examples.get(verdict, "")
-            yield exit_code_of([verdict]), f"{verdict}: {count:,} of {sum(tally.counts.values()):,} tests, as {example}"
+            example = verdicts.examples.get(verdict, "")
+            yield (
+                exit_code_of([verdict]),
+                f"{verdict}: {count:,} of {sum(verdicts.counts.values()):,} tests, as {example}",
+            )

@@ -71,11 +71,6 @@ def health_lines(
     return list(map(escaped, lines))
 
 
-def id_without_device(test_id: str, device_id: str) -> str:
-    """A test's id without its device, which is the same on every card."""
-    return test_id.replace(f"[{device_id}-", "[", 1).removesuffix(f"[{device_id}]")
-
-
 def printable(text: str) -> str:
     """One line, in which escape codes and other control characters are spelled out."""
     return escaped(" ".join(text.splitlines()))

@@ -1,7 +1,9 @@
 """results.json: one record for each test. Every report and baseline is made from this alone."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +11,7 @@ import pydantic
 
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Suspect, Verdict
-from gpuconform.core.reading import read_versioned
+from gpuconform.core.reading import read_large_versioned, read_versioned, require_regular_file
 from gpuconform.device.discovery import Device
 
 FORMAT_VERSION = 1
@@ -23,13 +25,14 @@ Severity = Literal["unknown", "note", "warning", "critical"]
 WORSE, BETTER = ("slower", "larger"), ("faster", "smaller")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Measurement:
-    """All figures are in `unit`. `floor` is the least tolerance that a model's baseline made from it may have.
+    """A time or an amount of memory, and how it compares with its baseline. All figures are in `unit`.
 
-    `tolerance` is the smallest change that could have failed. A slow time is taken again: `value` and `samples` are
-    then of the last attempt, `earlier` holds the samples of the others, and `fresh` the values of other processes.
-    `baseline_kernels` is set only where they differ from `kernels`.
+    `floor` is the least tolerance that a GPU model's baseline made from it may have, and `tolerance` is the smallest
+    change that could have failed. A slow time is measured again: `value` and `samples` are then of the last attempt,
+    `earlier` holds the samples of the others, and `fresh` the values that new processes measured. `baseline_kernels` is
+    set only where they differ from `kernels`. `dropped` counts the samples that were left out for throttling.
     """
 
     key: str
@@ -49,11 +52,18 @@ class Measurement:
     fresh: tuple[float, ...] = ()
     dropped: int = 0
 
+    @property
+    def is_valid(self) -> bool:
+        """Whether every figure is finite and every time is positive. A share of memory may be zero or less."""
+        figures = (self.value, self.floor, self.baseline, self.tolerance, *self.samples)
+        finite = all(math.isfinite(figure) for figure in figures if figure is not None)
+        return finite and (self.unit != "us" or min((self.value, *self.samples)) > 0)
+
 
 @pydantic.with_config(SCHEMA)
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class CheckRecord:
-    """One test. `reason` explains any verdict but a pass. A failure with no `suspect` counts as the card's."""
+    """One test's outcome. `reason` explains any verdict but a pass. A failure with no `suspect` is the card's."""
 
     id: str
     verdict: Verdict
@@ -70,10 +80,20 @@ class CheckRecord:
     def case(self) -> str:
         return "-".join(self.parameters.values())
 
+    @property
+    def unexcused_failures(self) -> list[Finding]:
+        """The failed findings that no known fault explains."""
+        return [finding for finding in self.findings if finding.failure and not finding.known_fault]
+
+    @property
+    def known_faults(self) -> set[str]:
+        """The known faults that the test shows. A finding that names one but has no failure says that it is fixed."""
+        return {finding.known_fault for finding in self.findings if finding.known_fault and finding.failure}
+
 
 @dataclass(frozen=True)
 class HealthFinding:
-    """What a GPU's sensors showed about `topic`. "unknown" is a sensor that could not be read."""
+    """What a GPU's sensors showed about `topic`. The severity is "unknown" if a sensor could not be read."""
 
     device: str
     topic: str
@@ -85,8 +105,9 @@ class HealthFinding:
 @pydantic.with_config(SCHEMA)
 @dataclass(frozen=True)
 class RunRecord:
-    """`refresh_command` would record baselines for this run's devices. `left_out` says what back end one lacks.
+    """One run of the suite, as results.json holds it.
 
+    `refresh_command` would record baselines for its devices, and `left_out` names the backends that could not be used.
     `selection` holds the arguments that narrowed the level's tests. It is empty for a whole run, and None if unknown.
     """
 
@@ -106,10 +127,34 @@ class RunRecord:
     health: tuple[HealthFinding, ...] = ()
     selection: tuple[str, ...] | None = None
 
+    @property
+    def start_time(self) -> datetime | None:
+        """`started` in UTC, or None if it is not a date and time in ISO 8601."""
+        try:
+            started = datetime.fromisoformat(self.started)
+            return started.astimezone(UTC) if started.tzinfo else started.replace(tzinfo=UTC)
+        except (ValueError, OverflowError):
+            return None
+
 
 def read_run(path: Path) -> RunRecord:
-    """From a results file, or the folder that holds one."""
+    """Read a results file, or the one that a folder holds."""
     return read_versioned(path / FILE_NAME if path.is_dir() else path, RunRecord, FORMAT_VERSION)
+
+
+def read_run_in_bulk(path: Path) -> RunRecord:
+    """Read one of the many results files of a fleet or of a history, where speed counts."""
+    return read_large_versioned(require_regular_file(path), RunRecord, FORMAT_VERSION)
+
+
+def short_id(test_id: str) -> str:
+    """Return a test's id without its file, as `-k` takes it."""
+    return test_id.split("::", 1)[-1]
+
+
+def id_without_device(test_id: str, device_id: str) -> str:
+    """Return a test's id without its device, which is the same on every card."""
+    return test_id.replace(f"[{device_id}-", "[", 1).removesuffix(f"[{device_id}]")
 
 
 def by_severity(findings: Iterable[HealthFinding]) -> tuple[HealthFinding, ...]:

@@ -22,9 +22,9 @@ from gpuconform.device.discovery import Device
 from gpuconform.report.export.allure_plots import plots
 from gpuconform.report.export.junit import tests_and_ending
 from gpuconform.report.notes import notes
-from gpuconform.report.wording import NO_REASON, explanation, headline, id_without_device, selection_text
+from gpuconform.report.wording import NO_REASON, explanation, headline, selection_text
 from gpuconform.results.formatting import format_value
-from gpuconform.results.record import CheckRecord, Measurement, RunRecord
+from gpuconform.results.record import CheckRecord, Measurement, RunRecord, id_without_device
 
 OUR_FILES = re.compile(r"gpuconform-([0-9a-f-]{32,36}|unfinished)-(\w+\.json|attachment\.svg)(\.tmp)?")
 ALLURE_FILES = re.compile(r".+-((result|container|globals)\.json|attachment(\.\w+)?)")

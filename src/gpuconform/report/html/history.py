@@ -6,21 +6,26 @@ import stat
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, datetime
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired
-
-import pydantic
-from typing_extensions import TypedDict
+from typing import Any, NamedTuple
 
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
-from gpuconform.core.reading import read_bytes
 from gpuconform.device.discovery import Device
 from gpuconform.device.processes import Pool
-from gpuconform.report.wording import id_without_device
-from gpuconform.results.record import FILE_NAME, FORMAT_VERSION, RunRecord, Unit, exit_code_of, read_run
+from gpuconform.results.record import (
+    FILE_NAME,
+    CheckRecord,
+    Measurement,
+    RunRecord,
+    Unit,
+    exit_code_of,
+    id_without_device,
+    read_run,
+    read_run_in_bulk,
+)
 
 MAX_RUNS = 1000
 MAX_BYTES = 16 * 2**30
@@ -66,38 +71,6 @@ class Night:
     exit_code: ExitCode
     stack: dict[str, str]
     cards: dict[str, CardNight]
-
-
-# A year of runs is gigabytes, so this reads a part of each record and passes over the findings and samples.
-class _Measurement(TypedDict):
-    key: str
-    case_hash: str
-    unit: Unit
-    value: float
-    floor: float
-    baseline: NotRequired[float | None]
-    tolerance: NotRequired[float | None]
-    kernels: NotRequired[tuple[str, ...]]
-
-
-class _Test(TypedDict):
-    id: str
-    verdict: Verdict
-    device: NotRequired[str]
-    measurement: NotRequired[_Measurement | None]
-
-
-class _Run(TypedDict):
-    format_version: pydantic.StrictInt
-    suite_version: str
-    started: str
-    exit_code: ExitCode
-    stack: dict[str, str]
-    devices: list[Device]
-    tests: list[_Test]
-
-
-_RUN = pydantic.TypeAdapter(_Run)
 
 
 def card_of(device: Device) -> str:
@@ -158,63 +131,49 @@ def _read_nights(sizes: dict[Path, int]) -> Generator[Night]:
 
 
 def _read_night(path: Path) -> Night:
-    run = _read_part(path)
-    try:
-        started = datetime.fromisoformat(run["started"])
-        started = started.astimezone(UTC) if started.tzinfo else started.replace(tzinfo=UTC)
-    except (ValueError, OverflowError) as error:
-        raise FatalError(
-            f"{path}: field started: {run['started'][:80]!r} is not a date and time in ISO 8601"
-        ) from error
-    if not run["exit_code"] and (due := exit_code_of(test["verdict"] for test in run["tests"])):
+    run = read_run_in_bulk(path)
+    if (started := run.start_time) is None:
+        raise FatalError(f"{path}: field started: {run.started[:80]!r} is not a date and time in ISO 8601")
+    if not run.exit_code and (due := exit_code_of(test.verdict for test in run.tests)):
         raise FatalError(
             f"{path}: field exit_code is 0, but the verdicts of its tests make it {due}; the file was altered"
         )
-    tests: dict[str, list[_Test]] = defaultdict(list)
-    for test in run["tests"]:
-        tests[test.get("device", "unknown")].append(test)
-    cards = {card_of(device): _card_night(device, tests[device.id]) for device in run["devices"]}
-    return Night(path, started, run["exit_code"], run["stack"] | {"gpuconform": run["suite_version"]}, cards)
+    tests: dict[str, list[CheckRecord]] = defaultdict(list)
+    for test in run.tests:
+        tests[test.device].append(test)
+    cards = {card_of(device): _card_night(device, tests[device.id]) for device in run.devices}
+    return Night(path, started, run.exit_code, run.stack | {"gpuconform": run.suite_version}, cards)
 
 
-def _read_part(path: Path) -> _Run:
-    with suppress(pydantic.ValidationError):
-        run = _RUN.validate_json(read_bytes(path))
-        if run["format_version"] == FORMAT_VERSION:
-            return run
-    # The full reader knows more encodings, and names what is wrong with a file.
-    return _RUN.validate_python(asdict(read_run(path)))
-
-
-def _card_night(device: Device, tests: Sequence[_Test]) -> CardNight:
+def _card_night(device: Device, tests: Sequence[CheckRecord]) -> CardNight:
     device_id = device.id
-    verdicts = {id_without_device(test["id"], device_id): test["verdict"] for test in tests}
+    verdicts = {id_without_device(test.id, device_id): test.verdict for test in tests}
     names = tuple(sorted(verdicts))
-    by_key = {m["key"]: m for test in tests if (m := test.get("measurement")) and _usable(m, test["verdict"])}
+    by_key = {m.key: m for test in tests if (m := test.measurement) and _usable(m, test.verdict)}
     measured = [by_key[key] for key in sorted(by_key)]
     return CardNight(
         device,
         names,
         tuple(map(verdicts.__getitem__, names)),
-        tuple(Quantity(m["key"], m["case_hash"], m["unit"], _floor_bytes(m)) for m in measured),
-        array("d", (m["value"] for m in measured)),
-        tuple(m.get("kernels", ()) for m in measured),
+        tuple(Quantity(m.key, m.case_hash, m.unit, _floor_bytes(m)) for m in measured),
+        array("d", (m.value for m in measured)),
+        tuple(m.kernels for m in measured),
         array("d", map(_limit, measured)),
     )
 
 
-def _usable(measurement: _Measurement, verdict: Verdict) -> bool:
+def _usable(measurement: Measurement, verdict: Verdict) -> bool:
     """A figure from a throttled or noisy GPU says nothing about the stack."""
-    least = 1 / MAX_FIGURE if measurement["unit"] == "us" else -MAX_FIGURE
-    return least < measurement["value"] < MAX_FIGURE and verdict not in (Verdict.UNFIT, Verdict.INCONCLUSIVE)
+    least = 1 / MAX_FIGURE if measurement.unit == "us" else -MAX_FIGURE
+    return least < measurement.value < MAX_FIGURE and verdict not in (Verdict.UNFIT, Verdict.INCONCLUSIVE)
 
 
-def _floor_bytes(measurement: _Measurement) -> float:
-    return measurement["floor"] if measurement["unit"] == "bytes" and 0 < measurement["floor"] < MAX_FIGURE else 0
+def _floor_bytes(measurement: Measurement) -> float:
+    return measurement.floor if measurement.unit == "bytes" and 0 < measurement.floor < MAX_FIGURE else 0
 
 
-def _limit(measurement: _Measurement) -> float:
-    baseline, tolerance = measurement.get("baseline"), measurement.get("tolerance")
+def _limit(measurement: Measurement) -> float:
+    baseline, tolerance = measurement.baseline, measurement.tolerance
     return math.nan if baseline is None or tolerance is None else baseline + tolerance
 
 

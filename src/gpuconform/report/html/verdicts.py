@@ -9,9 +9,9 @@ from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Verdict
 from gpuconform.device.discovery import Device
 from gpuconform.report.html.history import card_of
-from gpuconform.report.wording import NO_REASON, explanation, id_without_device
+from gpuconform.report.wording import NO_REASON, explanation
 from gpuconform.results.baselines.gate import REMEDY
-from gpuconform.results.record import CheckRecord, RunRecord, exit_code_of
+from gpuconform.results.record import CheckRecord, RunRecord, exit_code_of, id_without_device
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
