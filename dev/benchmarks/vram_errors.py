@@ -119,7 +119,7 @@ def evidence_of(pair: MemoryPair) -> dict[str, Any]:
     measured, predicted = pair.measured.events, pair.predicted.events
     reserved = reserved_by_phase(measured, by_address(pair.measured.segments))
     return {
-        "first_partings": first_mismatches(measured, predicted),
+        "first_mismatches": first_mismatches(measured, predicted),
         "at_the_end": {phase: pair.difference(phase) for phase in reserved},
         "at_the_peak": {phase: pair.difference(phase, at_peak=True) for phase in reserved},
         "reserved_by_our_rules": reserved,
@@ -129,7 +129,7 @@ def evidence_of(pair: MemoryPair) -> dict[str, Any]:
 
 
 def trace_of(events: tuple[Event, ...]) -> dict[str, list[tuple[int, int, str]]]:
-    """By phase: the allocation's number, its bytes or for a release their negative, and its origin."""
+    """Lists each phase's events as the allocation's number, its bytes (negative for a release) and its origin."""
     numbers = {one: number for number, one in enumerate(event for event in events if isinstance(event, Allocation))}
 
     def entry(change: Allocation | Release) -> tuple[int, int, str]:

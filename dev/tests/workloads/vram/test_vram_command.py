@@ -110,7 +110,7 @@ def test_a_gpus_readings_and_size_are_shown(vram, monkeypatch, h100):
     assert "a neighbour grew" in output
 
 
-def test_nothing_is_measured_without_a_gpu_or_without_room(vram, monkeypatch, cpu):
+def test_nothing_is_measured_without_a_gpu_or_without_free_memory(vram, monkeypatch, cpu):
     monkeypatch.setattr("gpuconform.cli.vram.find_devices", lambda _: [cpu])
     assert_refused(vram(GPT2, "--measure"), "--device=cpu", ExitCode.NOTHING_CHECKED)
     monkeypatch.setattr(estimate, "free_bytes", lambda _: 5 * MIB)

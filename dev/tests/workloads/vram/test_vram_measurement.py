@@ -29,9 +29,9 @@ from gpuconform.workloads.vram.validation.judgement import MemoryPair
 MIB, GIB = 2**20, 2**30
 
 
-def trace(workspace=32 * MIB, kept=(), passing=()):
-    moment = [Allocation(size, "spike") for size in passing]
-    forward = [Allocation(GIB, "mm"), *(Allocation(size, "clone") for size in kept), *moment, *map(Release, moment)]
+def trace(workspace=32 * MIB, kept=(), transient=()):
+    spikes = [Allocation(size, "spike") for size in transient]
+    forward = [Allocation(GIB, "mm"), *(Allocation(size, "clone") for size in kept), *spikes, *map(Release, spikes)]
     return Allocation(workspace, "workspace"), "libraries", Allocation(GIB, "empty"), "load", *forward, "forward 1"
 
 
@@ -52,7 +52,7 @@ def with_three_holes(wanted, addresses, reserved_mib):
 
 
 def stepping(*readings):
-    """Of (reserved, NVML) after each update."""
+    """Makes a measurement from the (reserved, NVML) bytes after each update."""
     return Measurement({f"update {n}": MeasuredPhase(0, 0, *two) for n, two in enumerate(readings, 1)}, 5)
 
 
@@ -76,9 +76,9 @@ def test_a_boundary_may_be_off_by_1_mib_and_by_the_workspaces():
 @pytest.mark.parametrize(
     ("judge", "within", "beyond"), [(judgement.peak_as_predicted, 10, 11), (judgement.reserved_as_predicted, 40, 42)]
 )
-def test_a_passing_tensor_is_named_once_it_exceeds_the_bound(judge, within, beyond):
-    assert judge(paired(passing=[within * MIB])).failure is None
-    failure = judge(paired(passing=[beyond * MIB])).failure
+def test_a_transient_tensor_is_named_once_it_exceeds_the_bound(judge, within, beyond):
+    assert judge(paired(transient=[within * MIB])).failure is None
+    failure = judge(paired(transient=[beyond * MIB])).failure
     assert "in forward 1" in failure
     assert f"extra: 1 × {beyond * MIB:,} bytes, spike" in failure
 

@@ -31,7 +31,7 @@ from gpuconform.workloads.vram.prediction.trace import Allocation
 
 MIB = 2**20
 H100 = TargetGpu(architecture_named("sm_90"), 132, 2048, (2, 11), 91900)
-"""With the libraries of the shipped baseline."""
+"""The versions of torch and cuDNN are those of the shipped baseline."""
 A100, T4, B200, RTX_5060 = (
     replace(H100, architecture=architecture_named(name)) for name in ("sm_80", "sm_75", "sm_100", "sm_120")
 )
@@ -56,15 +56,12 @@ class PredictedMeter:
         self.events, self.allocator = events, CachingAllocator()
 
     def peak(self):
-        most = self.allocator.requested_bytes
+        highest = self.allocator.requested_bytes
         for event in self.events:
-            if isinstance(event, Allocation):
-                self.allocator.allocate(event)
-            else:
-                self.allocator.release(event.allocation)
-            most = max(most, self.allocator.requested_bytes)
+            self.allocator.apply(event)
+            highest = max(highest, self.allocator.requested_bytes)
         self.events.clear()
-        return {ALLOCATOR: most, NVML: self.allocator.reserved_bytes}
+        return {ALLOCATOR: highest, NVML: self.allocator.reserved_bytes}
 
     def settled(self):
         self.peak()
@@ -90,7 +87,7 @@ def predicted_meter(monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_89"])
-def test_the_cut_phi_fits_its_room_and_has_its_closed_forms(h100, architecture, predicted_meter):
+def test_the_cut_phi_fits_its_limit_and_has_its_closed_forms(h100, architecture, predicted_meter):
     (case,) = models(replace(h100, architecture=architecture, memory_bytes=8 * GIB), Level.STANDARD)
     predicted = footprint.footprint_here(case, cpu_device())
     expected = case.closed_forms(predicted.buffer_bytes)
@@ -139,7 +136,7 @@ def test_released_blocks_merge_into_whole_segments(sizes, random):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "dtype", "key_heads", "masked", "back_end"),
+    ("gpu", "dtype", "key_heads", "masked", "backend"),
     [
         (H100, torch.bfloat16, 2, True, "cudnn"),
         (A100, torch.bfloat16, 2, False, "flash"),
@@ -154,22 +151,22 @@ def test_released_blocks_merge_into_whole_segments(sizes, random):
         (T4, torch.bfloat16, 4, False, "softmax"),
     ],
 )
-def test_attention_takes_the_back_end_of_the_chip(gpu, dtype, key_heads, masked, back_end):
+def test_attention_takes_the_backend_of_the_gpu(gpu, dtype, key_heads, masked, backend):
     with recorded(gpu) as events:
         query, key = (torch.empty(1, heads, 100, 64, dtype=dtype, requires_grad=True) for heads in (4, key_heads))
         mask = torch.ones(100, 100, dtype=torch.bool) if masked else None
         functional.scaled_dot_product_attention(query, key, key, mask, enable_gqa=True).sum().backward()
-    assert made(events, back_end)
+    assert made(events, backend)
     assert key.grad.shape == key.shape
 
 
-@pytest.mark.parametrize(("version", "back_end"), [((2, 13), "softmax"), ((2, 14), "efficient")])
+@pytest.mark.parametrize(("version", "backend"), [((2, 13), "softmax"), ((2, 14), "efficient")])
 @pytest.mark.parametrize(("key_heads", "enable_gqa"), [(2, True), (1, False)])
-def test_efficient_attention_takes_grouped_heads_from_torch_2_14(version, back_end, key_heads, enable_gqa):
+def test_efficient_attention_takes_grouped_heads_from_torch_2_14(version, backend, key_heads, enable_gqa):
     with recorded(replace(H100, torch_version=version)) as events:
         query, key = (torch.empty(1, heads, 100, 64) for heads in (4, key_heads))
         output = functional.scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=enable_gqa)
-    assert made(events, back_end)
+    assert made(events, backend)
     assert output.shape == query.shape
 
 
@@ -183,7 +180,7 @@ def test_efficient_attention_takes_grouped_heads_from_torch_2_14(version, back_e
         (A100, (2, 14), [8320]),
     ],
 )
-def test_workspaces_follow_the_chip_and_the_version_of_torch(gpu, version, expected_kib):
+def test_workspaces_follow_the_gpu_and_the_version_of_torch(gpu, version, expected_kib):
     with recorded(replace(gpu, torch_version=version)) as events:
         matrix = torch.empty(64, 64)
         functional.linear(matrix, matrix, matrix[0])
@@ -286,14 +283,14 @@ def test_roles_add_up_to_the_peak_and_equal_their_closed_forms():
 def test_a_mixture_of_experts_is_predicted_in_any_precision():
     config = json.dumps(SMALL | {"model_type": "mixtral", "num_key_value_heads": 2})
     job = Job("experts", config, 1, 64, Precision.FP16, Optimizer.NONE, Attention.SDPA)
-    half, brain = (predict(replace(job, precision=precision), H100) for precision in (Precision.FP16, Precision.BF16))
-    assert half.phases["forward"].requested_bytes == brain.phases["forward"].requested_bytes
+    fp16, bf16 = (predict(replace(job, precision=precision), H100) for precision in (Precision.FP16, Precision.BF16))
+    assert fp16.phases["forward"].requested_bytes == bf16.phases["forward"].requested_bytes
 
 
 def test_the_largest_batch_fits_and_the_next_does_not():
     job, limit = replace(PHI, optimizer=Optimizer.NONE), 400 * MIB
     known = predict(job, H100)
-    batch = largest_batch(job, known, H100, limit, most=1000)
+    batch = largest_batch(job, known, H100, limit, max_batch=1000)
     assert [fits(predict(replace(job, batch=size), H100).events, limit) for size in (batch, batch + 1)] == [True, False]
-    assert largest_batch(job, known, H100, limit, most=job.batch) == job.batch
-    assert largest_batch(job, known, H100, 30 * MIB, most=1000) == 0
+    assert largest_batch(job, known, H100, limit, max_batch=job.batch) == job.batch
+    assert largest_batch(job, known, H100, 30 * MIB, max_batch=1000) == 0

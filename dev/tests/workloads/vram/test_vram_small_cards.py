@@ -1,4 +1,4 @@
-"""The VRAM tests' cases on cards of each size, and the room that they need."""
+"""The VRAM tests' cases on cards of each size, and the memory that they need."""
 
 import functools
 from dataclasses import replace
@@ -44,7 +44,7 @@ def memory_shortage(job, device):
 @pytest.mark.parametrize(
     "total_bytes", [OF_8_GB, 24 * GIB, MIN_BYTES_FOR_FULL_SIZE - 1, MIN_BYTES_FOR_FULL_SIZE], ids=str
 )
-def test_a_card_of_any_size_has_room_for_both_leak_checks(card, total_bytes):
+def test_a_card_of_any_size_has_memory_for_both_leak_checks(card, total_bytes):
     device = card(total_bytes)
     (case,), (job,) = models(device, Level.SMOKE), long_jobs(device, Level.STANDARD)
     require_free_memory(case.id, case.needs_bytes, device)

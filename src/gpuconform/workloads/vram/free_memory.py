@@ -1,4 +1,4 @@
-"""Which size of model a GPU takes, and whether it has room for one now. Importing this needs no torch."""
+"""Which size of model a GPU gets, and whether it has enough free memory for one now. Importing this needs no torch."""
 
 import functools
 import gc
@@ -19,11 +19,11 @@ CUT_JOB_BYTES = 3 * GIB
 """A cut model reserves at most this. With the two above it makes 7.5 GiB, which CUDA can use of an 8 GB card."""
 
 MIN_BYTES_FOR_FULL_SIZE = 36 * GIB
-"""From here on, the whole phi-1.5 and the whole model of the leak checks fit beside the neighbours."""
+"""On a card of this size, the full phi-1.5 and the full model of the leak checks fit beside other processes."""
 
 
 def runs_full_size_models(device: Device) -> bool:
-    """It goes by the card's size and not by what is free, so that a card's tests are the same in every run."""
+    """The card's size decides, and not what is free, so that a card's tests are the same in every run."""
     return device.memory_bytes is None or device.memory_bytes >= MIN_BYTES_FOR_FULL_SIZE
 
 
@@ -32,10 +32,10 @@ def has_bf16(device: Device) -> bool:
 
 
 def memory_shortage(name: str, needed_bytes: int, device: Device) -> CheckSkipped | None:
-    """Tells a GPU that is too small from one that is busy."""
+    """Returns NotApplicable for a GPU that is too small and BusyOrThrottled for a busy one, or None if all fits."""
     free, total = _free_and_total_bytes(device)
     if needed_bytes > free:
-        _forget_operands()
+        _clear_operand_caches()
         free, total = _free_and_total_bytes(device)
     if needed_bytes <= free:
         return None
@@ -59,7 +59,7 @@ def _free_and_total_bytes(device: Device) -> tuple[int, int]:
     return torch.cuda.mem_get_info(device.torch)
 
 
-def _forget_operands() -> None:
+def _clear_operand_caches() -> None:
     """Earlier tests of this worker keep their last operands and references, which would pass for another's memory."""
     modules = [module for name, module in sys.modules.items() if name.startswith("gpuconform.")]
     for value in (value for module in modules for value in vars(module).values()):

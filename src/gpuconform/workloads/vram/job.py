@@ -27,7 +27,7 @@ class Precision(StrEnum):
 
 
 class Optimizer(StrEnum):
-    """With none, the job is inference."""
+    """A job with the optimizer NONE is inference."""
 
     NONE = "none"
     SGD = "sgd"
@@ -42,7 +42,7 @@ class Attention(StrEnum):
 
 @dataclass(frozen=True)
 class Job:
-    """`config` is JSON text, to be hashable."""
+    """A model with one way of running it. `config` is JSON text, so that a job is hashable."""
 
     model: str
     config: str
@@ -71,7 +71,7 @@ def built_in_config(name: str, **changes: object) -> str:
 
 
 def cut_config(name: str) -> str:
-    """A built-in model with few layers and few heads. The size of a head, which picks attention's kernel, stays."""
+    """Cuts a built-in model to few layers and heads, for small cards. The head size, which picks the kernel, stays."""
     settings = json.loads(built_in_config(name))
     if "n_layer" in settings:
         head_size = settings["n_embd"] // settings["n_head"]

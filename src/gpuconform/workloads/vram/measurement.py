@@ -1,4 +1,4 @@
-"""A job's memory, phase by phase, from really running its program."""
+"""Measures a job's memory, phase by phase, by running its program."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ from gpuconform.workloads.vram.program import STEPS, JobProgram
 
 @dataclass(frozen=True)
 class MeasuredPhase:
-    """As the prediction's `Phase`. `nvml_bytes` is what the process has taken, the context included."""
+    """The measured counterpart of a predicted `Phase`. `nvml_bytes` is all that the process holds, with its context."""
 
     requested_bytes: int
     peak_bytes: int
@@ -58,7 +58,7 @@ class Measurement:
 
 
 def measure(job: Job, device: Device, steps: int = STEPS, loading: str | None = None) -> Measurement:
-    """On a GPU in a fresh process, where `loading` sets CUDA_MODULE_LOADING. Raises what the model does."""
+    """A GPU is measured in a fresh process, where `loading` sets CUDA_MODULE_LOADING. The model's errors are raised."""
     (result,) = measure_all([job], device, steps, loading)
     if isinstance(result, Exception):
         raise result
@@ -83,7 +83,7 @@ def measure_all(
 
 
 def measure_here(jobs: Sequence[Job], device: Device, steps: int) -> list[Measurement | Exception]:
-    """In a process with no CUDA context yet: the first job, and the next for as long as nothing is left over."""
+    """Measures jobs until one leaves memory allocated. The calling process must have no CUDA context yet."""
     # Without this, a torch after 2.14 takes a workspace for each product. It is read at the first one.
     os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
     driver = DriverMemory(device)
@@ -110,7 +110,7 @@ def _attempt(
     segments: list[Segment] = []
     try:
         program = JobProgram(job, device.torch)
-        with track_allocations(device) as tracker, _all_updates(steps if job.trains else 0):
+        with track_allocations(device) as tracker, _requiring_updates(steps if job.trains else 0):
             for name in program.phases(steps):
                 snapshot = tracker.snapshot()
                 phases[name] = MeasuredPhase(
@@ -124,7 +124,7 @@ def _attempt(
 
 
 @contextlib.contextmanager
-def _all_updates(steps: int) -> Iterator[None]:
+def _requiring_updates(steps: int) -> Iterator[None]:
     updates: list[None] = []
     with register_optimizer_step_post_hook(lambda *_: updates.append(None)):
         yield

@@ -8,7 +8,7 @@ import torch
 def build_model(
     settings: dict[str, Any], device: torch.device, attention: str = "eager", dtype: torch.dtype = torch.float32
 ) -> torch.nn.Module:
-    """From transformers' own classes only, whatever code the settings name."""
+    """Uses only transformers' own classes, whatever code the settings name."""
     import transformers
 
     factory: Any = transformers.AutoModelForCausalLM

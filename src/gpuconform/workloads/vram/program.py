@@ -14,7 +14,7 @@ from gpuconform.workloads.vram.model import build_model
 LIBRARIES, LOAD = "libraries", "load"
 FORWARD, BACKWARD, UPDATE, RELEASE = "forward", "backward", "update", "release"
 STEPS = 2
-"""The second is the first to have the optimizer's state throughout."""
+"""The second step is the first to hold the optimizer's state throughout."""
 
 LEARNING_RATE = 1e-6
 COMPUTE_DTYPES = {
@@ -36,18 +36,18 @@ class JobProgram:
 
     def phases(self, steps: int = STEPS) -> Iterator[str]:
         """The garbage collector is off, so that every tensor is freed at the same point in each run."""
-        with _no_collector():
+        with _gc_disabled():
             self._start_libraries()
             yield LIBRARIES
             self.model = self._build(self.device).train(self.job.trains)
             gc.collect()
-            words = self.model.get_input_embeddings().weight.shape[0]
-            self.tokens = torch.randint(words, (self.job.batch, self.job.length), device=self.device)
+            vocabulary = self.model.get_input_embeddings().weight.shape[0]
+            self.tokens = torch.randint(vocabulary, (self.job.batch, self.job.length), device=self.device)
             yield LOAD
             yield from self._train(steps) if self.job.trains else self._infer()
 
     def _infer(self) -> Iterator[str]:
-        """A prompt's pass, which returns the logits of every position and the KV cache."""
+        """Runs the prefill, which returns the logits of every position and the KV cache."""
         with torch.no_grad(), self._autocast():
             outputs = self.model(input_ids=self.tokens, use_cache=True)
         yield FORWARD
@@ -87,7 +87,7 @@ class JobProgram:
         return torch.autocast(self.device.type, COMPUTE_DTYPES[self.job.precision] if mixed else None, mixed)
 
     def _new_optimizer(self) -> torch.optim.Optimizer:
-        """With `foreach`, which is torch's own choice on a GPU."""
+        """`foreach` is set because it is torch's own choice on a GPU, and a prediction runs on the CPU."""
         if self.job.optimizer is Optimizer.ADAMW:
             return torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, foreach=True)
         momentum = 0.9 if self.job.optimizer is Optimizer.MOMENTUM else 0
@@ -95,7 +95,7 @@ class JobProgram:
 
 
 @contextmanager
-def _no_collector() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:

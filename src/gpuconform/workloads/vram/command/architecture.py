@@ -1,4 +1,4 @@
-"""Finding the causal language model in a user's configuration, and containing what transformers does with it."""
+"""Finds the causal language model in a user's configuration, and keeps transformers offline and within a time limit."""
 
 import copy
 import os
@@ -18,25 +18,25 @@ from gpuconform.workloads.vram.job import Attention, Job
 
 MAX_PARAMETERS = 2 * 10**12
 MAX_CPU_S = 60
-NO_HUB = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "TRANSFORMERS_VERBOSITY": "critical"}
-"""Some of transformers' own classes fetch kernels, or another model's configuration, when they are built."""
+OFFLINE_VARIABLES = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "TRANSFORMERS_VERBOSITY": "critical"}
+"""Without these, some of transformers' own classes fetch kernels or another model's configuration when built."""
 
-GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 POSITION_TABLE = re.compile(r"(^|\.)(wpe|\w*position\w*|pos_e\w+)(\.|$)")
 
 
-class OutOfTime(BaseException):
-    """Not an Exception, which transformers would catch here and there."""
+class CpuTimeExceeded(BaseException):
+    """The time limit has passed. This is no Exception, which transformers would catch and ignore in places."""
 
 
 @contextmanager
 def offline_and_quiet() -> Iterator[None]:
-    """Enter it before transformers is imported. A child process inherits the variables."""
+    """Keeps transformers off the hub and silent, in child processes too. Enter it before transformers is imported."""
     modules: dict[str, Any] = sys.modules
     # Whatever the variables say, importing some models loads kernels from the hub's cache if this package is there.
     modules.setdefault("kernels", None)
     try:
-        with patch.dict(os.environ, NO_HUB), warnings.catch_warnings(action="ignore"):
+        with patch.dict(os.environ, OFFLINE_VARIABLES), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         if modules["kernels"] is None:
@@ -45,10 +45,10 @@ def offline_and_quiet() -> Iterator[None]:
 
 @contextmanager
 def time_limit() -> Iterator[None]:
-    """Raises OutOfTime. No list of fields can tell which model loops over its tokens in Python."""
+    """Raises CpuTimeExceeded after MAX_CPU_S. No configuration shows that a model loops over its tokens in Python."""
 
     def expire(*_: object) -> None:
-        raise OutOfTime
+        raise CpuTimeExceeded
 
     before = signal.signal(signal.SIGVTALRM, expire)
     # It repeats, since an exception is lost if it strikes in a finalizer.
@@ -62,7 +62,7 @@ def time_limit() -> Iterator[None]:
 
 @contextmanager
 def errors_blamed_on(config: UserConfig) -> Iterator[None]:
-    """transformers checks few fields itself, so a bad one may raise anything."""
+    """Blames any error on the configuration: transformers checks few fields, so a bad one may raise anything."""
     from gpuconform.workloads.vram.prediction.shape_only import Unpredictable
 
     try:
@@ -70,7 +70,7 @@ def errors_blamed_on(config: UserConfig) -> Iterator[None]:
             yield
     except FatalError:
         raise
-    except OutOfTime:
+    except CpuTimeExceeded:
         reason = f"predicting it takes more than the limit of {MAX_CPU_S} s of CPU time; try a shorter --length"
         raise refusal(config.origin, reason) from None
     except Unpredictable as error:
@@ -80,7 +80,7 @@ def errors_blamed_on(config: UserConfig) -> Iterator[None]:
 
 
 def causal_config(config: UserConfig) -> UserConfig:
-    """The configuration itself, or that of a multimodal model's language model."""
+    """Returns the configuration itself, or that of a multimodal model's language model. Other models are refused."""
     import transformers
     from transformers.models.auto import modeling_auto
 
@@ -102,14 +102,14 @@ def causal_config(config: UserConfig) -> UserConfig:
     if is_encoder or parsed.is_encoder_decoder:
         what = "an encoder and a decoder" if parsed.is_encoder_decoder else "an encoder"
         raise refusal(config.origin, f"this {kind} is {what}, not a causal language model")
-    if named and not any(name == causal[kind] or name.endswith(GENERATES) for name in named):
+    if named and not any(name == causal[kind] or name.endswith(GENERATIVE_SUFFIXES) for name in named):
         advice = f"remove the field to predict {causal[kind]}"
         raise refusal(config.origin, f"field architectures: {named[0]} is not a causal language model; {advice}")
     return config
 
 
 def attention_of(config: UserConfig, chosen: str | None) -> Attention:
-    """By default SDPA where the architecture has it, which is transformers' own choice."""
+    """The default is SDPA where the architecture has it, which is transformers' own choice."""
     import transformers
 
     classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -120,7 +120,7 @@ def attention_of(config: UserConfig, chosen: str | None) -> Attention:
 
 
 def checked_parameters(config: UserConfig, job: Job) -> int:
-    """How many the model has. Hollow tensors would let a position run past the end of its table."""
+    """Counts the parameters, and checks the length: shape-only tensors would let a position overrun its table."""
     import torch
 
     from gpuconform.workloads.vram.model import build_model

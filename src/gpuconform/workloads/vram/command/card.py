@@ -19,11 +19,11 @@ class Card:
 
 
 H100_CARD = Card("an H100 80GB", 85_017_493_504)
-"""The capacity that CUDA gives on the H100 80GB HBM3. The driver keeps the rest."""
+"""This is the capacity that CUDA reports on the H100 80GB HBM3. The driver keeps the rest."""
 
 
 def card_of(size: str) -> Card:
-    """A GB is a GiB, as on a card's label."""
+    """Parses the value of `--card`. A GB is a GiB, as on a card's label."""
     found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?([GM])i?B?", size.strip(), re.IGNORECASE | re.ASCII)
     total = int(float(found[1]) * (GIB if found[2] in "Gg" else MIB)) if found else 0
     if not MIB <= total <= MAX_CARD_BYTES:
@@ -39,7 +39,7 @@ def card_in(device: Device) -> Card:
 
 
 def free_bytes(device: Device) -> int | None:
-    """Of the host, what Linux can give without swapping, within the limit of a container."""
+    """For the CPU, this is what Linux can give without swapping, within a container's limit."""
     if device.is_cuda:
         return nvml.free_bytes(device.uuid or "")
     available = re.findall(r"MemAvailable: +(\d+) kB", _text(Path("/proc/meminfo")))

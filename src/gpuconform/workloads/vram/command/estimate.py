@@ -1,11 +1,11 @@
-"""What `gpuconform vram` finds out about a job, as it goes into JSON."""
+"""The estimate that `gpuconform vram` makes of a job. The fields of these records are those of its JSON."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuconform.core.outcomes import BusyOrThrottled, ExitCode, FatalError, escaped
 from gpuconform.device.discovery import Device
-from gpuconform.workloads.vram.command.architecture import MAX_CPU_S, OutOfTime, time_limit
+from gpuconform.workloads.vram.command.architecture import MAX_CPU_S, CpuTimeExceeded, time_limit
 from gpuconform.workloads.vram.command.card import MIB, Card, free_bytes
 from gpuconform.workloads.vram.command.formula_comparison import FormulaComparison, compare_formulas
 from gpuconform.workloads.vram.job import Job
@@ -19,7 +19,7 @@ from gpuconform.workloads.vram.prediction.trace import Allocation
 
 @dataclass(frozen=True)
 class PhaseBytes:
-    """Requested at the phase's end and at its peak; reserved, and as NVML shows it, at its end. None on the CPU."""
+    """The memory at a phase's end, and the most that was requested during it. The last two are None on the CPU."""
 
     requested_bytes: int
     peak_bytes: int
@@ -46,7 +46,10 @@ class PeakEstimate:
 
 @dataclass(frozen=True)
 class BatchFit:
-    """The search goes no further than `most_batch`. If it gives up, `unknown_because` says why."""
+    """Whether the job fits a card, and the largest batch that does.
+
+    The search goes no further than `most_batch`. If it gives up, `unknown_because` says why.
+    """
 
     card: Card
     fits: bool
@@ -76,19 +79,21 @@ class Estimate:
 def estimate_of(
     job: Job, prediction: Prediction, parameters: int, target: str, notes: tuple[str, ...], outside_bytes: int | None
 ) -> Estimate:
-    """With no `outside_bytes`, for the CPU."""
+    """`outside_bytes` is None for an estimate on the CPU."""
 
-    def on_a_gpu(reserved_bytes: int) -> tuple[int | None, int | None]:
+    def reserved_and_nvml(reserved_bytes: int) -> tuple[int | None, int | None]:
         return (None, None) if outside_bytes is None else (reserved_bytes, reserved_bytes + outside_bytes)
 
     def by_role(held: tuple[Allocation, ...]) -> dict[str, int]:
         return {role.value: size for role, size in prediction.by_role(held).items()}
 
     phases = [
-        PhaseEstimate(name, PhaseBytes(p.requested_bytes, p.peak_bytes, *on_a_gpu(p.reserved_bytes)), by_role(p.held))
+        PhaseEstimate(
+            name, PhaseBytes(p.requested_bytes, p.peak_bytes, *reserved_and_nvml(p.reserved_bytes)), by_role(p.held)
+        )
         for name, p in prediction.phases.items()
     ]
-    peak, (reserved, nvml) = prediction.peak, on_a_gpu(prediction.reserved_bytes)
+    peak, (reserved, nvml) = prediction.peak, reserved_and_nvml(prediction.reserved_bytes)
     return Estimate(
         job={"model": job.model, "model_type": job.settings["model_type"], "batch": job.batch, "length": job.length}
         | {"dtype": job.precision.value, "optimizer": job.optimizer.value, "attention": job.attention.value},
@@ -105,7 +110,7 @@ def estimate_of(
 
 
 def with_measurement(estimate: Estimate, job: Job, prediction: Prediction, device: Device) -> Estimate:
-    """Runs the job, unless it is predicted not to fit."""
+    """Runs the job and adds its readings to the estimate. A job that is predicted not to fit is refused."""
     free, needed = free_bytes(device), estimate.nvml_bytes or estimate.peak.requested_bytes
     if free is not None and not fits(prediction.events, free - (estimate.outside_bytes or 0)):
         figures = (
@@ -136,15 +141,15 @@ def with_measurement(estimate: Estimate, job: Job, prediction: Prediction, devic
 
 
 def batch_fit_of(
-    job: Job, prediction: Prediction, gpu: TargetGpu, card: Card, outside_bytes: int, most_batch: int
+    job: Job, prediction: Prediction, gpu: TargetGpu, card: Card, outside_bytes: int, max_batch: int
 ) -> BatchFit:
-    """Another batch may fail where the job's own did not, which takes nothing from the job's prediction."""
-    room = card.total_bytes - outside_bytes
-    known = card, fits(prediction.events, room), most_batch
+    """A batch that cannot be predicted ends only the search: the job's own prediction still stands."""
+    limit_bytes = card.total_bytes - outside_bytes
+    known = card, fits(prediction.events, limit_bytes), max_batch
     try:
         with time_limit():
-            return BatchFit(*known, largest_batch(job, prediction, gpu, room, most_batch))
-    except OutOfTime:
+            return BatchFit(*known, largest_batch(job, prediction, gpu, limit_bytes, max_batch))
+    except CpuTimeExceeded:
         return BatchFit(*known, None, f"the search took more than the limit of {MAX_CPU_S} s of CPU time")
     except Unpredictable as error:
         return BatchFit(*known, None, f"at another batch {error}")

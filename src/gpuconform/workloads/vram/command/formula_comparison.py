@@ -1,4 +1,4 @@
-"""Holding a formula's terms against the tensors that one layer keeps for the backward pass.
+"""Compares a published formula's terms with the tensors that one layer keeps for the backward pass.
 
 A term is paired with a tensor of as many elements from the same part of the layer. Where several could be meant, the
 bytes come out the same whichever is taken.
@@ -35,7 +35,7 @@ TOO_WIDE, TOO_SMALL, TOO_LARGE = "too wide", "too small", "too large"
 
 @dataclass(frozen=True)
 class FormulaCount:
-    """What a formula makes of a tensor. Narrow and wide are said of its type, small and large of its shape."""
+    """The bytes that a formula counts for a tensor. Narrow and wide refer to its type, small and large to its shape."""
 
     size_bytes: int
     verdict: str
@@ -50,7 +50,7 @@ class SavedTensor:
 
 @dataclass(frozen=True)
 class FormulaTotals:
-    """`absent_bytes` has the terms for which the layer keeps no tensor."""
+    """What a formula gives in all. `absent_bytes` has the terms for which the layer keeps no tensor."""
 
     layer_bytes: int
     all_layers_bytes: int
@@ -59,7 +59,7 @@ class FormulaTotals:
 
 @dataclass(frozen=True)
 class FormulaComparison:
-    """`layer` is the one in the middle, since the first and the last may be unlike the rest."""
+    """The middle layer's tensors beside each formula. The first and the last layer may be unlike the rest."""
 
     layer: str
     layers: int
@@ -70,7 +70,7 @@ class FormulaComparison:
 
 
 def compare_formulas(job: Job, prediction: Prediction) -> FormulaComparison | None:
-    """None unless the job trains a stack of transformer layers."""
+    """Returns None unless the job trains a stack of transformer layers."""
     if not job.trains or (model := dimensions_of(job)) is None:
         return None
     layers = _saved_by_layer(prediction)
@@ -80,7 +80,7 @@ def compare_formulas(job: Job, prediction: Prediction) -> FormulaComparison | No
     tensors, counts, formulas = layers[layer], {}, {}
     for name, terms_of in FORMULAS.items():
         terms = terms_of(job, model)
-        paired, absent = _paired(terms, tensors, job, model)
+        paired, absent = _match_terms(terms, tensors, job, model)
         counts[name] = {tensor: _count(tensor, paired.get(tensor, ())) for tensor in tensors}
         size = sum(term.size_bytes for term in terms)
         formulas[name] = FormulaTotals(size, model.layers * size, {term.name: term.size_bytes for term in absent})
@@ -90,7 +90,7 @@ def compare_formulas(job: Job, prediction: Prediction) -> FormulaComparison | No
 
 
 def _saved_by_layer(prediction: Prediction) -> dict[str, list[Allocation]]:
-    """With modules named from within the layer."""
+    """Groups the saved activations by layer. Each one's module is named relative to its layer."""
     layers: dict[str, list[Allocation]] = {}
     for tensor in prediction.phases[f"{FORWARD} {STEPS}"].held:
         if prediction.roles[tensor] is Role.ACTIVATIONS and (found := LAYER.match(tensor.module)):
@@ -98,7 +98,7 @@ def _saved_by_layer(prediction: Prediction) -> dict[str, list[Allocation]]:
     return layers
 
 
-def _paired(
+def _match_terms(
     terms: Sequence[Term], tensors: Sequence[Allocation], job: Job, model: Dimensions
 ) -> tuple[dict[Allocation, tuple[Term, ...]], list[Term]]:
     paired: dict[Allocation, tuple[Term, ...]] = {}
@@ -113,10 +113,10 @@ def _paired(
             for tensor in (reversed(tensors) if first in last_of_its_part else tensors)
             if tensor not in paired
             and all(term in left and _may_be(term, tensor, model) for term in group)
-            and (_elements(tensor) == elements if exactly else _is_values(tensor, job, model))
+            and (_elements(tensor) == elements if exactly else _is_activation(tensor, job, model))
         ]
         if free:
-            best = min(free, key=lambda t: (abs(_elements(t) - elements), _width(t) != first.element_bytes))
+            best = min(free, key=lambda t: (abs(_elements(t) - elements), _element_bytes(t) != first.element_bytes))
             paired[best] = group
             left[:] = [term for term in left if term not in group]
 
@@ -149,8 +149,8 @@ def _source(tensor: Allocation, model: Dimensions) -> Source | None:
     return Source.ATTENTION if ATTENTION.search(path[0]) else Source.MLP
 
 
-def _is_values(tensor: Allocation, job: Job, model: Dimensions) -> bool:
-    """More than a statistic for each token and head."""
+def _is_activation(tensor: Allocation, job: Job, model: Dimensions) -> bool:
+    """Whether the tensor is larger than one statistic for each token and head."""
     return _elements(tensor) > job.batch * job.length * model.heads
 
 
@@ -167,5 +167,5 @@ def _elements(tensor: Allocation) -> int:
     return math.prod(tensor.shape)
 
 
-def _width(tensor: Allocation) -> int:
+def _element_bytes(tensor: Allocation) -> int:
     return tensor.size_bytes // _elements(tensor)

@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from gpuconform.workloads.vram.job import Job, Precision
 
-MASK_BYTES, HALF_BYTES, SINGLE_BYTES = 1, 2, 4
+MASK_BYTES, HALF_BYTES, FP32_BYTES = 1, 2, 4
 USUAL_EXPANSION = 4
 
 
@@ -24,7 +24,7 @@ class Source(Enum):
 
 @dataclass(frozen=True)
 class Term:
-    """`scores` marks those that grow with the square of the length."""
+    """One tensor that a formula counts. `scores` marks attention's scores, which grow with the length squared."""
 
     name: str
     source: Source
@@ -47,7 +47,7 @@ class Dimensions:
 
 
 def dimensions_of(job: Job) -> Dimensions | None:
-    """Read as the notebook reads them. None for a model with no attention, or whose layers differ in size."""
+    """Reads the sizes as the notebook does. Returns None for a model with no attention, or with unequal layers."""
     import transformers
 
     config = transformers.AutoConfig.for_model(**job.settings).get_text_config(decoder=True)
@@ -70,18 +70,18 @@ def dimensions_of(job: Job) -> Dimensions | None:
 
 
 def notebook_activation_bytes(job: Job) -> int:
-    """Of all layers."""
+    """The notebook's estimate, summed over all layers."""
     if (model := dimensions_of(job)) is None:
         raise ValueError(f"{job.model} is not a stack of equal transformer layers")
     return model.layers * sum(term.size_bytes for term in notebook_terms(job, model))
 
 
 def notebook_terms(job: Job, model: Dimensions) -> list[Term]:
-    return _terms(job, model, SINGLE_BYTES if job.precision is Precision.FP32 else HALF_BYTES)
+    return _terms(job, model, FP32_BYTES if job.precision is Precision.FP32 else HALF_BYTES)
 
 
 def korthikanti_terms(job: Job, model: Dimensions) -> list[Term]:
-    """The same tensors, but always of 16 bits, with a key for each head and an MLP four times as wide as the model."""
+    """These are the notebook's terms, but always of 16 bits, with a key for each head and an MLP four times as wide."""
     return _terms(job, replace(model, key_heads=model.heads, intermediate=USUAL_EXPANSION * model.hidden), HALF_BYTES)
 
 

@@ -11,8 +11,8 @@ from gpuconform.core.reading import read_json
 from gpuconform.workloads.vram.job import BUILT_IN, built_in_config
 
 FILE_NAME = "config.json"
-MAX_FILE_BYTES, DEEPEST_NESTING, MAX_MESSAGE_LENGTH = 2**20, 16, 500
-MAX_LAYERS, MAX_EXPERTS, MAX_EXPERTS_IN_ALL, MAX_SIZE = 256, 2**12, 2**16, 2**25
+MAX_FILE_BYTES, MAX_NESTING, MAX_MESSAGE_LENGTH = 2**20, 16, 500
+MAX_LAYERS, MAX_EXPERTS, MAX_TOTAL_EXPERTS, MAX_SIZE = 256, 2**12, 2**16, 2**25
 
 HUB_NAMES = {
     **{f"openai-community/{name}": name for name in BUILT_IN if name.startswith("gpt2")},
@@ -21,23 +21,23 @@ HUB_NAMES = {
     **dict.fromkeys(("meta-llama/llama-2-7b-hf", "meta-llama/llama-2-7b", "nousresearch/llama-2-7b-hf"), "llama-2-7b"),
     "mistralai/mistral-7b-v0.1": "mistral-7b",
 }
-NAMES_CODE = re.compile(r"auto_map|custom_pipelines|.*_implementation.*|(.*_)?kernels?_config|use_kernels")
-QUANTIZES = re.compile(r"quantization(_config)?|compression_config")
-BESIDE_THE_POINT = re.compile(
+CODE_FIELDS = re.compile(r"auto_map|custom_pipelines|.*_implementation.*|(.*_)?kernels?_config|use_kernels")
+QUANTIZATION_FIELDS = re.compile(r"quantization(_config)?|compression_config")
+IGNORED_FIELDS = re.compile(
     r"_.*|(torch_)?dtype|return_dict|torchscript|output_(attentions|hidden_states)|num_labels|id2label|label2id"
 )
-LAYERS = re.compile(r"(n|num)_(hidden_)?(layers?|blocks)|(de|en)coder_layers|attention_types")
-EXPERTS = re.compile(r"(moe_)?(n|num)_(local_|routed_)?experts")
+LAYER_COUNTS = re.compile(r"(n|num)_(hidden_)?(layers?|blocks)|(de|en)coder_layers|attention_types")
+EXPERT_COUNTS = re.compile(r"(moe_)?(n|num)_(local_|routed_)?experts")
 SIZES = re.compile(
     r"(hidden|vocab)_size|d_model|n_embe?d|n_heads?|num_attention_heads|n_layers?|num_(hidden_)?layers|n_positions"
 )
 OPTIONAL_SIZES = re.compile(r"intermediate_size|n_inner|head_dim|num_key_value_heads|max_position_embeddings")
-NO_SIZES = re.compile(r".*(theta|base|seed|max_length|limit).*")
+UNLIMITED_FIELDS = re.compile(r".*(theta|base|seed|max_length|limit).*")
 
 
 @dataclass(frozen=True)
 class UserConfig:
-    """`origin` opens every message about it. `notes` say what was left out that the user may count on."""
+    """A sanitized configuration. `origin` opens every message about it, and `notes` tell the user what was ignored."""
 
     name: str
     origin: str
@@ -46,7 +46,7 @@ class UserConfig:
 
 
 def refusal(origin: str, reason: str) -> FatalError:
-    """One short line, whatever the file holds."""
+    """Makes an error of one short line, whatever the file holds."""
     line = " ".join(reason.split())
     return FatalError(escaped(f"{origin}: {line[:MAX_MESSAGE_LENGTH]}{'…' * (len(line) > MAX_MESSAGE_LENGTH)}"))
 
@@ -58,13 +58,13 @@ def read_config(model: str) -> UserConfig:
     path = _located(model)
     try:
         document = read_json(path)
-    except FatalError as stop:
-        raise refusal(str(path), str(stop).removeprefix(f"{path}: ")) from stop
+    except FatalError as error:
+        raise refusal(str(path), str(error).removeprefix(f"{path}: ")) from error
     if not isinstance(document, dict) or not isinstance(document.get("model_type"), str):
         raise refusal(str(path), f"field model_type is missing or no text, so this is not a model's {FILE_NAME}")
     notes: list[str] = []
     try:
-        settings = _cleaned(document, (), notes)
+        settings = _sanitized(document, (), notes)
     except ValueError as error:
         raise refusal(str(path), str(error)) from error
     name = path.absolute().parent.name if path.name == FILE_NAME else path.stem
@@ -88,39 +88,39 @@ def _located(model: str) -> Path:
     return path
 
 
-def _cleaned(value: Any, path: tuple[str, ...], notes: list[str], depth: int = 0) -> Any:
-    if depth > DEEPEST_NESTING:
-        raise ValueError(f"field {path[0]} is nested deeper than the limit of {DEEPEST_NESTING}")
+def _sanitized(value: Any, path: tuple[str, ...], notes: list[str], depth: int = 0) -> Any:
+    if depth > MAX_NESTING:
+        raise ValueError(f"field {path[0]} is nested deeper than the limit of {MAX_NESTING}")
     if isinstance(value, list):
-        return [_cleaned(item, path, notes, depth + 1) for item in value]
+        return [_sanitized(item, path, notes, depth + 1) for item in value]
     if not isinstance(value, dict):
         _require_within_limit(path, value)
         return value
     if path and list(value) == ["__float__"] and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
-        # As transformers writes what JSON has no number for.
+        # This is how transformers writes a float that JSON has no number for.
         return float(value["__float__"])
     kept = {}
     for name, item in value.items():
-        if NAMES_CODE.fullmatch(name):
+        if CODE_FIELDS.fullmatch(name):
             notes += [f"{escaped(name)} is ignored: only transformers' own code is used."] * bool(item)
-        elif QUANTIZES.fullmatch(name):
+        elif QUANTIZATION_FIELDS.fullmatch(name):
             notes += [f"{name} is ignored: the weights are counted as --dtype says, not quantized."] * bool(item)
-        elif not BESIDE_THE_POINT.fullmatch(name):
-            kept[name] = _cleaned(item, (*path, name), notes, depth + 1)
+        elif not IGNORED_FIELDS.fullmatch(name):
+            kept[name] = _sanitized(item, (*path, name), notes, depth + 1)
     if path in ((), ("text_config",)):
-        _require_sound_sizes(path, kept)
+        _require_valid_sizes(path, kept)
     return kept
 
 
 def _require_within_limit(path: tuple[str, ...], value: object) -> None:
     """transformers makes a list or a module for each of some counts, before anything could check them."""
     name = path[-1]
-    limit = MAX_LAYERS if LAYERS.fullmatch(name) else MAX_EXPERTS if EXPERTS.fullmatch(name) else MAX_SIZE
-    if isinstance(value, int) and value > limit and not NO_SIZES.fullmatch(name):
+    limit = MAX_LAYERS if LAYER_COUNTS.fullmatch(name) else MAX_EXPERTS if EXPERT_COUNTS.fullmatch(name) else MAX_SIZE
+    if isinstance(value, int) and value > limit and not UNLIMITED_FIELDS.fullmatch(name):
         raise ValueError(f"field {' > '.join(path)} is past the limit of {limit:,}: {value:,}")
 
 
-def _require_sound_sizes(path: tuple[str, ...], settings: dict[str, Any]) -> None:
+def _require_valid_sizes(path: tuple[str, ...], settings: dict[str, Any]) -> None:
     counts = {name: value for name, value in settings.items() if type(value) is int}
     for name, value in settings.items():
         needed = SIZES.fullmatch(name) or (OPTIONAL_SIZES.fullmatch(name) and not isinstance(value, list | None))
@@ -130,7 +130,8 @@ def _require_sound_sizes(path: tuple[str, ...], settings: dict[str, Any]) -> Non
     if counts.get("num_attention_heads", 0) % counts.get("num_key_value_heads", 1):
         raise ValueError("field num_attention_heads must be a multiple of num_key_value_heads")
     layers, experts = (
-        max((count for name, count in counts.items() if kind.fullmatch(name)), default=1) for kind in (LAYERS, EXPERTS)
+        max((count for name, count in counts.items() if kind.fullmatch(name)), default=1)
+        for kind in (LAYER_COUNTS, EXPERT_COUNTS)
     )
-    if layers * experts > MAX_EXPERTS_IN_ALL:
-        raise ValueError(f"{layers} layers of {experts:,} experts are past the limit of {MAX_EXPERTS_IN_ALL:,} in all")
+    if layers * experts > MAX_TOTAL_EXPERTS:
+        raise ValueError(f"{layers} layers of {experts:,} experts are past the limit of {MAX_TOTAL_EXPERTS:,} in all")

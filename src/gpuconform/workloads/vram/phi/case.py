@@ -23,7 +23,7 @@ PARTS = (
     "peak_step2",
 )
 FP32_BYTES, HALF_BYTES = 4, 2
-IN_FP16 = "-fp16"
+FP16_SUFFIX = "-fp16"
 SMALL = {
     "num_hidden_layers": 2,
     "hidden_size": 128,
@@ -35,7 +35,10 @@ SMALL = {
 
 @dataclass(frozen=True)
 class VramCase:
-    """fp32 weights, autocast, eager attention and SGD with momentum. `config` is JSON text, to be hashable."""
+    """A model that is trained with fp32 weights, autocast, eager attention and SGD with momentum.
+
+    `config` is JSON text, so that a case is hashable.
+    """
 
     id: str
     config: str
@@ -46,14 +49,14 @@ class VramCase:
     @property
     def in_bf16(self) -> bool:
         """Whether autocast computes in bf16 or in fp16. The id says it, and so it is part of a baseline's key."""
-        return not self.id.endswith(IN_FP16)
+        return not self.id.endswith(FP16_SUFFIX)
 
     @property
     def settings(self) -> dict[str, Any]:
         return dict(json.loads(self.config))
 
     def closed_forms(self, buffer_bytes: int) -> dict[str, int]:
-        """Bytes by part. `buffer_bytes` are the rotary tables, whose number varies with transformers' version."""
+        """Returns the bytes of each part. `buffer_bytes` are the rotary tables, which vary with transformers."""
         settings = self.settings
         layers, hidden = settings["num_hidden_layers"], settings["hidden_size"]
         inner, vocabulary = settings["intermediate_size"], settings["vocab_size"]
@@ -72,7 +75,7 @@ class VramCase:
 def models(device: Device, level: Level) -> list[VramCase]:
     if not device.is_gpu:
         return [VramCase("phi-small", built_in_config("phi-1_5", **SMALL), batch=2, length=64)]
-    suffix = "" if has_bf16(device) else IN_FP16
+    suffix = "" if has_bf16(device) else FP16_SUFFIX
     if runs_full_size_models(device):
         return [VramCase(f"phi-1_5{suffix}", built_in_config("phi-1_5"), batch=4, length=512, needs_bytes=32 * 2**30)]
     needs_bytes = CUT_JOB_BYTES + CONTEXT_HEADROOM_BYTES

@@ -1,4 +1,4 @@
-"""Taking a model's memory apart: load, warm up, infer, train for two steps, and release everything."""
+"""Measures a model's memory by part: it loads, warms up, infers, trains for two steps, and releases everything."""
 
 import gc
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from gpuconform.workloads.vram.phi.training import Batch, new_optimizer, train_s
 
 @dataclass(frozen=True)
 class Footprint:
-    """Readings by part. `disturbance` says why NVML's give no answer."""
+    """The meters' readings for each part. `disturbance` says why NVML's readings cannot be trusted."""
 
     parts: dict[str, MemoryReading]
     buffer_bytes: int

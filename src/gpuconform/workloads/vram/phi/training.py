@@ -30,7 +30,7 @@ def new_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
 
 
 def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> torch.Tensor:
-    """Returns the loss. The logits and their softmax stay alive to the end, as in a program that names them."""
+    """Returns the loss. The logits and their softmax stay alive to the end, as in a script that names them."""
     optimizer.zero_grad(set_to_none=True)
     with batch.autocast():
         logits = batch.logits(model)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
 
 MIB = 2**20
-GRAIN_BYTES = 512
+BLOCK_ALIGNMENT_BYTES = 512
 MAX_SMALL_BYTES = MIB
 SMALL_SEGMENT_BYTES, SHARED_SEGMENT_BYTES = 2 * MIB, 20 * MIB
-OWN_SEGMENT_FROM_BYTES = 10 * MIB
+MIN_OWN_SEGMENT_BYTES = 10 * MIB
 PAGE_BYTES = 2 * MIB
-SEGMENTS_APART = 2**50
+SEGMENT_SPACING = 2**50
 
 Placement = Callable[[int], int]
 """Gives a new segment of some size its address. Of two equal free blocks, the one at the lower address is taken."""
@@ -25,13 +25,13 @@ def by_address(seen: Iterable[tuple[int, int]] = ()) -> Placement:
     addresses: dict[int, deque[int]] = defaultdict(deque)
     for address, size in seen:
         addresses[size].append(address)
-    falling = itertools.count(-SEGMENTS_APART, -SEGMENTS_APART)
+    falling = itertools.count(-SEGMENT_SPACING, -SEGMENT_SPACING)
     return lambda size: addresses[size].popleft() if addresses[size] else next(falling)
 
 
 def by_age() -> Placement:
     """Prefers the older segment wherever it lies, as torch does from 2.13 on."""
-    rising = itertools.count(0, SEGMENTS_APART)
+    rising = itertools.count(0, SEGMENT_SPACING)
     return lambda _: next(rising)
 
 
@@ -58,8 +58,15 @@ class CachingAllocator:
         self._held: dict[Allocation, _Block] = {}
         self._placement = placement or by_address()
 
+    def apply(self, event: Event) -> None:
+        """Allocates or releases as the event says. The end of a phase changes nothing."""
+        if isinstance(event, Allocation):
+            self.allocate(event)
+        elif isinstance(event, Release):
+            self.release(event.allocation)
+
     def allocate(self, allocation: Allocation) -> None:
-        size = _rounded(allocation.size_bytes, GRAIN_BYTES)
+        size = _round_up(allocation.size_bytes, BLOCK_ALIGNMENT_BYTES)
         small = size <= MAX_SMALL_BYTES
         pool = self._free[small]
         best = bisect.bisect_left(pool, size, key=lambda block: block.size)
@@ -99,7 +106,7 @@ class CachingAllocator:
         if small:
             size = SMALL_SEGMENT_BYTES
         else:
-            size = SHARED_SEGMENT_BYTES if size < OWN_SEGMENT_FROM_BYTES else _rounded(size, PAGE_BYTES)
+            size = SHARED_SEGMENT_BYTES if size < MIN_OWN_SEGMENT_BYTES else _round_up(size, PAGE_BYTES)
         if self._limit_bytes is not None and self.reserved_bytes + size > self._limit_bytes:
             self.empty_cache()
             if self.reserved_bytes + size > self._limit_bytes:
@@ -111,14 +118,11 @@ class CachingAllocator:
 def reserved_by_phase(events: Iterable[Event], placement: Placement) -> dict[str, int]:
     allocator, reserved = CachingAllocator(placement=placement), {}
     for event in events:
-        if isinstance(event, Allocation):
-            allocator.allocate(event)
-        elif isinstance(event, Release):
-            allocator.release(event.allocation)
-        else:
+        allocator.apply(event)
+        if isinstance(event, str):
             reserved[event] = allocator.reserved_bytes
     return reserved
 
 
-def _rounded(size: int, grain: int) -> int:
-    return -(-size // grain) * grain
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

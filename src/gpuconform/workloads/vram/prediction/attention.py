@@ -1,4 +1,4 @@
-"""What `scaled_dot_product_attention` does to its operands on a GPU, before and in each back end."""
+"""What `scaled_dot_product_attention` does to its operands on a GPU, before and in each backend."""
 
 import math
 from typing import Any

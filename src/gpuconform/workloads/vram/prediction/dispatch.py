@@ -1,4 +1,4 @@
-"""Making CPU tensors take the paths through torch that CUDA tensors take.
+"""Makes CPU tensors take the paths through torch that CUDA tensors take.
 
 The two differ above the kernels: in what autocast converts, and in the operations that choose others by device.
 """
@@ -35,7 +35,7 @@ def dispatched_as_on(gpu: TargetGpu) -> Iterator[None]:
         # The CPU's own kernel does the same, and keeps its copies of the weights as CUDA's does.
         if policy == LOWER and name in on_the_cpu:
             del kernels[name]
-    choosers = {
+    device_dependent = {
         "dropout": _dropout,
         "rms_norm": _rms_norm,
         "softmax.int": functools.partial(_softmax, aten._softmax),
@@ -44,7 +44,7 @@ def dispatched_as_on(gpu: TargetGpu) -> Iterator[None]:
     }
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):
-            for key, table in (("AutocastCPU", kernels), ("AutogradCPU", choosers)):
+            for key, table in (("AutocastCPU", kernels), ("AutogradCPU", device_dependent)):
                 for name, kernel in table.items():
                     library.impl(name, kernel, key, allow_override=True)
         yield
@@ -52,7 +52,7 @@ def dispatched_as_on(gpu: TargetGpu) -> Iterator[None]:
 
 @functools.cache
 def autocast_policies() -> dict[str, str]:
-    """CUDA's policy by operation, from the lists that the installed torch was built with."""
+    """Reads CUDA's autocast policy for each operation from the lists that the installed torch was built with."""
     try:
         header = AUTOCAST_HEADER.read_text().replace("\\\n", " ")
     except OSError as error:
@@ -95,7 +95,7 @@ def _is_eligible(value: object) -> bool:
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Any:
-    """One kernel and a mask of bytes, where the CPU keeps a mask as wide as the values."""
+    """CUDA runs one kernel and keeps a mask of bytes, where the CPU keeps a mask as wide as the values."""
     if not train or p == 0:
         return x
     return aten.native_dropout(x, p, train)[0] if p < 1 else aten.dropout.default.decompose(x, p, train)
@@ -108,7 +108,7 @@ def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: fl
 
 
 class _FusedRmsNorm(torch.autograd.Function):
-    """torch takes its fused operation apart again for a CPU tensor."""
+    """Allocates as CUDA's fused RMS norm does. torch would decompose that operation for a CPU tensor."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor | None, dimensions: int) -> Tensor:

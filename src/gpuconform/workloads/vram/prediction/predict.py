@@ -1,4 +1,4 @@
-"""A job's memory, phase by phase, from a recording of its program."""
+"""Predicts a job's memory, phase by phase, from a recording of its program."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Releas
 from gpuconform.workloads.vram.program import BACKWARD, FORWARD, LIBRARIES, LOAD, UPDATE, JobProgram
 
 COMPUTED_ELEMENTS = 2**16
-"""And twice the tokens: enough for positions, rotary frequencies and whatever else a model branches on."""
+"""Tensors of up to this many elements, plus twice the job's tokens, are really computed.
+
+That covers positions, rotary frequencies and whatever else a model branches on.
+"""
 
 
 class Role(StrEnum):
@@ -33,7 +36,7 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class Phase:
-    """What is held at its end, and the most that was requested during it. Reserved memory only grows."""
+    """The memory at a phase's end, and the most that was requested during it. Reserved memory only grows."""
 
     name: str
     requested_bytes: int
@@ -71,7 +74,7 @@ class Prediction:
 
 
 def predict(job: Job, gpu: TargetGpu | None) -> Prediction:
-    """With no gpu, for the CPU, where reserved memory has no meaning. Raises Unpredictable, or what the model does."""
+    """`gpu` is None for the CPU, where reserved memory has no meaning. Raises Unpredictable, or the model's error."""
     return replay(record(job, gpu))
 
 
@@ -112,14 +115,11 @@ def replay(events: tuple[Event, ...]) -> Prediction:
 
 
 def fits(events: Sequence[Event], limit_bytes: int) -> bool:
-    """Whether the allocator manages with so much, which can be less than it reserves when it has more."""
+    """Whether the events run within the limit. That can be below what the allocator reserves when it has no limit."""
     allocator = CachingAllocator(limit_bytes)
     try:
         for event in events:
-            if isinstance(event, Allocation):
-                allocator.allocate(event)
-            elif isinstance(event, Release):
-                allocator.release(event.allocation)
+            allocator.apply(event)
     except MemoryError:
         return False
     return True
@@ -139,10 +139,10 @@ def _role(allocation: Allocation, phase: str, kept: bool) -> Role:
         return Role.TEMPORARIES
     if phase == FORWARD:
         return Role.OUTPUTS
-    return _KEPT_FROM[phase.split()[0]]
+    return _ROLE_BY_PHASE[phase.split()[0]]
 
 
-_KEPT_FROM = {
+_ROLE_BY_PHASE = {
     LIBRARIES: Role.WORKSPACES,
     LOAD: Role.WEIGHTS,
     FORWARD: Role.ACTIVATIONS,

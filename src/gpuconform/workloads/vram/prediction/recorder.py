@@ -1,4 +1,4 @@
-"""Recording what a program would allocate, while it runs on hollow tensors."""
+"""Records what a program would allocate, while it runs on shape-only tensors."""
 
 import functools
 import math
@@ -29,33 +29,33 @@ MAX_EVENTS = 250_000
 
 @dataclass(slots=True)
 class _Storage:
-    """One on the host has no allocation."""
+    """A tensor's storage. It has no `allocation` if it is empty, or if a real run would keep it on the host."""
 
     allocation: Allocation | None
     has_values: bool
 
 
 class Recorder(TorchDispatchMode):
-    """As on a gpu, or with none as on the CPU. A result has values if its operands have and it is small."""
+    """Records allocations as on `gpu`, or for None as on the CPU. Only small results of known operands get values."""
 
     def __init__(self, gpu: TargetGpu | None, computed_elements: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.events: list[Event] = []
         self._chip, self._computed_elements = gpu, computed_elements
-        self._results, self._zeros = _results(as_cuda=gpu is not None), shape_only.ZeroPages()
+        self._layout_cache, self._zero_pages = _layout_cache(as_cuda=gpu is not None), shape_only.ZeroPages()
         self._storages: dict[int, _Storage] = {}
         self._workspaces: set[object] = set()
         self._names: dict[torch.nn.Module, str] = {}
-        self._inside: list[str] = [""]
-        self._sum: tuple[_Storage, _Storage] | None = None
+        self._module_stack: list[str] = [""]
+        self._gradient_sum: tuple[_Storage, _Storage] | None = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Changes torch for the whole process meanwhile."""
+        """While this is active, torch is changed for the whole process."""
         with ExitStack() as stack:
             if self._chip:
                 stack.enter_context(dispatched_as_on(self._chip))
-            stack.enter_context(shape_only.unwritten_pages())
+            stack.enter_context(shape_only.read_only_warning_ignored())
             stack.enter_context(modules.register_module_forward_pre_hook(self._enter))
             stack.enter_context(modules.register_module_forward_hook(self._leave))
             for name in ("tolist", "numpy"):
@@ -64,7 +64,7 @@ class Recorder(TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, self._sum = kwargs or {}, None
+        kwargs, self._gradient_sum = kwargs or {}, None
         if len(self.events) > MAX_EVENTS:
             raise shape_only.Unpredictable(f"it allocates and frees more than {MAX_EVENTS:,} times, which is the limit")
         if func is aten.lift_fresh.default:
@@ -75,13 +75,13 @@ class Recorder(TorchDispatchMode):
         operands = all_of(Tensor, (args, tuple(kwargs.values())))
         has_values = all(map(self._has_values, operands))
         if func._schema.is_mutable:
-            return func(*args, **kwargs) if has_values else self._unwritten(func, args, kwargs)
+            return func(*args, **kwargs) if has_values else self._skip_in_place(func, args, kwargs)
         if has_values and shape_only.depends_on_values(func):
             results = func(*args, **kwargs)
         else:
-            layouts = self._results.of(func, args, kwargs)
+            layouts = self._layout_cache.of(func, args, kwargs)
             has_values = has_values and self._is_computed(func, layouts)
-            results = func(*args, **kwargs) if has_values else mapped(Layout, self._zeros.tensor, layouts)
+            results = func(*args, **kwargs) if has_values else mapped(Layout, self._zero_pages.tensor, layouts)
         of_weights = func is aten._to_copy.default and _is_weight(args[0])
         tensors = all_of(Tensor, results)
         for result in allocated(func.overloadpacket.__name__, args, tensors) if self._chip else tensors:
@@ -91,15 +91,15 @@ class Recorder(TorchDispatchMode):
         return results
 
     def _is_computed(self, operation: OpOverload, layouts: Any) -> bool:
-        """A model's parameters begin as empty floats."""
+        """Empty floating-point tensors are never computed, however small: a model's parameters begin as those."""
         return all(
             math.prod(layout.shape) <= self._computed_elements
             and not (operation.overloadpacket in shape_only.UNINITIALIZED and layout.dtype.is_floating_point)
             for layout in all_of(Layout, layouts)
         )
 
-    def _unwritten(self, operation: OpOverload, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """What would have been written has no values from now on."""
+    def _skip_in_place(self, operation: OpOverload, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Skips an in-place operation. The tensors that it would have written have no values from now on."""
         given = dict(zip((one.name for one in operation._schema.arguments), arguments, strict=False)) | keywords
         written = [given[one.name] for one in operation._schema.arguments if one.alias_info and one.alias_info.is_write]
         # A gradient scaler is told that nothing overflowed.
@@ -118,11 +118,11 @@ class Recorder(TorchDispatchMode):
                 self._workspaces.add((library, backward))
                 self.events.append(Allocation(size, f"{library} {WORKSPACE}"))
         sizes = filter(None, scratch_bytes(gpu, name, arguments))
-        scratch = [Allocation(size, f"{SCRATCH} of {name}", self._inside[-1]) for size in sizes]
+        scratch = [Allocation(size, f"{SCRATCH} of {name}", self._module_stack[-1]) for size in sizes]
         self.events += [*scratch, *map(Release, scratch)]
-        if backward and operation is aten.add.Tensor and _takes_a_sum(arguments[0], results):
+        if backward and operation is aten.add.Tensor and _can_add_in_place(arguments[0], results):
             old, new = self._storage_of(arguments[0]), self._storage_of(results)
-            self._sum = (old, new) if old and new else None
+            self._gradient_sum = (old, new) if old and new else None
 
     def _hold(
         self, tensor: Tensor, operation: OpOverload, has_values: bool, of_weights: bool = False, on_host: bool = False
@@ -132,17 +132,21 @@ class Recorder(TorchDispatchMode):
         allocation = None
         if memory.nbytes() and not on_host:
             name, shape = operation.overloadpacket.__name__, tuple(tensor.shape)
-            allocation = Allocation(memory.nbytes(), name, self._inside[-1], shape, tensor.dtype, of_weights)
+            allocation = Allocation(memory.nbytes(), name, self._module_stack[-1], shape, tensor.dtype, of_weights)
             self.events.append(allocation)
         self._storages[id(memory)] = _Storage(allocation, has_values or not memory.nbytes())
         weakref.finalize(memory, self._release, id(memory))
 
     def _release(self, key: int) -> None:
         storage = self._storages.pop(key)
-        if self._sum and storage is self._sum[0] and (new := self._sum[1].allocation) in self.events[-3:]:
+        if (
+            self._gradient_sum
+            and storage is self._gradient_sum[0]
+            and (new := self._gradient_sum[1].allocation) in self.events[-3:]
+        ):
             # Autograd adds to a gradient in place if nothing else holds it, but never under a dispatch mode.
             del self.events[self.events.index(new, -3)]
-            self._sum[1].allocation, self._sum = storage.allocation, None
+            self._gradient_sum[1].allocation, self._gradient_sum = storage.allocation, None
         elif storage.allocation:
             self.events.append(Release(storage.allocation))
 
@@ -165,21 +169,21 @@ class Recorder(TorchDispatchMode):
 
     def _enter(self, module: torch.nn.Module, inputs: object) -> None:
         if module not in self._names:
-            self._names |= {inner: name for name, inner in module.named_modules(prefix=self._inside[-1])}
+            self._names |= {inner: name for name, inner in module.named_modules(prefix=self._module_stack[-1])}
         # A module that layers share has the first one's name, so it goes by its caller's.
-        name, caller = self._names[module], self._inside[-1]
-        self._inside.append(name if name.startswith(caller) else caller)
+        name, caller = self._names[module], self._module_stack[-1]
+        self._module_stack.append(name if name.startswith(caller) else caller)
 
     def _leave(self, module: torch.nn.Module, inputs: object, output: object) -> None:
-        self._inside.pop()
+        self._module_stack.pop()
 
 
-_results = functools.cache(shape_only.LayoutCache)
+_layout_cache = functools.cache(shape_only.LayoutCache)
 
 
 def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
 
 
-def _takes_a_sum(old: Tensor, total: Tensor) -> bool:
+def _can_add_in_place(old: Tensor, total: Tensor) -> bool:
     return not old._is_view() and shape_only.layout_of(old) == shape_only.layout_of(total)

@@ -12,7 +12,7 @@ from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 
 MIB = 2**20
 FP32_BYTES, INDEX_BYTES = 4, 8
-PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 CONTIGUOUS_OPERANDS = {
     "_softmax": (0,),
     "_log_softmax": (0,),
@@ -26,13 +26,13 @@ CONTIGUOUS_OPERANDS = {
 """These kernels first copy an operand that is not contiguous."""
 
 UNSORTED_EMBEDDING_INDEXES = 3072
-EMBEDDING_ROWS_A_THREAD = 10
+EMBEDDING_ROWS_PER_THREAD = 10
 CUDNN_SPARE_BYTES, LOCK_BYTES = 256, 16
 
 
 def workspaces(gpu: TargetGpu, operation: str, arguments: tuple[Any, ...]) -> dict[str, int]:
-    """Bytes by library, which a thread takes at its first such operation and keeps."""
-    if operation not in PRODUCTS:
+    """Returns each library's workspace, which a thread allocates at its first matrix product and keeps."""
+    if operation not in MATMULS:
         return {}
     sizes = {"cuBLAS": gpu.architecture.cublas_workspace_bytes(gpu.torch_version)}
     # From torch 2.12 on, cuBLASLt works in cuBLAS's.
@@ -41,7 +41,7 @@ def workspaces(gpu: TargetGpu, operation: str, arguments: tuple[Any, ...]) -> di
 
 
 def allocated(operation: str, arguments: tuple[Any, ...], results: list[Tensor]) -> list[Tensor]:
-    """Those of an operation's results that its kernel allocates, in its order."""
+    """Returns the results that the operation's CUDA kernel allocates, in the order in which it does."""
     if operation == "native_dropout":
         return results[::-1]
     if operation == "_scaled_dot_product_cudnn_attention" and not arguments[4]:
@@ -51,15 +51,15 @@ def allocated(operation: str, arguments: tuple[Any, ...], results: list[Tensor])
 
 
 def scratch_bytes(gpu: TargetGpu, operation: str, arguments: tuple[Any, ...]) -> Iterable[int]:
-    """The blocks that an operation holds together, beside its results."""
+    """Returns the sizes of the temporary blocks that an operation holds at once, beside its results."""
     if operation in CONTIGUOUS_OPERANDS:
-        return [_copy(arguments[position]) for position in CONTIGUOUS_OPERANDS[operation]]
-    if operation in PRODUCTS:
+        return [_contiguous_copy_bytes(arguments[position]) for position in CONTIGUOUS_OPERANDS[operation]]
+    if operation in MATMULS:
         return [matrix.nbytes for matrix in arguments[-2:] if not _suits_cublas(matrix)]
     return _RULES[operation](gpu, *arguments) if operation in _RULES else ()
 
 
-def _copy(tensor: Tensor) -> int:
+def _contiguous_copy_bytes(tensor: Tensor) -> int:
     return 0 if tensor.is_contiguous() else tensor.nbytes
 
 
@@ -69,36 +69,38 @@ def _suits_cublas(matrix: Tensor) -> bool:
 
 
 def _softmax_backward(gpu: TargetGpu, gradient: Tensor, output: Tensor, *_: Any) -> list[int]:
-    """It multiplies its operands in a kernel of its own, and the product has the gradient's layout."""
-    return [output.nbytes, _copy(gradient)]
+    """torch first multiplies the operands in a separate kernel, and the product has the gradient's layout."""
+    return [output.nbytes, _contiguous_copy_bytes(gradient)]
 
 
 def _sum(gpu: TargetGpu, x: Tensor, dims: list[int] | None = None, *_: Any) -> list[int]:
-    """Many rows, as in a bias's gradient, are shared out among blocks, whose partial sums lie far apart in a buffer."""
+    """Many rows, as in a bias's gradient, are split among blocks, whose partial sums lie far apart in a buffer."""
     if not dims or sorted(dim % x.dim() for dim in dims) != list(range(len(dims))) or not x.is_contiguous():
         return []
     rows, columns = math.prod(x.shape[: len(dims)]), math.prod(x.shape[len(dims) :])
     vector = math.gcd(columns, 4)
     threads, width = 512 // vector, 32
-    rows_a_thread, blocks = blocks_for(rows, threads // width), blocks_for(columns // vector, width)
+    rows_per_thread, blocks = blocks_for(rows, threads // width), blocks_for(columns // vector, width)
     resident = gpu.multiprocessors * (gpu.threads_per_multiprocessor // threads)
-    if columns // vector < width or rows_a_thread < 256 or blocks > resident:
+    if columns // vector < width or rows_per_thread < 256 or blocks > resident:
         return []
-    shares = max(min(blocks_for(resident, blocks), blocks_for(rows_a_thread, 16)), blocks_for(rows_a_thread, 256))
-    return [FP32_BYTES * columns * shares * width * vector, FP32_BYTES * blocks] if shares > 1 else []
+    splits = max(min(blocks_for(resident, blocks), blocks_for(rows_per_thread, 16)), blocks_for(rows_per_thread, 256))
+    return [FP32_BYTES * columns * splits * width * vector, FP32_BYTES * blocks] if splits > 1 else []
 
 
-def _embedding_backward(gpu: TargetGpu, gradient: Tensor, indexes: Tensor, words: int, *_: Any) -> list[int]:
-    """Many indexes are sorted, and the rows of each word are summed in parts."""
+def _embedding_backward(gpu: TargetGpu, gradient: Tensor, indexes: Tensor, vocabulary: int, *_: Any) -> list[int]:
+    """Many indexes are sorted, and the rows of each token are summed in parts."""
     if (count := indexes.numel()) <= UNSORTED_EMBEDDING_INDEXES:
-        return [_copy(gradient)]
-    parts = count // EMBEDDING_ROWS_A_THREAD + min(count, words)
-    lists = [INDEX_BYTES * length for length in (count, count, count, min(count, words), min(count, words), parts)]
-    return [_copy(gradient), *lists, FP32_BYTES * parts * gradient.shape[-1]]
+        return [_contiguous_copy_bytes(gradient)]
+    parts = count // EMBEDDING_ROWS_PER_THREAD + min(count, vocabulary)
+    lists = [
+        INDEX_BYTES * length for length in (count, count, count, min(count, vocabulary), min(count, vocabulary), parts)
+    ]
+    return [_contiguous_copy_bytes(gradient), *lists, FP32_BYTES * parts * gradient.shape[-1]]
 
 
 def _safe_softmax(gpu: TargetGpu, x: Tensor, *_: Any) -> list[int]:
-    """It marks the scores that are masked, and then the rows that have no other."""
+    """torch marks the scores that are masked, and then the rows that have no other."""
     return [x.numel(), x.numel() // x.shape[-1]]
 
 
@@ -118,7 +120,7 @@ def _efficient_attention_backward(gpu: TargetGpu, gradient: Tensor, query: Tenso
 
 
 def _attention_backward(gpu: TargetGpu, gradient: Tensor, query: Tensor, key: Tensor, *_: Any) -> list[int]:
-    """The fused back ends sum the query's gradient in fp32."""
+    """The fused backends sum the query's gradient in fp32."""
     return [FP32_BYTES * query.numel() // query.shape[-1], FP32_BYTES * query.numel(), *_shared_heads(query, key)]
 
 

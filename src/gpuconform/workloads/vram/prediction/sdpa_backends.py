@@ -1,4 +1,4 @@
-"""Which back end `scaled_dot_product_attention` takes on a GPU, for a prompt: as many queries as keys.
+"""Which backend `scaled_dot_product_attention` takes on a GPU, for a prompt: as many queries as keys.
 
 These are the rules of sdp_utils.cpp in torch 2.11 to 2.14. A later torch gets those of 2.14.
 """
@@ -10,14 +10,14 @@ from torch.nn.attention import SDPBackend
 
 from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 
-CUDNN_FIRST_ON = (9, 10)
-"""Major versions of the compute capability. On other chips cuDNN comes after the math back end, which takes all."""
+CUDNN_FIRST_MAJORS = (9, 10)
+"""torch tries cuDNN first on these major compute capabilities. Elsewhere it follows the math backend, so never runs."""
 
-CUDNN_FIRST_AFTER, CUDNN_WIDE_HEADS_AFTER = 91500, 92200
+CUDNN_FIRST_AFTER_VERSION, CUDNN_WIDE_HEADS_AFTER_VERSION = 91500, 92200
 CUDNN_DROPOUT_STEPS = 16
 NARROW_HEAD, WIDE_HEAD, LATENT_HEADS = 128, 256, (192, 128)
 LARGE_SHARED_BYTES = 163 * 2**10
-"""An A100's. With less, the backward kernels for wide heads take smaller tiles, or do not exist."""
+"""With less shared memory than this, an A100's, the backward kernels for wide heads use smaller tiles or are absent."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _is_fusible(gpu: TargetGpu, call: SdpaCall) -> bool:
 
 
 def _takes_cudnn(gpu: TargetGpu, call: SdpaCall) -> bool:
-    if gpu.architecture.capability[0] not in CUDNN_FIRST_ON or gpu.cudnn_version <= CUDNN_FIRST_AFTER:
+    if gpu.architecture.capability[0] not in CUDNN_FIRST_MAJORS or gpu.cudnn_version <= CUDNN_FIRST_AFTER_VERSION:
         return False
     if gpu.torch_version >= (2, 12) and call.dropout * CUDNN_DROPOUT_STEPS % 1:
         return False
@@ -74,7 +74,7 @@ def _cudnn_has_head_sizes(gpu: TargetGpu, call: SdpaCall) -> bool:
         return True
     if gpu.torch_version < (2, 14):
         return gpu.architecture.has_wgmma
-    return gpu.cudnn_version > CUDNN_WIDE_HEADS_AFTER and (not call.trains or sizes == (WIDE_HEAD, WIDE_HEAD))
+    return gpu.cudnn_version > CUDNN_WIDE_HEADS_AFTER_VERSION and (not call.trains or sizes == (WIDE_HEAD, WIDE_HEAD))
 
 
 def _takes_flash(gpu: TargetGpu, call: SdpaCall) -> bool:

@@ -1,4 +1,4 @@
-"""Running torch code on hollow tensors: ordinary CPU tensors with a shape and a lifetime, but no memory or values.
+"""Shape-only tensors: ordinary CPU tensors with a shape and a lifetime, but no memory or values.
 
 torch's fake tensors will not do. transformers recognizes them and then builds masks that a real run leaves out, and
 their results follow the CPU's kernels. Here the few small tensors that follow from the tokens alone are computed, so
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 
 
 class LayoutCache:
-    """The layouts of an operation's results. Meta kernels are slow, and a model's layers ask them the same."""
+    """Caches the layouts of operations' results. Meta kernels are slow, and a model's layers repeat the same calls."""
 
     def __init__(self, as_cuda: bool) -> None:
         self._device = torch.device("meta" if as_cuda else "cpu")
@@ -70,7 +70,7 @@ class LayoutCache:
 
 
 class ZeroPages:
-    """Where hollow tensors point: pages that are never written, and so take no memory."""
+    """The storage of all shape-only tensors: pages that are never written, and so take no memory."""
 
     def __init__(self) -> None:
         self._pages = mmap.mmap(-1, 1, mmap.MAP_PRIVATE, mmap.PROT_READ)
@@ -87,7 +87,7 @@ class ZeroPages:
 
 
 @contextlib.contextmanager
-def unwritten_pages() -> Iterator[None]:
+def read_only_warning_ignored() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         yield
@@ -119,7 +119,7 @@ def extent_bytes(layout: Layout) -> int:
 
 
 def mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
-    """Through lists and tuples. torch's pytrees are several times slower."""
+    """Applies `function` to each `kind` within nested lists and tuples. torch's pytrees are several times slower."""
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, list):

@@ -8,12 +8,12 @@ from gpuconform.device.architectures import Architecture, architecture_of
 
 MAJOR, MINOR = map(int, torch.__version__.split(".")[:2])
 NEWEST_CUDNN = 92400
-"""Stands for the cuDNN of a GPU that is only described. No rule of the prediction tells later ones apart."""
+"""This version of cuDNN is assumed for a GPU that is not present. No rule of the prediction tells later ones apart."""
 
 
 @dataclass(frozen=True)
 class TargetGpu:
-    """A GPU, by default under the installed torch."""
+    """The GPU that a prediction is made for. The version of torch is by default the installed one."""
 
     architecture: Architecture
     multiprocessors: int
@@ -26,7 +26,7 @@ H100 = TargetGpu(architecture_of((9, 0)), 132, 2048)
 
 
 def target_gpu_of(device: torch.device) -> TargetGpu | None:
-    """None for the CPU."""
+    """Returns None for the CPU."""
     if device.type != "cuda":
         return None
     properties = torch.cuda.get_device_properties(device)

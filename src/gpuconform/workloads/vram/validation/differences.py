@@ -1,4 +1,4 @@
-"""Telling which tensors two traces differ by."""
+"""Finds the tensors by which two traces of allocations differ."""
 
 import itertools
 from collections import Counter
@@ -11,11 +11,11 @@ from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Releas
 MAX_NAMED = 4
 
 
-class Held(NamedTuple):
-    """`what` leaves the module out, which no measurement knows."""
+class LiveTensor(NamedTuple):
+    """A tensor that is allocated. `description` leaves out the module, which only a prediction knows."""
 
     size_bytes: int
-    what: str
+    description: str
     phase: str
     module: str
 
@@ -30,8 +30,8 @@ def by_phase(events: Sequence[Event]) -> dict[str, list[Allocation | Release]]:
     return phases
 
 
-def held_in(events: Sequence[Event], phase: str, at_peak: bool = False) -> list[Held]:
-    """At its end, or at the first moment in it at which the most is held."""
+def held_in(events: Sequence[Event], phase: str, at_peak: bool = False) -> list[LiveTensor]:
+    """Lists the tensors that are allocated at the phase's end, or at the first moment of its peak."""
     held: dict[Allocation, str] = {}
     for name, changes in by_phase(events).items():
         if name == phase and at_peak:
@@ -44,17 +44,17 @@ def held_in(events: Sequence[Event], phase: str, at_peak: bool = False) -> list[
                 del held[change.allocation]
         if name == phase:
             break
-    return [Held(one.size_bytes, str(replace(one, module="")), made, one.module) for one, made in held.items()]
+    return [LiveTensor(one.size_bytes, str(replace(one, module="")), made, one.module) for one, made in held.items()]
 
 
 def first_mismatches(found: Sequence[Event], expected: Sequence[Event]) -> dict[str, str]:
-    """By phase, the first allocation whose size is not the expected one."""
+    """Describes, for each phase, the first allocation whose size is not the expected one."""
     first, wanted = {}, by_phase(expected)
     for phase, changes in by_phase(found).items():
         made = ([one for one in some if isinstance(one, Allocation)] for some in (changes, wanted[phase]))
-        for position, two in enumerate(itertools.zip_longest(*made)):
-            if not all(two) or two[0].size_bytes != two[1].size_bytes:
-                seen, due = (f"{one.size_bytes:,} bytes, {one}" if one else "none" for one in two)
+        for position, pair in enumerate(itertools.zip_longest(*made)):
+            if not all(pair) or pair[0].size_bytes != pair[1].size_bytes:
+                seen, due = (f"{one.size_bytes:,} bytes, {one}" if one else "none" for one in pair)
                 first[phase] = f"allocation {position} is {seen}; predicted: {due}"
                 break
     return first
@@ -64,35 +64,39 @@ def signed_bytes(change: Allocation | Release) -> int:
     return change.size_bytes if isinstance(change, Allocation) else -change.allocation.size_bytes
 
 
-def difference(found: list[Held], expected: list[Held]) -> str:
+def difference(found: list[LiveTensor], expected: list[LiveTensor]) -> str:
     """Tensors are paired by size, and first with those that were made in the same phase and in the same way."""
-    keys: tuple[Callable[[Held], object], ...] = (
-        lambda one: (one.size_bytes, one.phase, one.what),
-        lambda one: (one.size_bytes, one.what),
+    keys: tuple[Callable[[LiveTensor], object], ...] = (
+        lambda one: (one.size_bytes, one.phase, one.description),
+        lambda one: (one.size_bytes, one.description),
         lambda one: (one.size_bytes, one.phase),
         lambda one: one.size_bytes,
     )
     for key in keys:
         found, expected = list(_unpaired(found, expected, key)), list(_unpaired(expected, found, key))
-    return "; ".join(f"{word}: {named(some)}" for word, some in (("extra", found), ("missing", expected)) if some)
+    return "; ".join(
+        f"{word}: {describe_tensors(some)}" for word, some in (("extra", found), ("missing", expected)) if some
+    )
 
 
-def named(tensors: list[Held]) -> str:
-    """The kinds that take most, each by its first tensor."""
-    kinds: dict[tuple[int, str], list[Held]] = {}
+def describe_tensors(tensors: list[LiveTensor]) -> str:
+    """Names the kinds of tensor that take the most memory, each by its first member."""
+    kinds: dict[tuple[int, str], list[LiveTensor]] = {}
     for tensor in tensors:
-        kinds.setdefault((tensor.size_bytes, tensor.what), []).append(tensor)
+        kinds.setdefault((tensor.size_bytes, tensor.description), []).append(tensor)
     ordered = sorted(kinds.values(), key=lambda kind: -len(kind) * kind[0].size_bytes)
     words = [
-        f"{len(kind)} × {size_bytes:,} bytes, {what}{module and f' in {module}'} ({phase})"
+        f"{len(kind)} × {size_bytes:,} bytes, {description}{module and f' in {module}'} ({phase})"
         for kind in ordered[:MAX_NAMED]
-        for size_bytes, what, phase, module in kind[:1]
+        for size_bytes, description, phase, module in kind[:1]
     ]
     more = sum(map(len, ordered[MAX_NAMED:]))
     return " | ".join(words + [f"{more} more"] * bool(more))
 
 
-def _unpaired(these: list[Held], those: list[Held], key: Callable[[Held], object]) -> Iterator[Held]:
+def _unpaired(
+    these: list[LiveTensor], those: list[LiveTensor], key: Callable[[LiveTensor], object]
+) -> Iterator[LiveTensor]:
     partners = Counter(map(key, those))
     for one in these:
         partners[key(one)] -= 1

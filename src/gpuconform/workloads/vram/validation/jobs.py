@@ -1,4 +1,4 @@
-"""Which jobs each level holds against their predictions."""
+"""The jobs that each level measures and compares with their predictions."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ MANY_STEPS = 12
 LAZY, EAGER = "lazy", "eager"
 TRAINING_PHASES = [f"{phase}-{step}" for step in range(1, STEPS + 1) for phase in (FORWARD, BACKWARD, UPDATE)]
 
-SPREAD = (
+STANDARD_JOBS = (
     "gpt2         mixed-fp16  adamw     eager   8  1024",
     "gpt2-medium  bf16        momentum  sdpa    8  1024",
     "gpt2-large   fp32        none      eager   4  1024",
@@ -24,7 +24,7 @@ SPREAD = (
     "llama-2-7b   bf16        sgd       sdpa    1  2048",
     "mistral-7b   fp16        none      eager   2  1024",
 )
-REST = (
+DEEP_JOBS = (
     "gpt2         fp32        sgd       sdpa   12  1024",
     "gpt2         fp16        none      sdpa   32   512",
     "gpt2         mixed-bf16  momentum  sdpa    3   333",
@@ -52,15 +52,15 @@ REST = (
     "mistral-7b   fp32        sgd       eager   1   512",
     "mistral-7b   fp16        sgd       sdpa    2   512",
 )
-"""Model, precision, optimizer, attention, batch and length. All are predicted to fit an H100 of 80 GB."""
+"""The columns are model, precision, optimizer, attention, batch and length. All are predicted to fit an 80 GB H100."""
 
 CUT_TRAINING, CUT_INFERENCE = (1024, 512), (4096, 2048)
 """The most tokens that a cut model takes, in a batch and in one sequence."""
 
 WITHOUT_BF16 = {Precision.BF16: Precision.FP16, Precision.MIXED_BF16: Precision.MIXED_FP16}
 
-SMALL_SPREAD = (0, 4, 6, 7)
-"""The CPU's spread has one job of each family."""
+CPU_JOB_INDEXES = (0, 4, 6, 7)
+"""Of the standard jobs, the CPU runs one for each family of models."""
 
 FAMILY_MODELS = {"gpt2": "gpt2", "phi": "phi-2"}
 SMALL_BATCH, SMALL_LENGTH = 2, 24
@@ -76,13 +76,15 @@ SMALL_FAMILIES: dict[str, dict[str, Any]] = {
 def jobs(device: Device, level: Level) -> list[Job]:
     if level == Level.SMOKE:
         return []
-    standard = SPREAD if device.is_gpu else [SPREAD[index] for index in SMALL_SPREAD]
+    standard = STANDARD_JOBS if device.is_gpu else [STANDARD_JOBS[index] for index in CPU_JOB_INDEXES]
     # Two models of one family are the same when small.
-    return list(dict.fromkeys(_job(row, device) for row in (SPREAD + REST if level == Level.DEEP else standard)))
+    return list(
+        dict.fromkeys(_job(row, device) for row in (STANDARD_JOBS + DEEP_JOBS if level == Level.DEEP else standard))
+    )
 
 
 def long_jobs(device: Device, level: Level) -> list[Job]:
-    """To be run for MANY_STEPS, in a process of its own: one with dropout, a scaler and AdamW."""
+    """The job that is run for MANY_STEPS to find leaks. It has dropout, a gradient scaler and AdamW."""
     return jobs(device, level)[:1]
 
 
@@ -99,7 +101,7 @@ def driver_parts(device: Device, level: Level) -> list[str]:
 
 
 def phases(device: Device, level: Level) -> list[str]:
-    """With hyphens for spaces, which `-k` cannot spell."""
+    """The names have hyphens for spaces, which `-k` cannot spell."""
     return [LIBRARIES, LOAD, FORWARD, *TRAINING_PHASES]
 
 
@@ -109,15 +111,15 @@ def has_phase(job: Job, phase: str) -> bool:
 
 def _job(row: str, device: Device) -> Job:
     name, precision, optimizer, attention, batch, length = row.split()
-    how = Precision(precision), Optimizer(optimizer), Attention(attention)
+    settings = Precision(precision), Optimizer(optimizer), Attention(attention)
     if device.is_gpu:
-        job = Job(name, built_in_config(name), int(batch), int(length), *how)
+        job = Job(name, built_in_config(name), int(batch), int(length), *settings)
         if not has_bf16(device):
             job = replace(job, precision=WITHOUT_BF16.get(job.precision, job.precision))
         return job if runs_full_size_models(device) else _cut(job)
     family = name.partition("-")[0]
     config = built_in_config(FAMILY_MODELS.get(family, name), vocab_size=384, **SMALL_FAMILIES[family])
-    return Job(f"{family}-small", config, SMALL_BATCH, SMALL_LENGTH, *how)
+    return Job(f"{family}-small", config, SMALL_BATCH, SMALL_LENGTH, *settings)
 
 
 def _cut(job: Job) -> Job:

@@ -1,4 +1,4 @@
-"""Holding a measurement against its prediction, and its steps against each other."""
+"""Compares a measurement with its prediction, and its training steps with each other."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,15 +10,18 @@ from gpuconform.workloads.vram.measurement import Measurement
 from gpuconform.workloads.vram.prediction.allocator import by_address, by_age, reserved_by_phase
 from gpuconform.workloads.vram.prediction.predict import Prediction
 from gpuconform.workloads.vram.program import LIBRARIES, STEPS
-from gpuconform.workloads.vram.validation.differences import difference, held_in, named
+from gpuconform.workloads.vram.validation.differences import describe_tensors, difference, held_in
 
-BOUNDARY_BYTES = 2**20
-PEAK_SHARE, RESERVED_SHARE = 0.005, 0.02
+BOUNDARY_TOLERANCE_BYTES = 2**20
+PEAK_TOLERANCE, RESERVED_TOLERANCE = 0.005, 0.02
 
 
 @dataclass(frozen=True)
 class MemoryPair:
-    """An `exact` one, the CPU's, may be off by nothing: its tensors are so small that the bounds would hide them."""
+    """A job's measured and predicted memory.
+
+    On the CPU the two must be equal (`exact`), since its tensors are so small that the tolerances would hide them.
+    """
 
     measured: Measurement
     predicted: Prediction
@@ -47,7 +50,7 @@ class MemoryPair:
 
 def boundaries_as_predicted(pair: MemoryPair) -> Finding:
     """Names the first phase that is off, since later ones inherit its error."""
-    errors, limit = pair.boundary_errors(), 0 if pair.exact else BOUNDARY_BYTES
+    errors, limit = pair.boundary_errors(), 0 if pair.exact else BOUNDARY_TOLERANCE_BYTES
     share = max(map(abs, errors.values())) / limit if limit else None
     if (phase := next((name for name, error in errors.items() if abs(error) > limit), None)) is None:
         return Finding("phase boundaries", share)
@@ -60,10 +63,10 @@ def peak_as_predicted(pair: MemoryPair) -> Finding:
     measured, predicted = pair.measured.phases, pair.predicted.phases
     if pair.exact:
         phase = max(predicted, key=lambda name: abs(measured[name].peak_bytes - predicted[name].peak_bytes))
-        finding = _near("peak", measured[phase].peak_bytes, predicted[phase].peak_bytes, 0)
+        finding = _within("peak", measured[phase].peak_bytes, predicted[phase].peak_bytes, 0)
     else:
         phase = max(predicted, key=lambda name: max(measured[name].peak_bytes, predicted[name].peak_bytes))
-        finding = _near("peak", pair.measured.peak_bytes, pair.predicted.peak.requested_bytes, PEAK_SHARE)
+        finding = _within("peak", pair.measured.peak_bytes, pair.predicted.peak.requested_bytes, PEAK_TOLERANCE)
     if not finding.failure:
         return finding
     return replace(finding, failure=f"in {phase}, {finding.failure}; {pair.difference(phase, at_peak=True)}")
@@ -71,11 +74,11 @@ def peak_as_predicted(pair: MemoryPair) -> Finding:
 
 def reserved_as_predicted(pair: MemoryPair) -> Finding:
     predicted, measured = pair.predicted_reserved(), pair.measured.phases
-    most_bytes = max(predicted.values())
-    finding = _near("reserved", pair.measured.reserved_bytes, most_bytes, RESERVED_SHARE)
+    max_bytes = max(predicted.values())
+    finding = _within("reserved", pair.measured.reserved_bytes, max_bytes, RESERVED_TOLERANCE)
     if not finding.failure:
         return finding
-    limit = RESERVED_SHARE * most_bytes
+    limit = RESERVED_TOLERANCE * max_bytes
     phase = next(name for name, size in predicted.items() if abs(measured[name].reserved_bytes - size) > limit)
     cause = pair.difference(phase, at_peak=True) or "the same tensors are held at its peak, in other segments"
     return replace(finding, failure=f"{finding.failure}, first in {phase}; {cause}")
@@ -108,30 +111,33 @@ def eager_is_larger(eager: Measurement, lazy: Measurement) -> Finding:
 
 
 def with_tensors_named(finding: Finding, pair: MemoryPair, phase: str) -> Finding:
-    """For a baseline's failure. A baseline stores no tensors, and a prediction follows an upgrade of torch."""
+    """Explains a failure against the baseline, which stores no tensors, by the prediction for the installed torch."""
     if not finding.failure:
         return finding
     made = [one for one in held_in(pair.measured.events, phase, at_peak=True) if one.phase == phase]
-    cause = pair.difference(phase, at_peak=True) or f"as predicted for these libraries, it adds {named(made) or 'none'}"
+    cause = (
+        pair.difference(phase, at_peak=True)
+        or f"as predicted for these libraries, it adds {describe_tensors(made) or 'none'}"
+    )
     return replace(finding, failure=f"{finding.failure}; at the peak of {phase}, {cause}")
 
 
 def driver_bytes(measured: Measurement, phase: str | None = None) -> int:
-    """NVML minus reserved, by default at the end: the context, kernels, and what libraries take for themselves."""
+    """The memory outside torch's allocator: the context, kernels and libraries' own. The default is the last phase."""
     reading = measured.phases[phase or next(reversed(measured.phases))]
-    if (share := _read(measured, reading.nvml_bytes) - reading.reserved_bytes) < 0:
+    if (outside := _trusted(measured, reading.nvml_bytes) - reading.reserved_bytes) < 0:
         raise BusyOrThrottled("NVML shows less memory in use than torch holds: another process freed some meanwhile")
-    return share
+    return outside
 
 
 def context_bytes(measured: Measurement) -> int:
-    return _read(measured, measured.context_bytes)
+    return _trusted(measured, measured.context_bytes)
 
 
 DRIVER_PARTS: dict[str, Callable[[Measurement], int]] = {"context": context_bytes, "unreserved": driver_bytes}
 
 
-def _read(measured: Measurement, nvml_bytes: int | None) -> int:
+def _trusted(measured: Measurement, nvml_bytes: int | None) -> int:
     if measured.disturbance:
         raise measured.disturbance
     if nvml_bytes is None:
@@ -140,7 +146,7 @@ def _read(measured: Measurement, nvml_bytes: int | None) -> int:
 
 
 def _later_phases(measured: Measurement) -> dict[str, str]:
-    """Each with its like in the first warm step."""
+    """Maps each phase after the first warm step to the same phase of that step."""
     steps = {name: name.partition(" ") for name in measured.phases}
     later = {name: f"{kind} {STEPS}" for name, (kind, _, step) in steps.items() if step and int(step) > STEPS}
     if not later:
@@ -148,7 +154,7 @@ def _later_phases(measured: Measurement) -> dict[str, str]:
     return later
 
 
-def _near(check: str, measured_bytes: int, predicted_bytes: int, allowed: float) -> Finding:
+def _within(check: str, measured_bytes: int, predicted_bytes: int, allowed: float) -> Finding:
     error, limit = measured_bytes - predicted_bytes, allowed * predicted_bytes
     share = abs(error) / limit if limit else None
     if abs(error) <= limit:

@@ -1,4 +1,4 @@
-"""Predicting jobs, and measuring those that fit."""
+"""Predicts jobs, and measures those that fit the GPU's free memory."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,7 @@ def predict_and_measure(jobs: Sequence[Job], device: Device) -> dict[Job, Memory
 
 
 def measure_long(job: Job, device: Device, loading: str) -> Measurement:
-    """With a process to itself, so that what NVML shows depends on no other job."""
+    """Measures MANY_STEPS in a process of its own, so that what NVML shows depends on no other job."""
     if device.is_gpu:
         predicted = _predicted.get((job, device)) or predict(job, target_gpu_of(device.torch))
         if problem := shortage_for(job, predicted, device):
