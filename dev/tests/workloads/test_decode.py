@@ -1,4 +1,4 @@
-"""The decoder and its judgement: planted faults fail, the reference is transformers' model, and bad input is named."""
+"""The decoder and its checks: injected faults fail, the reference is transformers' model, and bad input is named."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import transformers
 
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import NotApplicable
-from gpuconform.kernels.decode import network
+from gpuconform.kernels.decode import network, norm
 from gpuconform.kernels.decode.decoder import Decoder
 from gpuconform.kernels.decode.network import Network
 from gpuconform.kernels.decode.parameters import random_parameters, random_prompt
@@ -75,7 +75,7 @@ def tiny_from_transformers(model, family):
     return source
 
 
-def exactly(name, dense):
+def lossless_quantizer(name, dense):
     weights = quantize(dense, 4, None, torch.float16)
     assert torch.equal(weights.dequantized(torch.float32), dense)
     return weights
@@ -85,7 +85,7 @@ def exactly(name, dense):
 def test_the_reference_is_the_model_of_transformers(name):
     model = MODELS[name].shrunken()
     source = tiny_from_transformers(model, FAMILIES[name])
-    ours = reference.plain_logits(from_transformers(source, model, exactly), PROMPT, 12, torch.float64)
+    ours = reference.plain_logits(from_transformers(source, model, lossless_quantizer), PROMPT, 12, torch.float64)
     # transformers keeps angles, and some norms and scores, in fp32. The two kinds of GELU differ by more than this.
     torch.testing.assert_close(ours, source.double()(PROMPT).logits, rtol=0, atol=2e-5)
 
@@ -100,7 +100,7 @@ def test_the_reference_is_the_model_of_transformers(name):
 )
 def test_a_wrong_description_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
-        from_transformers(tiny_from_transformers(VICUNA, "llama"), replace(VICUNA, **change), exactly)
+        from_transformers(tiny_from_transformers(VICUNA, "llama"), replace(VICUNA, **change), lossless_quantizer)
 
 
 @pytest.mark.parametrize(("bits", "group_size"), [(4, 128), (8, None), (4, 32)])
@@ -133,6 +133,30 @@ def test_a_fault_in_the_steps_fails(fault, packed, parameters):
     assert RMS in failures(generated(Decoder(packed, 2, 16), fault), parameters)
 
 
+@pytest.mark.parametrize("seed", range(1, 6))
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_architecture_conforms_whatever_the_seed(name, seed, cpu):
+    assert not failures(*cases.generate(cases.DecodeCase(MODELS[name].shrunken(), 1, 12, 3), cpu, seed))
+
+
+def test_norms_that_round_to_bf16_fail_the_rms_limit_first(packed, parameters, monkeypatch):
+    monkeypatch.setattr(norm, "on_cpu", lambda *arguments, sound=norm.on_cpu: sound(*arguments).bfloat16().half())
+    findings = {finding.check: finding for finding in check_logits(generated(Decoder(packed, 2, 16)), parameters)}
+    assert findings[RMS].failure
+    assert findings[RMS].share > findings[LARGEST].share
+
+
+def test_only_the_limit_on_the_largest_error_catches_one_flipped_bit_of_a_weight():
+    """With a real vocabulary, the few logits that one weight of the head spoils hardly move the RMS error."""
+    parameters = random_parameters(replace(VICUNA, vocabulary=8192), CPU, seed=0)
+    codes = parameters.head.weights.codes.clone()
+    codes[77, 5] ^= 4
+    head = replace(parameters.head, weights=replace(parameters.head.weights, codes=codes))
+    found = failures(generated(Decoder(Network(replace(parameters, head=head)), 2, 16)), parameters)
+    assert list(found) == [LARGEST]
+    assert "token=77]" in found[LARGEST]
+
+
 @pytest.mark.parametrize("wrong", [-torch.inf, torch.nan, -3.5])
 def test_one_bad_logit_fails_and_is_located(wrong, sound, parameters):
     logits = sound.logits.clone()
@@ -140,6 +164,10 @@ def test_one_bad_logit_fails_and_is_located(wrong, sound, parameters):
     failure = failures(replace(sound, logits=logits), parameters)[LARGEST]
     assert "[sequence=1, generated=2, token=5]" in failure
     assert "1 of 2 sequences have bad logits, from generated token 2 on" in failure
+
+
+def test_logits_of_another_dtype_fail(sound, parameters):
+    assert list(failures(replace(sound, logits=sound.logits.float()), parameters)) == ["form"]
 
 
 def test_a_wrong_pick_fails(sound, parameters):
@@ -156,7 +184,7 @@ def test_broken_fp16_in_torch_does_not_widen_the_bound(sound, parameters, monkey
     assert list(failures(sound, parameters)) == ["plain torch"]
 
 
-def with_one_logit(dtype, change):
+def with_one_logit_changed(dtype, change):
     def logits(parameters, tokens, last, its_dtype):
         found = reference.plain_logits(parameters, tokens, last, its_dtype)
         found[0, 0, 0] += change if its_dtype == dtype else 0
@@ -166,16 +194,16 @@ def with_one_logit(dtype, change):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_reference_or_yardstick_that_is_not_finite_passes_nothing(bad, sound, parameters, monkeypatch):
-    monkeypatch.setattr(judgement, "plain_logits", with_one_logit(torch.float16, bad))
+def test_a_torch_result_that_is_not_finite_passes_nothing(bad, sound, parameters, monkeypatch):
+    monkeypatch.setattr(judgement, "plain_logits", with_one_logit_changed(torch.float16, bad))
     assert list(failures(sound, parameters)) == ["plain torch"]
-    monkeypatch.setattr(judgement, "plain_logits", with_one_logit(torch.float64, bad))
+    monkeypatch.setattr(judgement, "plain_logits", with_one_logit_changed(torch.float64, bad))
     with pytest.raises(WrongReference, match="not finite in 1 of"):
         failures(sound, parameters)
 
 
 def test_one_wild_logit_of_plain_torch_excuses_none_of_the_decoder(sound, parameters, monkeypatch):
-    monkeypatch.setattr(judgement, "plain_logits", with_one_logit(torch.float16, 0.2))
+    monkeypatch.setattr(judgement, "plain_logits", with_one_logit_changed(torch.float16, 0.2))
     logits = sound.logits.clone()
     logits[1, 2, 5] -= 0.4
     assert LARGEST in failures(replace(sound, logits=logits), parameters)

@@ -1,1 +1,1 @@
-"""Judging the decoder's logits and memory."""
+"""Checks of the decoder's logits and memory."""

@@ -14,16 +14,16 @@ from gpuconform.workloads.decode.judgement import Generation
 PROMPT_TOKENS = 128
 GENERATED_TOKENS = 128
 BATCHES = (1, 16)
-FEW_LAYERS = 2
+SHORT_CASE_LAYERS = 2
 REFERENCE_COPIES = 6
-"""Of its widest float64 activations, which the reference and the judgement hold at once."""
+"""The reference and the check hold at most this many copies of the widest float64 activations at once."""
 
 STANDARD_BATCHES = {"vicuna7b": BATCHES, "vicuna13b": (1,), "dolly12b": (16,), "gptj6b": (1,), "gpt2xl": (16,)}
 
 
 @dataclass(frozen=True)
 class DecodeCase:
-    """int4 weights in groups of 128."""
+    """A generation on int4 weights in groups of 128. `prompt` and `generated` count tokens."""
 
     model: Model
     batch: int
@@ -41,18 +41,18 @@ class DecodeCase:
 
 
 def checked_cases(device: Device, level: Level) -> list[DecodeCase]:
-    """Every architecture with all optimizations, and Vicuna 7B without each."""
+    """List short cases: every architecture with all optimizations, and Vicuna 7B without each in turn."""
     if level == Level.SMOKE:
         return []
-    cases = [_short(name, batch, device) for name, batches in STANDARD_BATCHES.items() for batch in batches]
+    cases = [_short_case(name, batch, device) for name, batches in STANDARD_BATCHES.items() for batch in batches]
     for name in SWITCHES:
         if device.is_gpu or name != "graph":
-            cases.append(_short("vicuna7b", 16, device, Switches.without(name)))
-    return [*cases, _short("gpt2xl", 16, device, Switches.without(*SWITCHES))]
+            cases.append(_short_case("vicuna7b", 16, device, Switches.without(name)))
+    return [*cases, _short_case("gpt2xl", 16, device, Switches.without(*SWITCHES))]
 
 
 def replayed_cases(device: Device, level: Level) -> list[DecodeCase]:
-    return [_short("vicuna7b", batch, device) for batch in BATCHES if device.is_gpu and level > Level.SMOKE]
+    return [_short_case("vicuna7b", batch, device) for batch in BATCHES if device.is_gpu and level > Level.SMOKE]
 
 
 def full_cases(device: Device, level: Level) -> list[DecodeCase]:
@@ -61,6 +61,7 @@ def full_cases(device: Device, level: Level) -> list[DecodeCase]:
 
 
 def generate(case: DecodeCase, device: Device, seed: int) -> tuple[Generation, Parameters]:
+    """Run a case on seeded weights. Raise NotApplicable if it does not fit in the device's free memory."""
     model, length = case.model, case.prompt + case.generated
     widest = max(length * model.projections[model.up][1], case.generated * model.vocabulary)
     reference_bytes = REFERENCE_COPIES * 8 * case.batch * widest
@@ -71,8 +72,8 @@ def generate(case: DecodeCase, device: Device, seed: int) -> tuple[Generation, P
     return Generation(decoder.tokens, logits), parameters
 
 
-def _short(name: str, batch: int, device: Device, switches: Switches = ALL_ON) -> DecodeCase:
-    """On a GPU the steps cross position 128, where a tile of the attention kernel ends."""
+def _short_case(name: str, batch: int, device: Device, switches: Switches = ALL_ON) -> DecodeCase:
+    """Build a case of two layers. On a GPU its steps cross position 128, where a tile of the attention kernel ends."""
     if device.is_gpu:
-        return DecodeCase(replace(MODELS[name], layers=FEW_LAYERS), batch, 120, 16, switches)
+        return DecodeCase(replace(MODELS[name], layers=SHORT_CASE_LAYERS), batch, 120, 16, switches)
     return DecodeCase(MODELS[name].shrunken(), min(batch, 3), 12, 5, switches)

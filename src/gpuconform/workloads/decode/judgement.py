@@ -1,4 +1,7 @@
-"""Holding a decoder's logits against the reference, within a multiple of the error of plain torch in fp16."""
+"""Checking a decoder's logits against float64, within a chosen multiple of the error of plain torch in fp16.
+
+A bound derived from the arithmetic would admit any logits after so many layers.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,57 +15,65 @@ from gpuconform.numerics.reference import require_finite
 from gpuconform.workloads.decode.reference import plain_logits
 
 RMS_MULTIPLE = 2
-"""The decoder rounds nowhere that plain torch does not, so its error should be no larger. The rest is for chance."""
+"""The decoder's RMS error may be this many times torch's.
 
-MAX_MULTIPLE = 4
-"""A ratio of two extremes varies far more than one of two means."""
+The decoder rounds nowhere that torch does not, so the ratio should be near 1 or below. Twice that leaves room for
+chance, and is a quarter of what computing in bf16, the next coarser format, would give.
+"""
 
-MAX_PLAIN_ROUNDOFFS = 8
-"""Plain torch runs on the device under test too, so its own RMS error has a limit: this many fp16 roundoffs of the
-logits for each layer and for the head, added as independent errors. On a CPU it makes 0.6 to 2.1."""
+PEAK_MULTIPLE = 4
+"""The same for the largest error of one logit. A ratio of two maxima varies far more than a ratio of two means."""
 
-MAX_PLAIN_PEAK = 16
-"""Plain torch's largest error counts for at most this many times its RMS, so one wild logit widens no bound."""
+MAX_TORCH_ROUNDOFFS = 8
+"""Torch runs on the device under test too, so its own RMS error has a limit, lest a broken GPU widen the others.
+
+The limit is this many fp16 roundoffs of the logits for each layer and for the head, added as independent errors.
+"""
+
+MAX_TORCH_PEAK_OVER_RMS = 16
+"""Torch's largest error counts as at most this many times its RMS error, so that one wild logit widens no limit."""
 
 
 @dataclass(frozen=True)
 class Generation:
-    """`logits` [batch, generated, vocabulary] led to the last columns of `tokens`."""
+    """The output of a decoder. Its `logits` [batch, generated, vocabulary] chose the last columns of `tokens`."""
 
     tokens: torch.Tensor
     logits: torch.Tensor
 
 
 def check_logits(generation: Generation, parameters: Parameters) -> list[Finding]:
-    """The other two models are fed the decoder's tokens, so a near tie that goes the other way parts nothing."""
+    """Both torch models are fed the decoder's own tokens, so a near tie cannot make the sequences diverge."""
     got, fed = generation.logits, generation.tokens[:, :-1]
     reference = plain_logits(parameters, fed, got.shape[1], torch.float64)
     require_finite(reference, "reference of the logits")
     if got.dtype != torch.float16 or got.shape != reference.shape:
         expected = f"torch.float16 {list(reference.shape)}"
         return [Finding("form", failure=f"the logits are {got.dtype} {list(got.shape)}, expected {expected}")]
-    yardstick = _error(plain_logits(parameters, fed, got.shape[1], torch.float16), reference)
-    relative = float(_rms(yardstick) / _rms(reference))
-    limit = MAX_PLAIN_ROUNDOFFS * roundoff(torch.float16) * math.sqrt(parameters.model.layers + 1)
+    torch_error = _absolute_error(plain_logits(parameters, fed, got.shape[1], torch.float16), reference)
+    relative = float(_rms(torch_error) / _rms(reference))
+    limit = MAX_TORCH_ROUNDOFFS * roundoff(torch.float16) * math.sqrt(parameters.model.layers + 1)
     if not 0 < relative <= limit:
         failure = f"plain torch in fp16 is off by {relative:.3g} of the logits, expected up to {limit:.3g}"
         return [Finding("plain torch", failure=f"{failure}, and so gives no bound")]
-    error, largest = _error(got, reference), yardstick.max().minimum(MAX_PLAIN_PEAK * _rms(yardstick))
-    where = _locate(error, MAX_MULTIPLE * float(largest), got, reference)
+    error = _absolute_error(got, reference)
+    torch_peak = torch_error.max().minimum(MAX_TORCH_PEAK_OVER_RMS * _rms(torch_error))
+    where = _locate(error, PEAK_MULTIPLE * float(torch_peak), got, reference)
 
     def finding(check: str, ratio: torch.Tensor, multiple: int) -> Finding:
         failure = f"{float(ratio):.3g} × that of plain torch in fp16, where the bound is {multiple} ×. {where}"
         return Finding(check, float(ratio) / multiple, None if ratio <= multiple else failure)
 
     return [
-        finding("RMS error of the logits", _rms(error) / _rms(yardstick), RMS_MULTIPLE),
-        finding("largest error of a logit", error.max() / largest, MAX_MULTIPLE),
+        finding("RMS error of the logits", _rms(error) / _rms(torch_error), RMS_MULTIPLE),
+        finding("largest error of a logit", error.max() / torch_peak, PEAK_MULTIPLE),
         Finding("plain torch", relative / limit),
-        _greedy(generation),
+        _check_greedy_picks(generation),
     ]
 
 
 def same_bits(replayed: Generation, eager: Generation) -> Finding:
+    """Check that a replayed CUDA graph gives exactly the logits of eager launches, and that they are finite."""
     differs = ((replayed.logits != eager.logits) | eager.logits.isinf()).any(2).any(0)
     failure = None
     if differs.any():
@@ -72,14 +83,14 @@ def same_bits(replayed: Generation, eager: Generation) -> Finding:
     return Finding("graph replay", failure=failure)
 
 
-def _greedy(generation: Generation) -> Finding:
+def _check_greedy_picks(generation: Generation) -> Finding:
     likeliest = generation.logits.argmax(2)
     wrong = int((generation.tokens[:, -likeliest.shape[1] :] != likeliest).sum())
     failure = f"{wrong} of {likeliest.numel()} tokens are not the first with the largest logit"
     return Finding("greedy pick", failure=failure if wrong else None)
 
 
-def _error(logits: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+def _absolute_error(logits: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
     return (logits - reference).abs_().nan_to_num_(math.inf, math.inf)
 
 
@@ -88,6 +99,7 @@ def _rms(x: torch.Tensor) -> torch.Tensor:
 
 
 def _locate(error: torch.Tensor, bound: float, got: torch.Tensor, reference: torch.Tensor) -> str:
+    """Describe the worst logit, and the first generated token with a bad one."""
     worst = tuple(int(i) for i in torch.unravel_index(error.argmax().cpu(), error.shape))
     text = (
         f"Worst at [sequence={worst[0]}, generated={worst[1]}, token={worst[2]}]: "

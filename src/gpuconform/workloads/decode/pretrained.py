@@ -1,4 +1,4 @@
-"""The parameters of a Llama, GPT-NeoX, GPT-J or GPT-2 from transformers."""
+"""Loading the parameters of a Llama, GPT-NeoX, GPT-J or GPT-2 from transformers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +10,9 @@ from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.operators.quantized_gemm.models import Model
 
 Quantizer = Callable[[str, torch.Tensor], Weights]
-"""From a projection's name and its dense [N, K] weights to weights with fp16 scales."""
+"""A quantizer takes a projection's name and its dense [N, K] weights, and returns weights with fp16 scales."""
 
-_LAYOUTS = {
+_MODULE_PATHS = {
     "llama": {
         "layers": "layers",
         "final_norm": "norm",
@@ -53,18 +53,18 @@ _LAYOUTS = {
 
 
 def from_transformers(source: Any, model: Model, quantizer: Quantizer) -> Parameters:
-    """`source` is a causal language model that `model` describes. Only its sizes are checked against that."""
+    """Quantize `source`, a causal language model that `model` describes. Only the sizes are checked against it."""
     family, body = source.config.model_type, source.base_model
-    if family not in _LAYOUTS:
-        raise ValueError(f"a model of type {family!r} cannot be loaded; these can: {', '.join(_LAYOUTS)}")
-    layout = _LAYOUTS[family]
-    blocks = body.get_submodule(layout["layers"])
-    if model.up not in layout or (len(blocks), source.config.num_attention_heads) != (model.layers, model.heads):
+    if family not in _MODULE_PATHS:
+        raise ValueError(f"a model of type {family!r} cannot be loaded; these can: {', '.join(_MODULE_PATHS)}")
+    paths = _MODULE_PATHS[family]
+    blocks = body.get_submodule(paths["layers"])
+    if model.up not in paths or (len(blocks), source.config.num_attention_heads) != (model.layers, model.heads):
         found = f"{family} with {len(blocks)} layers and {source.config.num_attention_heads} heads"
         raise ValueError(f"{model.title} does not describe a {found}")
 
     def projection(name: str, modules: list[Any]) -> Projection:
-        # GPT-2's own kind of layer keeps its weights as [K, N].
+        # GPT-2's Conv1D keeps its weights as [K, N].
         dense = torch.cat([m.weight if isinstance(m, torch.nn.Linear) else m.weight.T for m in modules]).detach()
         bias = None if modules[0].bias is None else torch.cat([_half(m.bias) for m in modules])
         if (shape := tuple(dense.shape[::-1])) != model.projections[name]:
@@ -77,7 +77,7 @@ def from_transformers(source: Any, model: Model, quantizer: Quantizer) -> Parame
 
     def layer(index: int) -> Layer:
         def modules(role: str) -> list[Any]:
-            return [blocks[index].get_submodule(path) for path in layout[role].split()]
+            return [blocks[index].get_submodule(path) for path in paths[role].split()]
 
         first, *second = map(_norm, modules("norms"))
         projections = {name: projection(name, modules(name)) for name in model.projections if name != "head"}
@@ -88,7 +88,7 @@ def from_transformers(source: Any, model: Model, quantizer: Quantizer) -> Parame
         _half(source.get_input_embeddings().weight),
         _half(body.wpe.weight) if family == "gpt2" else None,
         layer,
-        _norm(body.get_submodule(layout["final_norm"])),
+        _norm(body.get_submodule(paths["final_norm"])),
         projection("head", [source.get_output_embeddings()]),
     )
 

@@ -1,4 +1,4 @@
-"""The same model on dequantized weights, in plain torch: whole sequences at once, and no code of the decoder's."""
+"""The decoder's model on dequantized weights, in plain torch. It runs whole sequences and shares no decoder code."""
 
 import math
 from collections.abc import Callable
@@ -10,33 +10,38 @@ from gpuconform.kernels.decode.parameters import Layer, Norm, Parameters, Projec
 from gpuconform.numerics.reference import WrongReference
 from gpuconform.operators.quantized_gemm.models import ROTARY_BASE, Model
 
-DENSE_WEIGHTS_AT_ONCE = 2**25
-AUDITED_EACH_WAY = 8
+MAX_DEQUANTIZED_WEIGHTS = 2**25
+AUDIT_GRID_SIDE = 8
+"""The CPU recomputes this many rows by this many columns of each float64 product."""
+
 MAX_STEP_ERROR = 2.0**-32
-"""Two float64 results of one step may differ by this part of the largest. An fp16 rounding is 2²¹ times as much."""
+"""The GPU's and the CPU's float64 results of a step may differ by this fraction of the largest value.
+
+That is far above float64's rounding errors, and 256 times less than one rounding to fp32.
+"""
 
 
 def plain_logits(parameters: Parameters, tokens: torch.Tensor, last: int, dtype: torch.dtype) -> torch.Tensor:
-    """[batch, last, vocabulary], after each of the `last` tokens. In float64 this is the reference."""
+    """Return the logits [batch, last, vocabulary] after each of the `last` tokens. float64 gives the reference."""
     model = parameters.model
     x = parameters.token_embedding[tokens].to(dtype)
     if parameters.position_embedding is not None:
         x = x + parameters.position_embedding[: tokens.shape[1]].to(dtype)
     for index in range(model.layers):
         x = _layer(x, parameters.layer(index), model)
-    return _linear(_step(_norm, x[:, -last:], parameters.final_norm, model), parameters.head)
+    return _linear(_audited(_norm, x[:, -last:], parameters.final_norm, model), parameters.head)
 
 
 def _layer(x: torch.Tensor, layer: Layer, model: Model) -> torch.Tensor:
-    projections, normed = layer.projections, _step(_norm, x, layer.attention_norm, model)
-    mixed = x + _linear(_step(_attention, _linear(normed, projections["qkv"]), model), projections["out"])
+    projections, normed = layer.projections, _audited(_norm, x, layer.attention_norm, model)
+    mixed = x + _linear(_audited(_attention, _linear(normed, projections["qkv"]), model), projections["out"])
     if layer.mlp_norm:
-        normed = _step(_norm, x if model.parallel else mixed, layer.mlp_norm, model)
-    return mixed + _linear(_step(_activation, _linear(normed, projections[model.up]), model), projections["down"])
+        normed = _audited(_norm, x if model.parallel else mixed, layer.mlp_norm, model)
+    return mixed + _linear(_audited(_activation, _linear(normed, projections[model.up]), model), projections["down"])
 
 
-def _step(function: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: object) -> torch.Tensor:
-    """A step that is no product. In the reference, the CPU repeats it for the last sequence."""
+def _audited(function: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: object) -> torch.Tensor:
+    """Run a step other than a matrix product. For a float64 reference on a GPU, the CPU repeats the last sequence."""
     y = function(x, *arguments)
     if _is_audited(x):
         expected = function(x[-1:].cpu(), *arguments)
@@ -85,7 +90,7 @@ def _rotated(x: torch.Tensor, model: Model) -> torch.Tensor:
 
 def _linear(x: torch.Tensor, projection: Projection) -> torch.Tensor:
     (n, k), weights, rows = projection.weights.codes.shape, projection.weights, x.flatten(0, 1)
-    y, step = x.new_empty(len(rows), n), max(1, DENSE_WEIGHTS_AT_ONCE // k)
+    y, step = x.new_empty(len(rows), n), max(1, MAX_DEQUANTIZED_WEIGHTS // k)
     for first in range(0, n, step):
         outputs = slice(first, first + step)
         bias = None if projection.bias is None else projection.bias[outputs].to(x)
@@ -97,14 +102,14 @@ def _linear(x: torch.Tensor, projection: Projection) -> torch.Tensor:
 
 def audit(x: torch.Tensor, projection: Projection, y: torch.Tensor) -> None:
     """Recompute a grid of a float64 product's outputs on the CPU, from the codes."""
-    rows, outputs = (torch.arange(AUDITED_EACH_WAY) * (size - 1) // (AUDITED_EACH_WAY - 1) for size in y.shape)
+    rows, outputs = (torch.arange(AUDIT_GRID_SIDE) * (size - 1) // (AUDIT_GRID_SIDE - 1) for size in y.shape)
     weights, inputs = projection.weights, x[rows].cpu()
     codes, zeros, scales = (table[outputs].cpu().double() for table in (weights.codes, weights.zeros, weights.scales))
     group = weights.group_index.cpu()
     dense = (codes - zeros[:, group]) * scales[:, group]
     bias = torch.zeros(()) if projection.bias is None else projection.bias[outputs].cpu().double()
     # The worst case of two float64 sums of this length, in any order.
-    slack = (len(group) + 2) * torch.finfo(torch.float64).eps * (inputs.abs() @ dense.abs().T + bias.abs())
+    tolerance = (len(group) + 2) * torch.finfo(torch.float64).eps * (inputs.abs() @ dense.abs().T + bias.abs())
     error = (y[rows][:, outputs].cpu() - (inputs @ dense.T + bias)).abs()
-    if not ((error <= slack) & slack.isfinite()).all():
+    if not ((error <= tolerance) & tolerance.isfinite()).all():
         raise WrongReference(f"a float64 product on {y.device} differs from the CPU's by {float(error.max()):.3g}")
