@@ -92,6 +92,6 @@ def test_a_run_of_no_tests_gives_a_page(report, tmp_path):
 def test_several_processes_read_the_same_history_as_one(tmp_path, monkeypatch):
     sizes = history.results_files(saved(tmp_path, [run([measured(100.0 + night)], night) for night in range(4)]))
     alone = history.read_history(sizes)
-    monkeypatch.setattr(history, "BYTES_A_PROCESS", 1)
+    monkeypatch.setattr(history, "BYTES_PER_PROCESS", 1)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     assert history.read_history(sizes) == alone

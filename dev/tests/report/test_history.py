@@ -4,7 +4,7 @@ import pytest
 from records import checked, gpu, measured, run, saved
 
 from gpuconform.report.html.history import read_history, results_files
-from gpuconform.report.html.trend import Onset, Trends
+from gpuconform.report.html.trend import FailureOnset, Trends
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_a_night_without_a_verdict_does_not_end_a_row_of_failures(trends):
     verdicts = ("failed", "conforms", "not-run", "failed", "unfit", "failed")
     found = trends(run([checked(verdict=verdict)], night) for night, verdict in enumerate(verdicts))
     name = checked().id.replace("cuda0-", "")
-    assert found.onsets([gpu().uuid], name) == {Onset(first=3, passed=1): ["cuda0"]}
+    assert found.onsets([gpu().uuid], name) == {FailureOnset(first=3, passed=1): ["cuda0"]}
 
 
 def test_a_card_that_the_newest_run_lacks_is_named(trends):

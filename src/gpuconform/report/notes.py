@@ -7,13 +7,13 @@ from gpuconform.results.record import Measurement
 
 
 def kernel_change(before: Sequence[str], after: Sequence[str]) -> list[tuple[str, str]]:
-    """Labels with kernel names."""
+    """Lists the kernels that went and came, as (label, kernel name)."""
     new, gone = kernel_diff(before, after)
     return [("No longer runs", name) for name in gone] + [("Runs now", name) for name in new]
 
 
 def notes(measurement: Measurement) -> list[tuple[str, str]]:
-    """Labels with text, the likeliest cause of a change first."""
+    """Lists the notes as (label, text), the likeliest cause of a change first."""
     found = kernel_change(measurement.baseline_kernels, measurement.kernels)
     if measurement.kernels and not found:
         found += [("Kernel", name) for name in dict.fromkeys(measurement.kernels)]

@@ -39,7 +39,7 @@ def selection_text(run: RunRecord) -> str:
 
 
 def explanation(test: CheckRecord) -> str | None:
-    """A test's reason and, for a failure, what that points to."""
+    """Returns a test's reason and, for a failure, whose fault it probably is."""
     if test.verdict is not Verdict.FAILED or test.suspect is None:
         return test.reason
     on_host = test.suspect == "card" and test.device in ("cpu", "vulkan-software")
@@ -47,14 +47,14 @@ def explanation(test: CheckRecord) -> str | None:
 
 
 def what_a_baseline_adds(run: RunRecord) -> str | None:
-    """To be followed by the command that records one."""
+    """Says what a baseline would catch, if the run lacks one. The caller appends the command that records it."""
     gain = f"to catch a slowdown of {MODEL_FLOOR:.0%} or a growth in memory"
     count = len(without_baseline(run))
     return f"{count} measurements were compared with nothing; {gain}, record one" if count else None
 
 
 def merged_by_device(findings: Sequence[HealthFinding]) -> list[tuple[HealthFinding, list[str]]]:
-    """Each finding once, with all the devices that have it."""
+    """Lists each finding once, with all the devices that have it."""
     devices = defaultdict(list)
     for finding in findings:
         devices[replace(finding, device="")].append(finding.device)
@@ -72,5 +72,5 @@ def health_lines(
 
 
 def printable(text: str) -> str:
-    """One line, in which escape codes and other control characters are spelled out."""
+    """Makes one line of the text, with escape codes and other control characters spelled out."""
     return escaped(" ".join(text.splitlines()))

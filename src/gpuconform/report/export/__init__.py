@@ -1,1 +1,1 @@
-"""JUnit XML and Allure results."""
+"""Files for other programs, such as JUnit XML and Allure results."""

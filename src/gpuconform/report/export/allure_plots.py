@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
 from gpuconform.core.finding import Finding
-from gpuconform.report.export.junit import NOT_XML
+from gpuconform.report.export.junit import xml_text
 from gpuconform.report.shares import bar_length, nan_as_worst
 from gpuconform.results.formatting import format_value
 from gpuconform.results.record import WORSE, CheckRecord, Measurement
@@ -18,7 +18,7 @@ INK, FAINT, BAND, GOOD, BAD = "#1b2128", "#59636e", "#dde5ec", "#17733a", "#c020
 
 
 def plots(test: CheckRecord) -> Iterator[tuple[str, bytes]]:
-    """Each with its title."""
+    """Yields each plot's title and SVG."""
     if test.measurement and math.isfinite(test.measurement.value):
         yield "Measured against the baseline", _against_baseline(test.measurement)
     if shares := [(finding.share, finding) for finding in test.findings if finding.share is not None]:
@@ -41,9 +41,7 @@ class _Drawing:
     def text(self, x: float, row: int, text: str, anchor: str) -> None:
         element = self._add("text", INK, x=x, y=ROW * (row + 0.5) + 4)
         element.set("text-anchor", anchor)
-        element.text = NOT_XML.sub(
-            "\ufffd", text if len(text) <= MAX_LABEL_LENGTH else f"{text[: MAX_LABEL_LENGTH - 1]}…"
-        )
+        element.text = xml_text(text if len(text) <= MAX_LABEL_LENGTH else f"{text[: MAX_LABEL_LENGTH - 1]}…")
 
     def svg(self) -> bytes:
         return ElementTree.tostring(self._root, encoding="unicode").encode()
@@ -101,12 +99,10 @@ def _shares(shares: Sequence[tuple[float, Finding]]) -> bytes:
     drawing.box(LEFT, x(1), 0, ROW * len(bars), BAND)
     for row, (share, finding) in enumerate(bars):
         drawing.text(LEFT - 10, row, finding.check, "end")
-        drawing.box(LEFT, x(share), ROW * row + 7, ROW - 14, FAINT if finding.known_fault else _tone(share))
+        drawing.box(
+            LEFT, x(share), ROW * row + 7, ROW - 14, FAINT if finding.known_fault else GOOD if share <= 1 else BAD
+        )
         drawing.text(RIGHT + 10, row, f"{share:.3g}", "start")
     drawing.box(x(1), x(1), 0, ROW * len(bars), INK)
     drawing.text(x(1), len(bars), "the bound", "middle")
     return drawing.svg()
-
-
-def _tone(share: float) -> str:
-    return GOOD if share <= 1 else BAD

@@ -13,28 +13,28 @@ from gpuconform.report.shares import bar_length
 WIDTH, HEIGHT = 1000, 100
 BAND_AXIS_TOLERANCES = 2
 MIN_RANGE = 0.1
-"""Of the largest figure. On a narrower axis, harmless noise would look like an event."""
+"""An axis spans at least this part of the largest value. On a narrower one, harmless noise would look like an event."""
 
 
-class Outline(str):
+class SvgPath(str):
     """The `d` of an SVG path. Unlike other text on the page, it is never cut short."""
 
 
 @dataclass(frozen=True)
-class Plot:
+class SeriesPlot:
     """A series on WIDTH by HEIGHT, with a slot for each run. The axis goes from `low` to `high`."""
 
     low: float
     high: float
-    line: Outline
-    levels: Outline
-    limits: Outline
-    steps: Outline
-    breaks: Outline
+    line: SvgPath
+    levels: SvgPath
+    limits: SvgPath
+    steps: SvgPath
+    breaks: SvgPath
 
 
 def band_percent(tolerances: float) -> float:
-    """Where a figure lies on an axis with the baseline in the middle. What is off the axis stays at its end."""
+    """Places a value on an axis with the baseline in the middle. What is off the axis stays at its end."""
     return round(50 + 48 * min(max(tolerances / BAND_AXIS_TOLERANCES, -1), 1), 1)
 
 
@@ -42,13 +42,13 @@ def share_percent(share: float) -> float:
     return round(100 * bar_length(share), 1)
 
 
-def uprights(nights: Iterable[int], runs: int) -> Outline:
-    """A line where each of these nights begins."""
+def vertical_lines(nights: Iterable[int], runs: int) -> SvgPath:
+    """Draws a vertical line where each of these runs begins."""
     return _joined(f"M{round(night * WIDTH / runs)} 0V{HEIGHT}" for night in nights)
 
 
-def plot(series: Series, runs: int, most_points: int) -> Plot:
-    low, high = _axis([value for stretch in series.stretches for value in stretch.values])
+def plot(series: Series, runs: int, max_points: int) -> SeriesPlot:
+    low, high = _axis([value for segment in series.segments for value in segment.values])
 
     def x(night: float) -> int:
         return round((night + 0.5) * WIDTH / runs)
@@ -57,25 +57,31 @@ def plot(series: Series, runs: int, most_points: int) -> Plot:
         return round(HEIGHT * (high - value) / (high - low))
 
     line, levels, limits, steps = [], [], [], []
-    for stretch in series.stretches:
-        nights, values = stretch.nights, stretch.values
-        kept = _extremes(values, math.ceil(2 * runs / most_points) if runs > most_points else 1)
-        # The closing h0 makes a dot of a lone figure.
+    for segment in series.segments:
+        nights, values = segment.nights, segment.values
+        kept = _extremes(values, math.ceil(2 * runs / max_points) if runs > max_points else 1)
+        # The closing h0 makes a dot of a single point.
         line.append("M" + " ".join(f"{x(nights[i])} {y(values[i])}" for i in kept) + "h0")
-        for start, stop in _constant(stretch.limits):
-            if low <= stretch.limits[start] <= high:
-                limits.append(f"M{x(nights[start] - 0.5)} {y(stretch.limits[start])}H{x(nights[stop - 1] + 0.5)}")
-        for start, stop in stretch.levels if len(stretch.levels) > 1 else ():
-            levels.append(f"M{x(nights[start] - 0.5)} {y(stretch.median((start, stop)))}H{x(nights[stop - 1] + 0.5)}")
-        steps += [nights[start] for start, _ in stretch.levels[1:]]
-    breaks = [stretch.nights[0] for stretch in series.stretches[1:]]
-    return Plot(
-        low, high, _joined(line), _joined(levels), _joined(limits), uprights(steps, runs), uprights(breaks, runs)
+        for start, stop in _constant_ranges(segment.limits):
+            if low <= segment.limits[start] <= high:
+                limits.append(f"M{x(nights[start] - 0.5)} {y(segment.limits[start])}H{x(nights[stop - 1] + 0.5)}")
+        for start, stop in segment.levels if len(segment.levels) > 1 else ():
+            levels.append(f"M{x(nights[start] - 0.5)} {y(segment.median((start, stop)))}H{x(nights[stop - 1] + 0.5)}")
+        steps += [nights[start] for start, _ in segment.levels[1:]]
+    breaks = [segment.nights[0] for segment in series.segments[1:]]
+    return SeriesPlot(
+        low,
+        high,
+        _joined(line),
+        _joined(levels),
+        _joined(limits),
+        vertical_lines(steps, runs),
+        vertical_lines(breaks, runs),
     )
 
 
-def _joined(parts: Iterable[str]) -> Outline:
-    return Outline("".join(parts))
+def _joined(parts: Iterable[str]) -> SvgPath:
+    return SvgPath("".join(parts))
 
 
 def _axis(values: Sequence[float]) -> tuple[float, float]:
@@ -86,7 +92,7 @@ def _axis(values: Sequence[float]) -> tuple[float, float]:
 
 
 def _extremes(values: Sequence[float], bucket: int) -> Sequence[int]:
-    """The indexes of the ends, and of the least and the largest of each bucket, so that case_stride hides no spike."""
+    """Picks the indexes of both ends and of each bucket's minimum and maximum, so that downsampling hides no spike."""
     if bucket <= 2 or len(values) <= 2:
         return range(len(values))
     rows = np.pad(values, (0, -len(values) % bucket), "edge").reshape(-1, bucket)
@@ -94,7 +100,7 @@ def _extremes(values: Sequence[float], bucket: int) -> Sequence[int]:
     return sorted({0, len(values) - 1, *(starts + rows.argmin(1)).tolist(), *(starts + rows.argmax(1)).tolist()})
 
 
-def _constant(values: Sequence[float]) -> Iterable[tuple[int, int]]:
-    """The ranges of indexes over which the value stays the same."""
+def _constant_ranges(values: Sequence[float]) -> Iterable[tuple[int, int]]:
+    """Returns the ranges of indexes over which the value stays the same."""
     figures = np.nan_to_num(values, nan=-np.inf)
     return pairwise([0, *(np.flatnonzero(figures[1:] != figures[:-1]) + 1).tolist(), len(values)])

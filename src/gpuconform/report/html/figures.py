@@ -13,7 +13,10 @@ from gpuconform.results.record import BETTER, CheckRecord, Measurement, RunRecor
 
 @dataclass(frozen=True)
 class Gauge:
-    """`tolerances` is how far above its baseline the measurement lies: None without one, infinite if no number."""
+    """A measurement beside its baseline.
+
+    `tolerances` is how far above the baseline it lies. That is None without a baseline, and infinite for a NaN.
+    """
 
     test: CheckRecord
     measurement: Measurement
@@ -29,14 +32,14 @@ class Gauge:
 
     @property
     def notes(self) -> list[tuple[str, str]]:
-        """None for a measurement that was plainly the same, as nearly all are."""
+        """A measurement that plainly matched its baseline, as nearly all do, gets no notes."""
         m = self.measurement
         eventful = m.comparison not in ("same", None) or m.earlier or m.fresh or m.dropped or self.other_kernels
         return notes(m) if eventful else []
 
 
 @dataclass(frozen=True)
-class Share:
+class WorstShare:
     """The largest share of one bound among `count` findings, and the test that had it."""
 
     check: str
@@ -50,44 +53,44 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Row:
+class TestRow:
     """One test on all devices."""
 
     name: str
     workload: str
     devices: dict[Verdict, list[str]]
-    shares: list[Share]
+    shares: list[WorstShare]
 
 
 def gauges(run: RunRecord) -> list[Gauge]:
-    """Failures first, then from the worst to the best, and those without a baseline last."""
+    """Lists failures first, then the rest from the worst to the best, and those without a baseline last."""
     found = [Gauge(test, test.measurement, _tolerances(test.measurement)) for test in run.tests if test.measurement]
     return sorted(
         found, key=lambda g: (g.test.verdict is not Verdict.FAILED, g.tolerances is None, -(g.tolerances or 0))
     )
 
 
-def shares(run: RunRecord) -> list[Share]:
-    """For each bound of each subject, the largest first."""
+def shares(run: RunRecord) -> list[WorstShare]:
+    """Lists the worst share of each bound of each subject, the largest first."""
     subjects = grouped(run.tests, lambda test: (test.workload, _subject(test)))
     worst = (share for tests in subjects.values() for share in _worst(tests))
     return sorted(worst, key=lambda used: -nan_as_worst(used.share))
 
 
-def rows(run: RunRecord) -> list[Row]:
+def rows(run: RunRecord) -> list[TestRow]:
     found = []
     for name, tests in grouped(run.tests, shared_name).items():
         verdicts = grouped(tests, lambda test: test.verdict)
         devices = {verdict: [test.device for test in same] for verdict, same in verdicts.items()}
-        found.append(Row(name, tests[0].workload, devices, _worst(tests)))
+        found.append(TestRow(name, tests[0].workload, devices, _worst(tests)))
     return found
 
 
-def _worst(tests: Iterable[CheckRecord]) -> list[Share]:
-    """A known fault's share says nothing about the room that is left."""
+def _worst(tests: Iterable[CheckRecord]) -> list[WorstShare]:
+    """A known fault's share says nothing about the margin that is left."""
     used = ((f.check, f.share, t) for t in tests for f in t.findings if f.share is not None and not f.known_fault)
     return [
-        Share(*max(same, key=lambda u: nan_as_worst(u[1])), len(same))
+        WorstShare(*max(same, key=lambda u: nan_as_worst(u[1])), len(same))
         for same in grouped(used, lambda u: u[0]).values()
     ]
 

@@ -1,4 +1,4 @@
-"""Reading the runs of a page: the newest in full, and of every run the little that its history needs."""
+"""Reads the runs of a page: the newest in full, and of every run the little that trends need."""
 
 import math
 import os
@@ -31,9 +31,9 @@ MAX_RUNS = 1000
 MAX_BYTES = 16 * 2**30
 MAX_CARDS = 1000
 MAX_MEASUREMENTS = 2_500_000
-BYTES_A_PROCESS = 128 * 2**20
+BYTES_PER_PROCESS = 128 * 2**20
 MAX_PROCESSES = 8
-MAX_FIGURE = 1e18
+MAX_VALUE = 1e18
 """No time or memory is larger, and sums of squares of such figures stay finite."""
 
 
@@ -47,7 +47,7 @@ class Quantity(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CardNight:
+class CardEntry:
     """One card in one run. `verdicts` go with the sorted `names`, and the rest with `quantities`.
 
     A limit is the baseline plus its tolerance, or NaN where there was none.
@@ -63,23 +63,23 @@ class CardNight:
 
 
 @dataclass(frozen=True)
-class Night:
-    """One run. `cards` are keyed by `card_of`."""
+class HistoryEntry:
+    """One run of the history. `cards` are keyed by `card_key`."""
 
     path: Path = field(compare=False)
     started: datetime
     exit_code: ExitCode
     stack: dict[str, str]
-    cards: dict[str, CardNight]
+    cards: dict[str, CardEntry]
 
 
-def card_of(device: Device) -> str:
-    """An index may mean another card tomorrow, and a UUID never does."""
+def card_key(device: Device) -> str:
+    """Identifies a card across runs. An index may mean another card tomorrow, and a UUID never does."""
     return device.uuid or device.id
 
 
 def results_files(runs: Sequence[Path]) -> dict[Path, int]:
-    """The size of each file. Too much is refused here, before anything is read."""
+    """Returns the size of each run's file. Too many or too large are refused here, before anything is read."""
     if len(runs) > MAX_RUNS:
         raise FatalError(
             f"{len(runs):,} runs are more than the limit of {MAX_RUNS:,} for one page; leave out the oldest"
@@ -99,17 +99,17 @@ def results_files(runs: Sequence[Path]) -> dict[Path, int]:
     return sizes
 
 
-def read_history(sizes: dict[Path, int]) -> tuple[RunRecord, list[Night]]:
-    """The newest run, and all runs from the oldest on. A run that is given twice counts once."""
-    nights: dict[datetime, list[Night]] = defaultdict(list)
+def read_history(sizes: dict[Path, int]) -> tuple[RunRecord, list[HistoryEntry]]:
+    """Returns the newest run, and all runs from the oldest on. A run that is given twice counts once."""
+    entries: dict[datetime, list[HistoryEntry]] = defaultdict(list)
     shared: dict[object, Any] = {}
     measurements: Counter[str] = Counter()
-    with closing(_read_nights(sizes)) as reading:
-        for night in reading:
-            if night in nights[night.started]:
+    with closing(_read_entries(sizes)) as reading:
+        for entry in reading:
+            if entry in entries[entry.started]:
                 continue
-            nights[night.started].append(_sharing(night, shared))
-            measurements.update({name: len(card.values) for name, card in night.cards.items()})
+            entries[entry.started].append(_interned(entry, shared))
+            measurements.update({name: len(card.values) for name, card in entry.cards.items()})
             if len(measurements) > MAX_CARDS:
                 raise FatalError(f"the runs hold more than the limit of {MAX_CARDS:,} cards; make a page for each host")
             if measurements.total() > MAX_MEASUREMENTS:
@@ -117,20 +117,20 @@ def read_history(sizes: dict[Path, int]) -> tuple[RunRecord, list[Night]]:
                     f"the runs hold more than the limit of {MAX_MEASUREMENTS:,} measurements; leave out the oldest"
                 )
     # Of runs that started at once, a green one must not hide another.
-    history = sorted((n for same in nights.values() for n in same), key=lambda n: (n.started, bool(n.exit_code)))
+    history = sorted((n for same in entries.values() for n in same), key=lambda n: (n.started, bool(n.exit_code)))
     return read_run(history[-1].path), history
 
 
-def _read_nights(sizes: dict[Path, int]) -> Generator[Night]:
-    processes = min(sum(sizes.values()) // BYTES_A_PROCESS, os.cpu_count() or 1, MAX_PROCESSES)
+def _read_entries(sizes: dict[Path, int]) -> Generator[HistoryEntry]:
+    processes = min(sum(sizes.values()) // BYTES_PER_PROCESS, os.cpu_count() or 1, MAX_PROCESSES)
     if processes < 2:
-        yield from map(_read_night, sizes)
+        yield from map(_read_entry, sizes)
         return
     with Pool(processes) as pool:
-        yield from pool.map(_read_night, sizes)
+        yield from pool.map(_read_entry, sizes)
 
 
-def _read_night(path: Path) -> Night:
+def _read_entry(path: Path) -> HistoryEntry:
     run = read_run_in_bulk(path)
     if (started := run.start_time) is None:
         raise FatalError(f"{path}: field started: {run.started[:80]!r} is not a date and time in ISO 8601")
@@ -141,17 +141,17 @@ def _read_night(path: Path) -> Night:
     tests: dict[str, list[CheckRecord]] = defaultdict(list)
     for test in run.tests:
         tests[test.device].append(test)
-    cards = {card_of(device): _card_night(device, tests[device.id]) for device in run.devices}
-    return Night(path, started, run.exit_code, run.stack | {"gpuconform": run.suite_version}, cards)
+    cards = {card_key(device): _card_entry(device, tests[device.id]) for device in run.devices}
+    return HistoryEntry(path, started, run.exit_code, run.stack | {"gpuconform": run.suite_version}, cards)
 
 
-def _card_night(device: Device, tests: Sequence[CheckRecord]) -> CardNight:
+def _card_entry(device: Device, tests: Sequence[CheckRecord]) -> CardEntry:
     device_id = device.id
     verdicts = {id_without_device(test.id, device_id): test.verdict for test in tests}
     names = tuple(sorted(verdicts))
     by_key = {m.key: m for test in tests if (m := test.measurement) and _usable(m, test.verdict)}
     measured = [by_key[key] for key in sorted(by_key)]
-    return CardNight(
+    return CardEntry(
         device,
         names,
         tuple(map(verdicts.__getitem__, names)),
@@ -164,12 +164,12 @@ def _card_night(device: Device, tests: Sequence[CheckRecord]) -> CardNight:
 
 def _usable(measurement: Measurement, verdict: Verdict) -> bool:
     """A figure from a throttled or noisy GPU says nothing about the stack."""
-    least = 1 / MAX_FIGURE if measurement.unit == "us" else -MAX_FIGURE
-    return least < measurement.value < MAX_FIGURE and verdict not in (Verdict.UNFIT, Verdict.INCONCLUSIVE)
+    minimum = 1 / MAX_VALUE if measurement.unit == "us" else -MAX_VALUE
+    return minimum < measurement.value < MAX_VALUE and verdict not in (Verdict.UNFIT, Verdict.INCONCLUSIVE)
 
 
 def _floor_bytes(measurement: Measurement) -> float:
-    return measurement.floor if measurement.unit == "bytes" and 0 < measurement.floor < MAX_FIGURE else 0
+    return measurement.floor if measurement.unit == "bytes" and 0 < measurement.floor < MAX_VALUE else 0
 
 
 def _limit(measurement: Measurement) -> float:
@@ -177,14 +177,14 @@ def _limit(measurement: Measurement) -> float:
     return math.nan if baseline is None or tolerance is None else baseline + tolerance
 
 
-def _sharing(night: Night, shared: dict[object, Any]) -> Night:
-    """Most nights repeat the names of the last, and then hold no copy of them."""
+def _interned(entry: HistoryEntry, shared: dict[object, Any]) -> HistoryEntry:
+    """Most runs repeat the names of the one before, so equal tuples are stored once."""
 
     def once(value: object) -> Any:
         return shared.setdefault(value, value)
 
-    def without_copies(card: CardNight) -> CardNight:
+    def interned_card(card: CardEntry) -> CardEntry:
         names, verdicts, quantities, kernels = map(once, (card.names, card.verdicts, card.quantities, card.kernels))
         return replace(card, names=names, verdicts=verdicts, quantities=quantities, kernels=kernels)
 
-    return replace(night, cards={name: without_copies(card) for name, card in night.cards.items()})
+    return replace(entry, cards={name: interned_card(card) for name, card in entry.cards.items()})

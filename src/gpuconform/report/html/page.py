@@ -12,13 +12,11 @@ import jinja2
 
 from gpuconform.core.files import make_folder, write_atomically
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
-from gpuconform.report.html import chart
-from gpuconform.report.html import figures as page_figures
-from gpuconform.report.html import verdicts as page_verdicts
-from gpuconform.report.html.history import Night, read_history, results_files
+from gpuconform.report.html import chart, figures, verdicts
+from gpuconform.report.html.history import HistoryEntry, read_history, results_files
 from gpuconform.report.html.profiles import ProfileFile, image_address, read_profiles
 from gpuconform.report.html.trend import MIN_TIME_STEP, Trends
-from gpuconform.report.html.trend_steps import MIN_LEVEL
+from gpuconform.report.html.trend_steps import MIN_PLATEAU_RUNS
 from gpuconform.report.wording import HEADLINES, headline, merged_by_device, selection_text, what_a_baseline_adds
 from gpuconform.results.baselines.latency import sensitivities
 from gpuconform.results.formatting import format_value
@@ -52,7 +50,7 @@ def write_page(runs: Sequence[Path], out: Path, profiles: Sequence[Path] = ()) -
     return run
 
 
-def render(run: RunRecord, history: Sequence[Night], profiles: Sequence[ProfileFile]) -> str:
+def render(run: RunRecord, history: Sequence[HistoryEntry], profiles: Sequence[ProfileFile]) -> str:
     style = (resources.files(__package__) / "templates" / "page.css").read_text(encoding="utf-8")
     template = _environment().get_template("page.html")
     return template.render(
@@ -64,18 +62,18 @@ def render(run: RunRecord, history: Sequence[Night], profiles: Sequence[ProfileF
         uncompared=what_a_baseline_adds(run),
         night=history[-1],
         trends=Trends(history),
-        tally=page_verdicts.tally(run.tests),
-        devices=page_verdicts.by_device(run),
-        failures=page_verdicts.failures(run),
-        unjudged=page_verdicts.by_reason(run, UNJUDGED),
-        inapplicable=page_verdicts.by_reason(run, [Verdict.NOT_APPLICABLE]),
-        faults=page_verdicts.known_faults(run),
+        tally=verdicts.tally(run.tests),
+        devices=verdicts.by_device(run),
+        failures=verdicts.failures(run),
+        unjudged=verdicts.by_reason(run, UNJUDGED),
+        inapplicable=verdicts.by_reason(run, [Verdict.NOT_APPLICABLE]),
+        faults=verdicts.known_faults(run),
         health=merged_by_device(by_severity(run.health)),
         unhealthy=list(dict.fromkeys(finding.device for finding in critical(run.health))),
-        gauges=page_figures.gauges(run),
+        gauges=figures.gauges(run),
         sensitivities=[part for part, _ in sensitivities(run)],
-        shares=page_figures.shares(run),
-        rows=page_figures.rows(run),
+        shares=figures.shares(run),
+        rows=figures.rows(run),
         profiles=profiles,
         image_address=image_address,
     )
@@ -98,13 +96,13 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(chart=chart, change=_change, HEADLINES=HEADLINES, MEANINGS=MEANINGS)
-    environment.globals.update(MIN_TIME_STEP=MIN_TIME_STEP, MIN_LEVEL=MIN_LEVEL)
+    environment.globals.update(MIN_TIME_STEP=MIN_TIME_STEP, MIN_PLATEAU_RUNS=MIN_PLATEAU_RUNS)
     environment.filters.update(figure=_figure, share=_share, counted=_counted, when=_when, tone=_tone, short=_short)
     return environment
 
 
 def _shortened(value: object) -> object:
-    """Plain text only: markup and outlines are subclasses of str."""
+    """Cuts long plain text. Markup and SVG paths are subclasses of str, and stay whole."""
     return f"{value[:MAX_TEXT_LENGTH]}…" if type(value) is str and len(value) > MAX_TEXT_LENGTH else value
 
 
@@ -135,12 +133,12 @@ def _when(started: datetime) -> str:
 
 
 def _tone(outcome: ExitCode | Verdict) -> str:
-    """The CSS class. Only a pass is green."""
+    """Returns the CSS class of an outcome. Only a pass is green."""
     if outcome in (ExitCode.CONFORMS, Verdict.CONFORMS):
         return "good"
     if outcome in (Verdict.KNOWN_FAULT, Verdict.NOT_APPLICABLE):
         return "plain"
-    return "bad" if outcome in (ExitCode.FAILED, Verdict.FAILED) else "open"
+    return "bad" if outcome in (ExitCode.FAILED, Verdict.FAILED) else "warning"
 
 
 def _short(name: str) -> str:

@@ -11,59 +11,59 @@ from scipy import ndimage, special
 
 Signal = NDArray[np.float64]
 
-MIN_LEVEL = 3
-FALSE_ALARMS_A_PAGE = 0.001
-MAX_CORRELATION = 0.8
+MIN_PLATEAU_RUNS = 3
+FALSE_ALARMS_PER_PAGE = 0.001
+MAX_AUTOCORRELATION = 0.8
 
 
-class Level(NamedTuple):
-    """The figures from `start` up to, but without, `stop`."""
+class Plateau(NamedTuple):
+    """A range of a series over which its level is constant. `stop` is exclusive."""
 
     start: int
     stop: int
 
 
-def find_levels(signals: Sequence[Signal], least_steps: Sequence[float]) -> list[list[Level]]:
-    """The levels of each signal. The signals are of one unit, and the chance of a false step is shared among all."""
-    long_enough = [signal for signal in signals if len(signal) >= 2 * MIN_LEVEL]
+def find_levels(signals: Sequence[Signal], min_steps: Sequence[float]) -> list[list[Plateau]]:
+    """Splits each signal into levels. All are of one unit, and they share the chance of a false step."""
+    long_enough = [signal for signal in signals if len(signal) >= 2 * MIN_PLATEAU_RUNS]
     if not long_enough:
-        return [[Level(0, len(signal))] for signal in signals]
-    strays = np.sort(np.concatenate([_strays(signal) for signal in long_enough]))
-    return [_levels(signal, least, strays) for signal, least in zip(signals, least_steps, strict=True)]
+        return [[Plateau(0, len(signal))] for signal in signals]
+    deviations = np.sort(np.concatenate([_deviations(signal) for signal in long_enough]))
+    return [_levels(signal, min_step, deviations) for signal, min_step in zip(signals, min_steps, strict=True)]
 
 
 def _smoothed(signal: Signal) -> Signal:
-    """A median of three takes a lone night away, and leaves a step where it is."""
+    """A median of three removes a single outlier, and leaves a step where it is."""
     return np.asarray(ndimage.median_filter(signal, 3, mode="mirror"))
 
 
-def _strays(signal: Signal) -> Signal:
+def _deviations(signal: Signal) -> Signal:
     return np.abs(signal - _smoothed(signal))
 
 
-def _levels(signal: Signal, least_step: float, strays: Signal) -> list[Level]:
-    levels = _proposed(signal, least_step)
+def _levels(signal: Signal, min_step: float, deviations: Signal) -> list[Plateau]:
+    levels = _proposed(signal, min_step)
     while len(levels) > 1:
         noise = _Noise(signal, levels)
-        chances = [_chance(signal, before, after, least_step, noise, strays) for before, after in pairwise(levels)]
-        weakest = int(np.argmax(chances))
-        if chances[weakest] * len(strays) < FALSE_ALARMS_A_PAGE:
+        p_values = [_p_value(signal, before, after, min_step, noise, deviations) for before, after in pairwise(levels)]
+        weakest = int(np.argmax(p_values))
+        if p_values[weakest] * len(deviations) < FALSE_ALARMS_PER_PAGE:
             return levels
-        levels[weakest : weakest + 2] = [Level(levels[weakest].start, levels[weakest + 1].stop)]
-    return [Level(0, len(signal))]
+        levels[weakest : weakest + 2] = [Plateau(levels[weakest].start, levels[weakest + 1].stop)]
+    return [Plateau(0, len(signal))]
 
 
-def _proposed(signal: Signal, least_step: float) -> list[Level]:
+def _proposed(signal: Signal, min_step: float) -> list[Plateau]:
     """Levels that are too short are fitted and then dropped, since forbidding them would date a new step too early."""
-    if len(signal) < 2 * MIN_LEVEL or np.ptp(smoothed := _smoothed(signal)) <= least_step:
+    if len(signal) < 2 * MIN_PLATEAU_RUNS or np.ptp(smoothed := _smoothed(signal)) <= min_step:
         return []
-    variance = (float(np.mean(np.abs(np.diff(signal)))) / least_step) ** 2
+    variance = (float(np.mean(np.abs(np.diff(signal)))) / min_step) ** 2
     penalty = max(2 * variance * math.log(len(signal)), 1.0)
-    levels = _best_partition((smoothed - np.median(smoothed)) / least_step, penalty)
-    return [level for level in levels if level.stop - level.start >= MIN_LEVEL]
+    levels = _best_partition((smoothed - np.median(smoothed)) / min_step, penalty)
+    return [level for level in levels if level.stop - level.start >= MIN_PLATEAU_RUNS]
 
 
-def _best_partition(signal: Signal, penalty: float) -> list[Level]:
+def _best_partition(signal: Signal, penalty: float) -> list[Plateau]:
     """Minimizes the squared error about each level's mean plus `penalty` for each level, by dynamic programming.
 
     A level's error is its sum of squares less sum² / length. The squares add up alike in every partition, and drop out.
@@ -77,33 +77,35 @@ def _best_partition(signal: Signal, penalty: float) -> list[Level]:
     edges = [len(signal)]
     while edges[-1]:
         edges.append(starts[edges[-1]])
-    return [Level(start, stop) for start, stop in pairwise(reversed(edges))]
+    return [Plateau(start, stop) for start, stop in pairwise(reversed(edges))]
 
 
 class _Noise:
-    """The scatter around the levels. Nights that resemble their neighbours count as fewer nights."""
+    """The variance around the levels, inflated for autocorrelation between neighbouring runs."""
 
-    def __init__(self, signal: Signal, levels: Sequence[Level]) -> None:
-        rest = np.concatenate([signal[start:stop] - signal[start:stop].mean() for start, stop in levels])
-        squares = float(rest @ rest)
-        correlation = min(max(float(rest[1:] @ rest[:-1]) / squares, 0), MAX_CORRELATION) if squares else 0
-        self.freedom = len(rest) - len(levels)
-        self.variance = squares / self.freedom * (1 + correlation) / (1 - correlation)
+    def __init__(self, signal: Signal, levels: Sequence[Plateau]) -> None:
+        residuals = np.concatenate([signal[start:stop] - signal[start:stop].mean() for start, stop in levels])
+        squares = float(residuals @ residuals)
+        correlation = np.clip(residuals[1:] @ residuals[:-1] / squares, 0, MAX_AUTOCORRELATION) if squares else 0
+        self.degrees_of_freedom = len(residuals) - len(levels)
+        self.variance = squares / self.degrees_of_freedom * (1 + correlation) / (1 - correlation)
 
 
-def _chance(signal: Signal, before: Level, after: Level, least_step: float, noise: _Noise, strays: Signal) -> float:
-    """That noise makes such a step at one given place: by its scatter, or by stray nights that fall in a row."""
+def _p_value(
+    signal: Signal, before: Plateau, after: Plateau, min_step: float, noise: _Noise, deviations: Signal
+) -> float:
+    """The chance that noise makes such a step at one given place, by its scatter or by consecutive outliers."""
     short, long = sorted((signal[slice(*before)], signal[slice(*after)]), key=len)
     step = float(np.median(short) - np.median(long))
-    if abs(step) <= least_step:
+    if abs(step) <= min_step:
         return 1.0
     error = math.sqrt(noise.variance * (1 / len(short) + 1 / len(long)))
-    by_scatter = 2 * special.stdtr(noise.freedom, -abs(step) / error) if error else 0.0
+    by_scatter = 2 * special.stdtr(noise.degrees_of_freedom, -abs(step) / error) if error else 0.0
 
-    def past_halfway(figures: Signal) -> int:
-        return int(np.count_nonzero((figures - np.median(long)) / step > 0.5))
+    def past_halfway(values: Signal) -> int:
+        return int(np.count_nonzero((values - np.median(long)) / step > 0.5))
 
-    # One series is too short to show how often a night strays, so all series of the page have a say.
-    rate = max(past_halfway(long) / len(long), 1 - int(np.searchsorted(strays, abs(step) / 2)) / len(strays))
-    by_strays = special.bdtrc(past_halfway(short) - 1, len(short), rate)
-    return float(max(by_scatter, by_strays))
+    # One series is too short to show how common outliers are, so all series of the page are pooled.
+    rate = max(past_halfway(long) / len(long), 1 - int(np.searchsorted(deviations, abs(step) / 2)) / len(deviations))
+    by_outliers = special.bdtrc(past_halfway(short) - 1, len(short), rate)
+    return float(max(by_scatter, by_outliers))

@@ -8,7 +8,7 @@ from typing import TypeVar
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Verdict
 from gpuconform.device.discovery import Device
-from gpuconform.report.html.history import card_of
+from gpuconform.report.html.history import card_key
 from gpuconform.report.wording import NO_REASON, explanation
 from gpuconform.results.baselines.gate import REMEDY
 from gpuconform.results.record import CheckRecord, RunRecord, exit_code_of, id_without_device
@@ -19,7 +19,7 @@ K = TypeVar("K", bound=Hashable)
 
 @dataclass(frozen=True)
 class Tally:
-    """`exit_code` is what these tests alone would give."""
+    """The number of tests with each verdict. `exit_code` is what these tests alone would give."""
 
     counts: Counter[Verdict]
 
@@ -43,8 +43,8 @@ class Reason:
 
 
 @dataclass(frozen=True)
-class Group:
-    """Tests, by their names without the device, that all have these reasons."""
+class ReasonGroup:
+    """Tests that all have the same reasons. `names` are their ids without the device."""
 
     names: list[str]
     reasons: tuple[Reason, ...]
@@ -52,9 +52,9 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Fault:
+class KnownFaultGroup:
     name: str
-    tests: Group
+    tests: ReasonGroup
     subjects: list[str]
     example: Finding
 
@@ -79,17 +79,17 @@ def by_device(run: RunRecord) -> list[tuple[Device, Tally]]:
     return [(device, tally(tests.get(device.id, ()))) for device in run.devices]
 
 
-def failures(run: RunRecord) -> list[Group]:
+def failures(run: RunRecord) -> list[ReasonGroup]:
     """A reason of one test's own comes before one that many share, which is often its consequence."""
     names = defaultdict(list)
     for name, tests in grouped((t for t in run.tests if t.verdict is Verdict.FAILED), shared_name).items():
         names[tuple(_reason(run, same) for same in grouped(tests, _text).values())].append(name)
-    groups = [Group(same, why, len(same) * sum(len(r.devices) for r in why)) for why, same in names.items()]
+    groups = [ReasonGroup(same, why, len(same) * sum(len(r.devices) for r in why)) for why, same in names.items()]
     return sorted(groups, key=lambda group: len(group.names) > 1)
 
 
-def by_reason(run: RunRecord, verdicts: Sequence[Verdict]) -> list[Group]:
-    """In the order of `verdicts`, and then the commonest first."""
+def by_reason(run: RunRecord, verdicts: Sequence[Verdict]) -> list[ReasonGroup]:
+    """Groups tests by their reason, in the order of `verdicts` and then the commonest first."""
 
     def why(test: CheckRecord) -> tuple[Verdict, str]:
         # Each of these ends in a command of its own, where one command serves all.
@@ -100,23 +100,23 @@ def by_reason(run: RunRecord, verdicts: Sequence[Verdict]) -> list[Group]:
     return [_group(run, tests, text) for (_, text), tests in ordered]
 
 
-def known_faults(run: RunRecord) -> list[Fault]:
+def known_faults(run: RunRecord) -> list[KnownFaultGroup]:
     seen = ((f.known_fault, f, test) for test in run.tests for f in test.findings if f.known_fault)
     faults = []
-    for name, sightings in sorted(grouped(seen, lambda sighting: sighting[0]).items()):
-        tests = list({test.id: test for _, _, test in sightings}.values())
+    for name, occurrences in sorted(grouped(seen, lambda occurrence: occurrence[0]).items()):
+        tests = list({test.id: test for _, _, test in occurrences}.values())
         subjects = sorted({test.parameters.get("subject", test.workload) for test in tests})
-        faults.append(Fault(name, _group(run, tests, name), subjects, sightings[0][1]))
+        faults.append(KnownFaultGroup(name, _group(run, tests, name), subjects, occurrences[0][1]))
     return faults
 
 
-def _group(run: RunRecord, tests: Sequence[CheckRecord], text: str) -> Group:
-    return Group(list(dict.fromkeys(map(shared_name, tests))), (_reason(run, tests, text),), len(tests))
+def _group(run: RunRecord, tests: Sequence[CheckRecord], text: str) -> ReasonGroup:
+    return ReasonGroup(list(dict.fromkeys(map(shared_name, tests))), (_reason(run, tests, text),), len(tests))
 
 
 def _reason(run: RunRecord, tests: Sequence[CheckRecord], text: str | None = None) -> Reason:
     devices = {test.device for test in tests}
-    cards = tuple(card_of(device) for device in run.devices if device.id in devices)
+    cards = tuple(card_key(device) for device in run.devices if device.id in devices)
     in_order = tuple(sorted(devices, key=lambda device: (len(device), device)))
     return Reason(tests[0].verdict, text or _text(tests[0]), in_order, cards)
 

@@ -1,1 +1,1 @@
-"""What is printed."""
+"""What the commands print."""

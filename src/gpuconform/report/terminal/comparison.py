@@ -71,7 +71,7 @@ def as_markdown(comparison: RunComparison, everything: bool) -> str:
 
 
 def _summary(comparison: RunComparison) -> Iterator[str]:
-    """Holds no text from the runs' files, so it needs no escaping."""
+    """These lines hold no text from the runs' files, so they need no escaping."""
     old, new = comparison.old, comparison.new
     worse, better, unjudged = (
         len({change.test for change in comparison.having(direction)})
@@ -85,7 +85,7 @@ def _summary(comparison: RunComparison) -> Iterator[str]:
         yield f"Critical health findings in NEW: {faults}."
     if old.selection or new.selection:
         yield "A run was narrowed to some of its level's tests."
-    if not any(_setup_changes(comparison)):
+    if not any(_stack_changes(comparison)):
         yield "The stack and the devices are the same."
     if old.seed != new.seed:
         yield "Output bits were not compared: the seeds differ."
@@ -107,7 +107,7 @@ def _sections(comparison: RunComparison, everything: bool) -> Iterator[Section]:
         for name, run in (("OLD", old), ("NEW", new))
     ]
     yield Section("Runs", ("run", "started", "level", "seed", "tests", "exit code"), runs)
-    if setup := list(_setup_changes(comparison)):
+    if setup := list(_stack_changes(comparison)):
         yield Section("Stack and devices that changed", ("part", "old", "new"), setup)
     if health := list(_health(comparison)):
         first = health if everything else health[:ROWS_SHOWN]
@@ -137,15 +137,15 @@ def _groups(comparison: RunComparison) -> Iterator[tuple[str, str | None, list[C
 def _sample(changes: Sequence[Change]) -> list[Change]:
     """Each kind of change gets a row before any gets a second, so that a common one cannot crowd out a rare one."""
     seen: Counter[tuple[str, ...]] = Counter()
-    turns = []
-    for place, change in enumerate(changes):
+    ranks = []
+    for index, change in enumerate(changes):
         kind = (change.topic, change.old, change.new) if change.topic == "verdict" else (change.topic,)
         seen[kind] += 1
-        turns.append((seen[kind], place))
-    return [changes[place] for place in sorted(place for _, place in sorted(turns)[:ROWS_SHOWN])]
+        ranks.append((seen[kind], index))
+    return [changes[index] for index in sorted(index for _, index in sorted(ranks)[:ROWS_SHOWN])]
 
 
-def _setup_changes(comparison: RunComparison) -> Iterator[Row]:
+def _stack_changes(comparison: RunComparison) -> Iterator[Row]:
     old, new = comparison.old, comparison.new
     if None not in (old.selection, new.selection) and old.selection != new.selection:
         yield "selection", *(shlex.join(run.selection or ()) or "all tests" for run in (old, new))

@@ -14,7 +14,7 @@ CAUSES: dict[Suspect, str] = {
     "kernel": "your kernel",
     "suite": "the suite or its records, and not to what was judged",
 }
-RECORD = "to keep it from failing later runs: gpuconform known-fault add RUN -k EXPR --reason TEXT"
+KNOWN_FAULT_HINT = "to keep it from failing later runs: gpuconform known-fault add RUN -k EXPR --reason TEXT"
 
 
 def failure_rows(run: RunRecord) -> Iterator[tuple[str, str]]:
@@ -49,7 +49,7 @@ def _suspect_rows(run: RunRecord) -> Iterator[tuple[str, str]]:
     if "card" in suspects and suspects & {"library", "kernel"}:
         yield "", "a sick device fails other code too, so look at it first"
     elif "library" in suspects:
-        yield "", RECORD
+        yield "", KNOWN_FAULT_HINT
 
 
 def _names(tests: Sequence[CheckRecord]) -> str:

@@ -1,4 +1,4 @@
-"""A merged fleet, for the terminal and as files."""
+"""Prints a merged fleet."""
 
 from collections import defaultdict
 from collections.abc import Sequence

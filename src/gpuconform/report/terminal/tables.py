@@ -1,4 +1,4 @@
-"""Tables of baselines and profiles for the terminal and as CSV."""
+"""Tables for the terminal and as CSV."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from rich.table import Table
 from gpuconform.core.files import write_bytes
 from gpuconform.report.wording import printable
 
-UNWRAPPED = 10_000
+UNWRAPPED_WIDTH = 10_000
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
@@ -25,7 +25,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: in
         table.add_column(heading, justify="left" if column < left else "right")
     for row in rows:
         table.add_row(*map(printable, row))
-    console = Console(markup=False, emoji=False, highlight=False, width=UNWRAPPED)
+    console = Console(markup=False, emoji=False, highlight=False, width=UNWRAPPED_WIDTH)
     with console.capture() as drawn:
         console.print(table)
     # Padding up to the longest cell of the last column would make every row wrap.

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import Verdict
 from gpuconform.report.shares import nan_as_worst
 from gpuconform.report.terminal.failures import failure_rows
@@ -37,7 +36,7 @@ def verdict_lines(run: RunRecord) -> list[str]:
 
 
 def memory_lines(run: RunRecord) -> list[str]:
-    """Each model's parts, with a column for each meter."""
+    """Makes a table of each model's memory, with a row for each part and a column for each meter."""
     tables: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
     for test in run.tests:
         if test.measurement and test.parameters.keys() == {"model", "part", "meter"}:
@@ -65,7 +64,7 @@ def _rows(run: RunRecord) -> Iterator[tuple[str, str]]:
         counts = Counter(test.verdict for test in run.tests if test.workload == workload)
         yield f"  {workload}", ", ".join(f"{counts[v]} {_plural(v)}" for v in Verdict if counts[v])
 
-    shares = [(f.share, f.check, test) for test in run.tests for f in _own(test) if f.share is not None]
+    shares = [(f.share, f.check, t) for t in run.tests for f in t.findings if f.share is not None and not f.known_fault]
     if shares:
         share, check, test = max(shares, key=lambda used: nan_as_worst(used[0]))
         yield "Worst share", f"{share:.2f} of a bound: {test.workload} {test.case}, {check}"
@@ -115,10 +114,6 @@ def _reasons(label: str, tests: Sequence[CheckRecord]) -> Iterator[tuple[str, st
         yield label, f"{count} × {reason}"
     if len(reasons) > REASONS_SHOWN:
         yield label, f"and {len(reasons) - REASONS_SHOWN} more reasons, which `-rs` lists"
-
-
-def _own(test: CheckRecord) -> list[Finding]:
-    return [finding for finding in test.findings if not finding.known_fault]
 
 
 def _plural(verdict: Verdict) -> str:
