@@ -1,5 +1,4 @@
-"""A convolution with one bug, for docs/kernels/registering.md to find: gpuconform run
---kernels=examples/unfolded.py -k unfolded"""
+"""A convolution that mishandles views. Try: gpuconform run --kernels=examples/unfolded.py -k unfolded"""
 
 import torch
 
