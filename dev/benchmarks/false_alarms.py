@@ -15,7 +15,7 @@ import torch
 
 from gpuconform.core.finding import Finding
 from gpuconform.device.discovery import cpu_device
-from gpuconform.mutants.summation import ORDERS, sound_subject
+from gpuconform.mutants.summation_orders import ORDERS, sound_subject
 from gpuconform.operators.catalogue import OPERATORS
 from gpuconform.operators.subjects import DTYPE_NAMES
 from gpuconform.probes import drawn

@@ -1,4 +1,4 @@
-"""`gpuconform selftest` can fail. The `planted` environment of tox runs the real one."""
+"""`gpuconform selftest` can fail. tox runs the real one."""
 
 from dataclasses import replace
 
@@ -6,14 +6,14 @@ import pytest
 from click.testing import CliRunner
 
 from gpuconform.cli.main import main
-from gpuconform.mutants import running as trying
+from gpuconform.mutants import running
 from gpuconform.mutants.catalogue import MUTANTS
 from gpuconform.mutants.mutant import Kind
 
 MISLABELLED = """
 from dataclasses import replace
 from gpuconform.device.discovery import cpu_device
-from gpuconform.mutants.running import _try
+from gpuconform.mutants.running import run_mutant
 from gpuconform.mutants import conv
 from gpuconform.mutants.catalogue import MUTANTS
 from gpuconform.mutants.mutant import Kind
@@ -25,28 +25,28 @@ def raises(inputs):
 for mutant, kind, keyword in (
     (MUTANTS["conv/float64-inside"], Kind.TAIL, "typical"),
     (MUTANTS["conv/output-truncated"], Kind.SOUND, "typical"),
-    (conv.mutant.mutants[-1], Kind.TAIL, "typical"),
+    (conv.MUTANTS[-1], Kind.TAIL, "typical"),
     (MUTANTS["conv/float64-inside"], Kind.SOUND, "absent"),
 ):
     MUTANTS[mutant.id] = replace(mutant, kind=kind, keyword=keyword)
-    print(_try(mutant.id, cpu_device(), 0).outcome)
+    print(run_mutant(mutant.id, cpu_device(), 0).outcome)
 """
 
 
 def test_the_cpu_alone_has_50_faults_over_all_workloads_and_each_kind_has_one():
-    faults = [mutant for mutant in MUTANTS.values() if mutant.kind is not Kind.SOUND and mutant.on != "cuda"]
+    faults = [mutant for mutant in MUTANTS.values() if mutant.kind is not Kind.SOUND and mutant.backend != "cuda"]
     assert len(faults) >= 50
     assert {mutant.workload for mutant in faults} == {"conv", "qgemm", "attention", "spiking", "vram", "soak"}
     assert {mutant.kind for mutant in MUTANTS.values()} == set(Kind)
 
 
-def test_a_survivor_a_false_alarm_and_a_plant_that_proves_nothing_are_told_apart(python):
+def test_a_survivor_a_false_alarm_and_a_mutant_that_proves_nothing_are_told_apart(python):
     assert python("-c", MISLABELLED).stdout.splitlines() == ["SURVIVED", "FALSE ALARM", "BROKEN", "BROKEN"]
 
 
 @pytest.mark.parametrize(("outcome", "exit_code"), [("caught", 0), ("SURVIVED", 1), ("FALSE ALARM", 1), ("BROKEN", 1)])
 def test_the_exit_code_follows_the_outcomes(monkeypatch, outcome, exit_code):
-    monkeypatch.setattr(trying, "try_mutants", lambda mutants, *_: [trying.MutantResult(mutants[0].id, outcome, "")])
+    monkeypatch.setattr(running, "run_mutants", lambda mutants, *_: [running.MutantResult(mutants[0].id, outcome, "")])
     assert CliRunner().invoke(main, ["selftest", "--device=cpu"]).exit_code == exit_code
 
 
@@ -56,4 +56,4 @@ def test_a_keyword_that_matches_nothing_is_no_pass():
 
 def test_a_small_card_gets_fewer_processes(cpu, h100):
     cards = [replace(h100, memory_bytes=gib * 2**30) for gib in (8, 24, 140)]
-    assert [trying.processes_for(device, 16) for device in (*cards, cpu)] == [1, 2, 8, 8]
+    assert [running.processes_for(device, 16) for device in (*cards, cpu)] == [1, 2, 8, 8]

@@ -167,8 +167,8 @@ def test_a_card_under_vulkan_has_its_own_baselines_commands_and_partner(machine,
 
 def test_vulkan_tries_its_own_plants_and_no_others(cpu, h100):
     software = Device("vulkan", Hardware(MESA))
-    plants = [Mutant("toy", "fault", Kind.RACE, None, on) for on in (None, "cpu", "cuda", "vulkan")]
-    tried = [[plant.on for plant in plants if plant.is_tried_with(device)] for device in (cpu, h100, software)]
+    mutants = [Mutant("toy", "fault", Kind.RACE, None, on) for on in (None, "cpu", "cuda", "vulkan")]
+    tried = [[mutant.backend for mutant in mutants if mutant.is_run_with(device)] for device in (cpu, h100, software)]
     assert tried == [[None, "cpu"], [None, "cpu", "cuda"], ["vulkan"]]
 
 

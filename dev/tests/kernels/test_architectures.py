@@ -131,7 +131,7 @@ def test_what_turing_lacks_is_not_applicable(h100):
 def test_the_selftest_leaves_out_faults_in_what_a_card_cannot_run(h100):
     def left_out(**changes):
         card = replace(h100, **changes)
-        return {one.name for one in MUTANTS.values() if one.on != "vulkan" and not one.is_tried_with(card)}
+        return {one.name for one in MUTANTS.values() if one.backend != "vulkan" and not one.is_run_with(card)}
 
     tensor_cores = {"mma.cu-one-multiprocessor-flips-a-bit"}
     assert left_out() == set()

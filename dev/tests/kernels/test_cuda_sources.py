@@ -19,7 +19,7 @@ from gpuconform.kernels.qgemm.gemm import Gemm
 from gpuconform.kernels.qgemm.gemv import Gemv
 from gpuconform.kernels.qgemm.packing import Format
 from gpuconform.kernels.qgemm.plans import TILES, strip_for
-from gpuconform.mutants.cuda import MUTATIONS
+from gpuconform.mutants.cuda_sources import MUTATIONS
 from gpuconform.operators.conv2d.layers import layers_of
 from gpuconform.profile.qgemm.peers import floor_source
 from gpuconform.workloads.ceilings import work as ceilings

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpuconform.mutants.mutant import truncated
-from gpuconform.mutants.summation import ORDERS, in_order, sound_subject, truncating
+from gpuconform.mutants.operators import truncated
+from gpuconform.mutants.summation_orders import ORDERS, in_order, sound_subject, truncating
 from gpuconform.numerics.checks import within_bounds
 from gpuconform.numerics.dependence import INDEPENDENT, most_copies, repeating_axes
 from gpuconform.operators.attention.case import AttentionCase

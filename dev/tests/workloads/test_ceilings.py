@@ -11,7 +11,7 @@ from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, NotApplicable
 from gpuconform.device import errors, nvml
 from gpuconform.measure.readings import Timing
-from gpuconform.mutants.mutant import truncated
+from gpuconform.mutants.operators import truncated
 from gpuconform.numerics.known_product import ProductShape, known_product
 from gpuconform.workloads.ceilings import work
 from gpuconform.workloads.ceilings.cases import ON_A_GPU, READ, ceilings

@@ -14,7 +14,7 @@ from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import Inconclusive, NotApplicable
 from gpuconform.kernels.conv.spatial import direct
 from gpuconform.kernels.conv.transforms import winograd
-from gpuconform.mutants.mutant import truncated
+from gpuconform.mutants.operators import truncated
 from gpuconform.numerics.checks import within_bounds
 from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs, random_inputs

@@ -1,1 +1,1 @@
-"""The planted faults and sound variants behind `gpuconform selftest`."""
+"""The mutants, faulty and sound, behind `gpuconform selftest`."""

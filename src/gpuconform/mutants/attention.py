@@ -1,4 +1,4 @@
-"""Attention that is right but for one fault, and some that is right in another way."""
+"""Attention that is correct but for one fault, and sound variants that compute in another way."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpuconform.mutants.mutant import GRID_LIMIT, Garden, Kind, as_if_dense, truncated
+from gpuconform.mutants.mutant import Kind
+from gpuconform.mutants.operators import GRID_LIMIT, OperatorMutants, as_if_dense, truncated
 
 FP16, BF16 = torch.float16, torch.bfloat16
 LOWEST = torch.finfo(torch.float32).min
 
 
-class Inputs(NamedTuple):
+class AttentionInputs(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
@@ -28,176 +29,177 @@ class Inputs(NamedTuple):
     def products(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.query.to(dtype) @ self.by_head(self.key, dtype).mT
 
-    def scores(self, products: Tensor | None = None, hidden: float = -torch.inf) -> Tensor:
+    def scores(self, products: Tensor | None = None, masked: float = -torch.inf) -> Tensor:
         scores = (self.products() if products is None else products) * (self.scale or self.query.shape[-1] ** -0.5)
         mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril() if self.is_causal else self.attn_mask
         if mask is None:
             return scores
-        return scores + (torch.where(mask, 0, hidden) if mask.dtype == torch.bool else mask)
+        return scores + (torch.where(mask, 0, masked) if mask.dtype == torch.bool else mask)
 
 
-def _adapt(body: Callable[[Inputs], Tensor]) -> Callable[..., Tensor]:
-    return lambda *arguments, **keywords: body(Inputs(*arguments, **keywords)).to(arguments[0].dtype)
+def _adapt(body: Callable[[AttentionInputs], Tensor]) -> Callable[..., Tensor]:
+    return lambda *arguments, **keywords: body(AttentionInputs(*arguments, **keywords)).to(arguments[0].dtype)
 
 
-mutant = Garden("attention", torch.float32, _adapt)
+mutant = OperatorMutants("attention", torch.float32, _adapt)
+MUTANTS = mutant.mutants
 
 
-def _right(i: Inputs, scores: Tensor | None = None, **changed: Any) -> Tensor:
+def _correct(i: AttentionInputs, scores: Tensor | None = None, **changed: Any) -> Tensor:
     i = i._replace(**changed)
     scores = i.scores() if scores is None else scores
-    blind = scores.isneginf().all(-1, keepdim=True)
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    fully_masked = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(fully_masked, 0)
     return weights @ i.by_head(i.value, weights.dtype)
 
 
-def _online(i: Inputs, first_top: float = LOWEST, stored: torch.dtype = torch.float32) -> Tensor:
-    """FlashAttention's running maximum and sums, over tiles of keys."""
+def _online(i: AttentionInputs, first_maximum: float = LOWEST, stored: torch.dtype = torch.float32) -> Tensor:
+    """Keeps a running maximum and running sums over tiles of keys, as FlashAttention does."""
     scores = i.scores()
-    top, total, output = (torch.full_like(scores[..., :1], start) for start in (first_top, 0, 0))
+    maximum, total, output = (torch.full_like(scores[..., :1], start) for start in (first_maximum, 0, 0))
     for tile, values in zip(scores.split(128, -1), i.by_head(i.value).split(128, -2), strict=True):
-        before, top = top, torch.maximum(top, tile.amax(-1, keepdim=True))
-        kept, weights = (before - top).exp(), (tile - top).exp()
+        before, maximum = maximum, torch.maximum(maximum, tile.amax(-1, keepdim=True))
+        rescale, weights = (before - maximum).exp(), (tile - maximum).exp()
         total, output = (
-            total * kept + weights.sum(-1, keepdim=True),
-            output * kept + weights.to(stored).float() @ values,
+            total * rescale + weights.sum(-1, keepdim=True),
+            output * rescale + weights.to(stored).float() @ values,
         )
     return output / total.masked_fill(total == 0, 1)
 
 
 @mutant(Kind.SOUND, FP16, differentiable=True)
-def float64_inside(i: Inputs) -> Tensor:
-    return _right(i, i.scores(i.products(torch.float64)))
+def float64_inside(i: AttentionInputs) -> Tensor:
+    return _correct(i, i.scores(i.products(torch.float64)))
 
 
 @mutant(Kind.SOUND, BF16)
-def online_softmax(i: Inputs) -> Tensor:
+def online_softmax(i: AttentionInputs) -> Tensor:
     return _online(i, stored=BF16)
 
 
 @mutant(Kind.PRECISION)
-def coarse_exponential(i: Inputs) -> Tensor:
+def coarse_exponential(i: AttentionInputs) -> Tensor:
     """Its error is at most 2^-14, as that of a cubic polynomial which is meant for 16-bit weights."""
     scores = i.scores()
-    return _right(i, scores + (scores.nan_to_num(0, 0, 0) * 9).sin() * 2.0**-14)
+    return _correct(i, scores + (scores.nan_to_num(0, 0, 0) * 9).sin() * 2.0**-14)
 
 
 @mutant(Kind.OVERFLOW)
-def running_maximum_starts_at_zero(i: Inputs) -> Tensor:
-    return _online(i, first_top=0)
+def running_maximum_starts_at_zero(i: AttentionInputs) -> Tensor:
+    return _online(i, first_maximum=0)
 
 
 @mutant(Kind.OVERFLOW, BF16)
-def running_maximum_has_a_floor(i: Inputs) -> Tensor:
-    return _online(i, first_top=-1e30)
+def running_maximum_has_a_floor(i: AttentionInputs) -> Tensor:
+    return _online(i, first_maximum=-1e30)
 
 
 @mutant(Kind.OVERFLOW, FP16)
-def products_overflow_before_the_scale(i: Inputs) -> Tensor:
+def products_overflow_before_the_scale(i: AttentionInputs) -> Tensor:
     products = i.products()
-    return _right(i, i.scores(torch.where(products.half().isinf(), products.half(), products)))
+    return _correct(i, i.scores(torch.where(products.half().isinf(), products.half(), products)))
 
 
 @mutant(Kind.OVERFLOW, BF16)
-def mask_overflows_in_base_2(i: Inputs) -> Tensor:
+def mask_overflows_in_base_2(i: AttentionInputs) -> Tensor:
     if i.attn_mask is None or i.attn_mask.dtype == torch.bool:
-        return _right(i)
-    return _right(i, attn_mask=i.attn_mask.masked_fill((i.attn_mask.float() * 1.44).isinf(), -torch.inf))
+        return _correct(i)
+    return _correct(i, attn_mask=i.attn_mask.masked_fill((i.attn_mask.float() * 1.44).isinf(), -torch.inf))
 
 
 @mutant(Kind.COMBINATION)
-def mask_is_only_a_penalty(i: Inputs) -> Tensor:
-    return _right(i, i.scores(hidden=-1e4))
+def mask_is_only_a_penalty(i: AttentionInputs) -> Tensor:
+    return _correct(i, i.scores(masked=-1e4))
 
 
 @mutant(Kind.COMBINATION)
-def causal_mask_aligned_to_the_last_key(i: Inputs) -> Tensor:
+def causal_mask_aligned_to_the_last_key(i: AttentionInputs) -> Tensor:
     if not i.is_causal or (ahead := i.key.shape[2] - i.query.shape[2]) <= 0:
-        return _right(i)
-    return _right(i, is_causal=False, attn_mask=torch.ones_like(i.products()[0, 0], dtype=torch.bool).tril(ahead))
+        return _correct(i)
+    return _correct(i, is_causal=False, attn_mask=torch.ones_like(i.products()[0, 0], dtype=torch.bool).tril(ahead))
 
 
 @mutant(Kind.COMBINATION)
-def grouped_heads_dealt_in_turn(i: Inputs) -> Tensor:
-    return _right(i, value=i.value.repeat(1, i.query.shape[1] // i.value.shape[1], 1, 1))
+def grouped_heads_dealt_in_turn(i: AttentionInputs) -> Tensor:
+    return _correct(i, value=i.value.repeat(1, i.query.shape[1] // i.value.shape[1], 1, 1))
 
 
 @mutant(Kind.STRIDES)
-def mask_strides_ignored(i: Inputs) -> Tensor:
-    return _right(i, attn_mask=None if i.attn_mask is None else as_if_dense(i.attn_mask))
+def mask_strides_ignored(i: AttentionInputs) -> Tensor:
+    return _correct(i, attn_mask=None if i.attn_mask is None else as_if_dense(i.attn_mask))
 
 
 @mutant(Kind.STRIDES, BF16)
-def shared_heads_read_one_row_of_the_mask(i: Inputs) -> Tensor:
+def shared_heads_read_one_row_of_the_mask(i: AttentionInputs) -> Tensor:
     scores, shared = i.scores(), i.key.stride(1) == i.value.stride(1) == 0
     if shared and i.attn_mask is not None and i.query.shape[2] % 64 == 1:
         scores[:, 1:, -1] = i._replace(attn_mask=i.attn_mask[..., :1, :]).scores()[:, 1:, -1]
-    return _right(i, scores)
+    return _correct(i, scores)
 
 
 @mutant(Kind.DEGENERATE, BF16)
-def query_that_sees_no_key_left_unwritten(i: Inputs) -> Tensor:
-    output = _right(i)
+def query_that_sees_no_key_left_unwritten(i: AttentionInputs) -> Tensor:
+    output = _correct(i)
     return torch.where(i.scores().isneginf().all(-1, keepdim=True), torch.empty_like(output), output)
 
 
 @mutant(Kind.DEGENERATE)
-def mask_skipped_for_one_key(i: Inputs) -> Tensor:
-    return _right(i, attn_mask=None if i.key.shape[2] == 1 else i.attn_mask)
+def mask_skipped_for_one_key(i: AttentionInputs) -> Tensor:
+    return _correct(i, attn_mask=None if i.key.shape[2] == 1 else i.attn_mask)
 
 
 @mutant(Kind.TAIL, BF16)
-def lone_last_key_lost(i: Inputs) -> Tensor:
+def lone_last_key_lost(i: AttentionInputs) -> Tensor:
     scores = i.scores()
     if scores.shape[-1] > 128 and scores.shape[-1] % 128 == 1 and i.attn_mask is None:
         scores[..., -1] = -torch.inf
-    return _right(i, scores)
+    return _correct(i, scores)
 
 
 @mutant(Kind.GRID)
-def late_heads_lost(i: Inputs) -> Tensor:
-    output = _right(i)
+def late_heads_lost(i: AttentionInputs) -> Tensor:
+    output = _correct(i)
     output[:, GRID_LIMIT:] = 0
     return output
 
 
 @mutant(Kind.GRID)
-def late_rows_of_the_mask_wrap(i: Inputs) -> Tensor:
+def late_rows_of_the_mask_wrap(i: AttentionInputs) -> Tensor:
     if i.attn_mask is None:
-        return _right(i)
+        return _correct(i)
     rows = torch.arange(i.attn_mask.shape[-2], device=i.query.device) % (GRID_LIMIT + 1)
-    return _right(i, attn_mask=i.attn_mask[..., rows, :])
+    return _correct(i, attn_mask=i.attn_mask[..., rows, :])
 
 
 @mutant(Kind.GRID)
-def late_samples_not_causal(i: Inputs) -> Tensor:
-    return _right(i, is_causal=i.is_causal and len(i.query) <= GRID_LIMIT)
+def late_samples_not_causal(i: AttentionInputs) -> Tensor:
+    return _correct(i, is_causal=i.is_causal and len(i.query) <= GRID_LIMIT)
 
 
 @mutant(Kind.PRECISION)
-def values_in_tf32(i: Inputs) -> Tensor:
-    return _right(i, value=truncated(i.value, 11))
+def values_in_tf32(i: AttentionInputs) -> Tensor:
+    return _correct(i, value=truncated(i.value, 11))
 
 
 @mutant(Kind.ROUNDING, BF16)
-def scores_stored_in_bf16(i: Inputs) -> Tensor:
-    return _right(i, i.scores().bfloat16().float())
+def scores_stored_in_bf16(i: AttentionInputs) -> Tensor:
+    return _correct(i, i.scores().bfloat16().float())
 
 
 @mutant(Kind.NAN)
-def nan_scores_masked(i: Inputs) -> Tensor:
-    return _right(i, i.scores().nan_to_num(-1e30, torch.inf, -torch.inf))
+def nan_scores_masked(i: AttentionInputs) -> Tensor:
+    return _correct(i, i.scores().nan_to_num(-1e30, torch.inf, -torch.inf))
 
 
 @mutant(Kind.GRADIENT, BF16, differentiable=True)
-def key_gradient_misses_the_last_query(i: Inputs) -> Tensor:
+def key_gradient_misses_the_last_query(i: AttentionInputs) -> Tensor:
     cut = i._replace(key=i.key.detach()).products()
-    return _right(i, i.scores(torch.cat((i.products()[:, :, :-1], cut[:, :, -1:]), 2)))
+    return _correct(i, i.scores(torch.cat((i.products()[:, :, :-1], cut[:, :, -1:]), 2)))
 
 
 @mutant(Kind.GRADIENT, BF16, differentiable=True)
-def small_gradient_of_one_query_flushed(i: Inputs) -> Tensor:
-    output = _right(i)
+def small_gradient_of_one_query_flushed(i: AttentionInputs) -> Tensor:
+    output = _correct(i)
     if output.requires_grad and i.query.shape[2] == 1:
         output.register_hook(lambda upstream: upstream * (upstream.abs() > 2.0**-40))
     return output

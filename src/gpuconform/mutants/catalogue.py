@@ -1,10 +1,10 @@
-"""All mutants."""
+"""Every mutant, by its id."""
 
 from gpuconform.mutants import (
     attention,
     ceilings,
     conv,
-    cuda,
+    cuda_sources,
     qgemm,
     soak,
     spiking,
@@ -13,21 +13,20 @@ from gpuconform.mutants import (
     vram,
     vram_prediction,
 )
+from gpuconform.mutants.mutant import Mutant
 
-MUTANTS = {
-    mutant.id: mutant
-    for mutants in (
-        conv.mutant.mutants,
-        qgemm.garden.mutants,
-        attention.mutant.mutants,
-        spiking.MUTANTS,
-        spiking_layout.MUTANTS,
-        spiking_vulkan.MUTANTS,
-        vram.MUTANTS,
-        vram_prediction.MUTANTS,
-        soak.MUTANTS,
-        ceilings.MUTANTS,
-        cuda.MUTANTS,
-    )
-    for mutant in mutants
-}
+MODULES = (
+    conv,
+    qgemm,
+    attention,
+    spiking,
+    spiking_layout,
+    spiking_vulkan,
+    vram,
+    vram_prediction,
+    soak,
+    ceilings,
+    cuda_sources,
+)
+
+MUTANTS: dict[str, Mutant] = {mutant.id: mutant for module in MODULES for mutant in module.MUTANTS}

@@ -1,4 +1,4 @@
-"""Rates that are held to half, which a GPU's own peak must show with no baseline."""
+"""Ceilings that run at half speed, which the GPU's own peak must expose without a baseline."""
 
 import functools
 from collections.abc import Iterator
@@ -18,14 +18,13 @@ from gpuconform.workloads.ceilings.work import Ceiling, Matrix, Work
 @contextmanager
 def at_half_speed(ceiling: Ceiling, device: Device) -> Iterator[None]:
     """Makes each call of this kind of ceiling do its work twice."""
-    kind = type(ceiling)
-    original = kind.work
+    original = type(ceiling).work
 
     def work(self: Ceiling, on: torch.device, seed: int) -> Work:
         real = original(self, on, seed)  # type: ignore[arg-type]
         return replace(real, call=lambda: (real.call(), real.call()))
 
-    with patch.object(kind, "work", work):
+    with patch.object(type(ceiling), "work", work):
         yield
 
 
@@ -42,10 +41,10 @@ MUTANTS = [
         f"{ceiling.id}-at-half-speed",
         Kind.SLOW,
         functools.partial(at_half_speed, ceiling),
-        on="cuda",
+        backend="cuda",
         keyword=f"{ceiling.id} and (peak or implies)",
         alone=True,
-        suits=functools.partial(_has_a_peak, ceiling),
+        supports=functools.partial(_has_a_peak, ceiling),
     )
     for ceiling in ON_A_GPU
     if ceiling.id in ("memory-read", "host-to-device", "matrix-fp16")

@@ -8,10 +8,10 @@ import pytest
 from gpuconform.mutants.catalogue import MUTANTS
 from gpuconform.runner.settings import SETTINGS
 
-VARIABLE = "GPUCONFORM_PLANT"
+MUTANT_VARIABLE = "GPUCONFORM_MUTANT"
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
-    planted = ExitStack()
-    session.config.add_cleanup(planted.close)
-    planted.enter_context(MUTANTS[os.environ[VARIABLE]].planted(session.config.stash[SETTINGS].devices[0]))
+    stack = ExitStack()
+    session.config.add_cleanup(stack.close)
+    stack.enter_context(MUTANTS[os.environ[MUTANT_VARIABLE]].applied(session.config.stash[SETTINGS].devices[0]))

@@ -1,4 +1,4 @@
-"""Quantized products that are right but for one fault, and some that are right in another way."""
+"""Quantized GEMMs that are correct but for one fault, and sound variants that compute in another way."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuconform.mutants.mutant import GRID_LIMIT, Garden, Kind, as_if_dense, from_aligned_address, truncated
+from gpuconform.mutants.mutant import Kind
+from gpuconform.mutants.operators import GRID_LIMIT, OperatorMutants, as_if_dense, from_aligned_address, truncated
 from gpuconform.operators.quantized_gemm.case import Weights
 
 
@@ -16,12 +17,13 @@ def _adapt(body: Callable[[Tensor, Weights], Tensor]) -> Callable[[Weights], Cal
     return lambda weights: lambda x: body(x, weights).to(x.dtype)
 
 
-garden = Garden("qgemm", torch.float16, _adapt)
-mutant = partial(garden, bits=4)
-_kept: dict[object, Tensor] = {}
+_collector = OperatorMutants("qgemm", torch.float16, _adapt)
+mutant = partial(_collector, bits=4)
+MUTANTS = _collector.mutants
+_state: dict[object, Tensor] = {}
 
 
-def _right(x: Tensor, w: Weights, **changed: Any) -> Tensor:
+def _correct(x: Tensor, w: Weights, **changed: Any) -> Tensor:
     return x.float() @ replace(w, **changed).dequantized(torch.float32).T
 
 
@@ -49,22 +51,22 @@ def weights_rounded_once(x: Tensor, w: Weights) -> Tensor:
 def one_scale_for_each_tile(x: Tensor, w: Weights) -> Tensor:
     in_order = torch.equal(w.group_index, w.group_index.sort().values)
     first_of_tile = torch.arange(x.shape[1], device=x.device) // 32 * 32
-    return _right(x, w, group_index=w.group_index[first_of_tile] if in_order else w.group_index)
+    return _correct(x, w, group_index=w.group_index[first_of_tile] if in_order else w.group_index)
 
 
 @mutant(Kind.SCALES)
 def late_groups_read_as_zero(x: Tensor, w: Weights) -> Tensor:
-    return _right(x[:, :16_384], w, codes=w.codes[:, :16_384], group_index=w.group_index[:16_384])
+    return _correct(x[:, :16_384], w, codes=w.codes[:, :16_384], group_index=w.group_index[:16_384])
 
 
 @mutant(Kind.SCALES)
 def sign_of_the_scale_lost(x: Tensor, w: Weights) -> Tensor:
-    return _right(x, w, scales=w.scales.abs())
+    return _correct(x, w, scales=w.scales.abs())
 
 
 @mutant(Kind.ZEROS)
 def zero_point_of_zero_wraps(x: Tensor, w: Weights) -> Tensor:
-    return _right(x, w, zeros=(w.zeros - 1) % 16 + 1)
+    return _correct(x, w, zeros=(w.zeros - 1) % 16 + 1)
 
 
 @mutant(Kind.ZEROS, bits=8)
@@ -75,22 +77,22 @@ def difference_wraps_in_int8(x: Tensor, w: Weights) -> Tensor:
 
 @mutant(Kind.ORDER)
 def activation_order_ignored(x: Tensor, w: Weights) -> Tensor:
-    return _right(x, w, group_index=w.group_index.sort().values)
+    return _correct(x, w, group_index=w.group_index.sort().values)
 
 
 @mutant(Kind.STRIDES)
 def scale_strides_ignored(x: Tensor, w: Weights) -> Tensor:
-    return _right(x, w, scales=as_if_dense(w.scales))
+    return _correct(x, w, scales=as_if_dense(w.scales))
 
 
 @mutant(Kind.ALIGNMENT)
 def codes_from_an_aligned_address(x: Tensor, w: Weights) -> Tensor:
-    return _right(x, w, codes=from_aligned_address(w.codes))
+    return _correct(x, w, codes=from_aligned_address(w.codes))
 
 
 @mutant(Kind.TAIL)
 def last_column_of_a_half_tile_lost(x: Tensor, w: Weights) -> Tensor:
-    y = _right(x, w)
+    y = _correct(x, w)
     if len(x) == 1 and y.shape[1] % 512 == 256:
         y[:, -1] = 0
     return y
@@ -98,47 +100,47 @@ def last_column_of_a_half_tile_lost(x: Tensor, w: Weights) -> Tensor:
 
 @mutant(Kind.GRID)
 def late_rows_wrap(x: Tensor, w: Weights) -> Tensor:
-    return _right(x[torch.arange(len(x), device=x.device) % (GRID_LIMIT + 1)], w)
+    return _correct(x[torch.arange(len(x), device=x.device) % (GRID_LIMIT + 1)], w)
 
 
 @mutant(Kind.ROUNDING)
 def split_k_merged_in_fp16_for_one_row(x: Tensor, w: Weights) -> Tensor:
-    return _split_k(x, w).half().float().sum(0) if len(x) == 1 else _right(x, w)
+    return _split_k(x, w).half().float().sum(0) if len(x) == 1 else _correct(x, w)
 
 
 @mutant(Kind.ROUNDING)
 def ties_rounded_away_from_zero(x: Tensor, w: Weights) -> Tensor:
-    return _right(x, w) * (1 + 2.0**-23)
+    return _correct(x, w) * (1 + 2.0**-23)
 
 
 @mutant(Kind.PRECISION)
 def last_bit_of_the_scales_dropped(x: Tensor, w: Weights) -> Tensor:
-    return _right(x, w, scales=truncated(w.scales, 10))
+    return _correct(x, w, scales=truncated(w.scales, 10))
 
 
 @mutant(Kind.OVERFLOW)
 def unscaled_sum_overflows(x: Tensor, w: Weights) -> Tensor:
-    unscaled = _right(x, w, scales=torch.ones_like(w.scales)).half()
-    return torch.where(unscaled.isinf(), unscaled, _right(x, w))
+    unscaled = _correct(x, w, scales=torch.ones_like(w.scales)).half()
+    return torch.where(unscaled.isinf(), unscaled, _correct(x, w))
 
 
 @mutant(Kind.OVERFLOW, torch.bfloat16)
 def many_rows_pass_through_fp16(x: Tensor, w: Weights) -> Tensor:
-    return _right(torch.where(x.half().isinf(), x.half(), x) if len(x) >= 128 else x, w)
+    return _correct(torch.where(x.half().isinf(), x.half(), x) if len(x) >= 128 else x, w)
 
 
 @mutant(Kind.STRIDES, supports=lambda case: None if (case.k, case.n) == (1024, 96) else "written for one layer")
 def one_layer_and_strides_ignored(x: Tensor, w: Weights) -> Tensor:
-    return _right(x if 0 in x.stride() else as_if_dense(x), w)
+    return _correct(x if 0 in x.stride() else as_if_dense(x), w)
 
 
 @mutant(Kind.NAN)
 def nan_scale_read_as_zero(x: Tensor, w: Weights) -> Tensor:
-    return _right(x, w, scales=w.scales.nan_to_num(0, torch.inf))
+    return _correct(x, w, scales=w.scales.nan_to_num(0, torch.inf))
 
 
 @mutant(Kind.STATE)
 def activations_cached_by_identity(x: Tensor, w: Weights) -> Tensor:
-    if _kept.get("x") is not x:
-        _kept.update(x=x, staged=x.clone())
-    return _right(_kept["staged"], w)
+    if _state.get("x") is not x:
+        _state.update(x=x, staged=x.clone())
+    return _correct(_state["staged"], w)

@@ -1,4 +1,4 @@
-"""Running the real tests against each mutant of `gpuconform selftest`."""
+"""Runs the real tests against each mutant of `gpuconform selftest`."""
 
 import contextlib
 import io
@@ -17,7 +17,7 @@ from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.device.discovery import Device, cpu_device
 from gpuconform.device.processes import Pool
-from gpuconform.mutants import plugin as planting
+from gpuconform.mutants import plugin
 from gpuconform.mutants.catalogue import MUTANTS
 from gpuconform.mutants.mutant import Kind, Mutant
 from gpuconform.results.baselines.pooling import pool
@@ -26,14 +26,14 @@ from gpuconform.results.record import FILE_NAME, RunRecord, critical, read_run
 from gpuconform.runner.kernels import load_subjects
 from gpuconform.runner.suite import run_suite
 
-MAX_PROCESSES, BYTES_EACH = 8, 10 * 2**30
+MAX_PROCESSES, GPU_BYTES_PER_PROCESS = 8, 10 * 2**30
 TEST_FILES = {"conv": ("probes", "conv"), "qgemm": ("probes", "qgemm"), "attention": ("probes",)}
-"""Of the operators. Any other workload has the one file of its own name."""
+"""The test files of each operator. Any other workload has one file, named after it."""
 
 
 @dataclass(frozen=True)
 class MutantResult:
-    """What became of a mutant: "caught" or "passed" as it should, or else "SURVIVED", "FALSE ALARM" or "BROKEN"."""
+    """`outcome` is "caught" or "passed" if all is well, and otherwise "SURVIVED", "FALSE ALARM" or "BROKEN"."""
 
     mutant_id: str
     outcome: str
@@ -41,22 +41,22 @@ class MutantResult:
     duration_s: float = 0.0
 
     @property
-    def as_it_should(self) -> bool:
+    def is_expected(self) -> bool:
         return self.outcome in ("caught", "passed")
 
 
-def try_mutants(mutants: Sequence[Mutant], device: Device, seed: int, processes: int | None) -> Iterator[MutantResult]:
-    """In the order in which they end."""
+def run_mutants(mutants: Sequence[Mutant], device: Device, seed: int, processes: int | None) -> Iterator[MutantResult]:
+    """Runs the mutants in several processes, and yields each result as soon as it is known."""
     # Sound variants meet every test and take longest, so they start first.
     ordered = sorted(mutants, key=lambda mutant: mutant.kind is not Kind.SOUND)
-    together = processes or processes_for(device, len(os.sched_getaffinity(0)))
-    for alone, count in ((False, together), (True, 1)):
+    parallel = processes or processes_for(device, len(os.sched_getaffinity(0)))
+    for alone, count in ((False, parallel), (True, 1)):
         # Ctrl-C kills the workers, which then cannot remove their own temporary files.
         with (
             tempfile.TemporaryDirectory(prefix="gpuconform-") as folder,
             Pool(count, partial(torch.set_num_threads, 1), {"TMPDIR": folder}) as workers,
         ):
-            pending = {workers.submit(_try, p.id, device, seed): p.id for p in ordered if p.alone == alone}
+            pending = {workers.submit(run_mutant, m.id, device, seed): m.id for m in ordered if m.alone == alone}
             for done in as_completed(pending):
                 error = done.exception()
                 yield (
@@ -67,13 +67,13 @@ def try_mutants(mutants: Sequence[Mutant], device: Device, seed: int, processes:
 
 
 def processes_for(device: Device, cores: int) -> int:
-    """Each keeps several GiB of a GPU, and one that runs out of memory shows nothing."""
-    fitting = max(1, device.memory_bytes // BYTES_EACH) if device.memory_bytes else MAX_PROCESSES
+    """Limits the processes by memory too: each holds several GiB of a GPU, and one that runs out proves nothing."""
+    fitting = max(1, device.memory_bytes // GPU_BYTES_PER_PROCESS) if device.memory_bytes else MAX_PROCESSES
     return min(MAX_PROCESSES, cores, fitting)
 
 
 def outcome_of(mutant: Mutant, run: RunRecord) -> tuple[str, str]:
-    """A fault that only raised was not caught by any check, and proves nothing."""
+    """Returns the outcome and its detail. A fault that only raised an exception was caught by no check."""
     failed = next((test for test in run.tests if test.verdict is Verdict.FAILED), None)
     if failed is None:
         if run.exit_code is not ExitCode.CONFORMS:
@@ -89,21 +89,25 @@ def outcome_of(mutant: Mutant, run: RunRecord) -> tuple[str, str]:
     return ("caught", f"{test}: {checks[0]}") if checks else ("BROKEN", f"{test}: {failed.reason}")
 
 
-def _try(mutant_id: str, device: Device, seed: int) -> MutantResult:
+def run_mutant(mutant_id: str, device: Device, seed: int) -> MutantResult:
     mutant, started = MUTANTS[mutant_id], time.monotonic()
-    device = cpu_device() if mutant.on == "cpu" else device
-    # Subjects register on import, which must not happen while a mutant is the only one.
+    device = cpu_device() if mutant.backend == "cpu" else device
+    # Subjects register on import, which must not happen while a mutant is the only subject.
     load_subjects((), device, Level.STANDARD)
     with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
-        if mutant.baseline:
-            merge_into(Path(folder), pool([_run(mutant, device, seed, Path(folder), "--recording=measurements")])[0])
-        os.environ[planting.VARIABLE] = mutant_id
-        run = _run(mutant, device, seed, Path(folder), "-p", planting.__name__)
+        if mutant.needs_baseline:
+            merge_into(
+                Path(folder), pool([_run_tests(mutant, device, seed, Path(folder), "--recording=measurements")])[0]
+            )
+        os.environ[plugin.MUTANT_VARIABLE] = mutant_id
+        run = _run_tests(mutant, device, seed, Path(folder), "-p", plugin.__name__)
     return MutantResult(mutant_id, *outcome_of(mutant, run), time.monotonic() - started)
 
 
-def _run(mutant: Mutant, device: Device, seed: int, baselines: Path, *more: str) -> RunRecord:
-    files = [f"tests/test_{name}.py" for name in mutant.files or TEST_FILES.get(mutant.workload, (mutant.workload,))]
+def _run_tests(mutant: Mutant, device: Device, seed: int, baselines: Path, *more: str) -> RunRecord:
+    files = [
+        f"tests/test_{name}.py" for name in mutant.test_files or TEST_FILES.get(mutant.workload, (mutant.workload,))
+    ]
     where = [f"--device={device.kind}", *([f"--gpus={device.index}"] if device.is_gpu else [])]
     what = [f"-k={mutant.keyword}", f"--level={mutant.level}", f"--seed={seed}", f"--baselines={baselines}"]
     what += mutant.options

@@ -1,4 +1,4 @@
-"""One flipped bit in the course of a soak. A report that puts it elsewhere counts as no catch."""
+"""Flips one bit in the course of a soak. It counts as caught only if the soak reports that very bit."""
 
 import functools
 import itertools
@@ -16,19 +16,19 @@ from gpuconform.workloads.soak.log import Log, Outcome
 from gpuconform.workloads.soak.products import Products
 
 BIT = 5
-CALL = 4
+FLIPPING_CALL = 4
 """The call after which the bit flips. The shortest soak comes that far."""
 
 
 @contextmanager
 def flipping(owner: type, method: str, word_of: Callable[[Any], torch.Tensor], device: Device) -> Iterator[list[int]]:
-    """Yields a list that gets the address of the word."""
+    """Flips a bit of `word_of` after one call of the method. Yields a list that then gets the word's address."""
     original, take, calls = getattr(owner, method), Log.take, itertools.count(1)
     flipped: list[int] = []
 
     def faulty(self: Any, *arguments: Any) -> None:
         original(self, *arguments)
-        if next(calls) == CALL:
+        if next(calls) == FLIPPING_CALL:
             flipped.append(word_of(self).bitwise_xor_(1 << BIT).data_ptr())
 
     def located(log: Log, due: int) -> Outcome:
@@ -56,9 +56,9 @@ FLIPS: dict[str, Callable[[Device], AbstractContextManager[list[int]]]] = {
 
 MUTANTS = [
     mutant
-    for name, planted in FLIPS.items()
+    for name, applied in FLIPS.items()
     for mutant in (
-        Mutant("soak", name, Kind.CORRUPTION, planted, "cpu", options=("--soak=1s",)),
-        Mutant("soak", f"{name}-on-the-gpu", Kind.CORRUPTION, planted, "cuda", alone=True, options=("--soak=60s",)),
+        Mutant("soak", name, Kind.CORRUPTION, applied, "cpu", options=("--soak=1s",)),
+        Mutant("soak", f"{name}-on-the-gpu", Kind.CORRUPTION, applied, "cuda", alone=True, options=("--soak=60s",)),
     )
 ]

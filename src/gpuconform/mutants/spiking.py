@@ -1,4 +1,4 @@
-"""Faults of the engine under test, as something that it does before, after or in place of a stage."""
+"""Faults of the spiking engine under test. Each does something before, after or in place of a stage."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 
 from gpuconform.device.discovery import Device
-from gpuconform.mutants.mutant import Kind, Mutant
+from gpuconform.mutants.mutant import Kind, Mutant, name_of
 from gpuconform.workloads.spiking.engines import Buffer, CudaEngine, Engine, HostEngine
 
 Run = Callable[[str], None]
@@ -19,9 +19,7 @@ MUTANTS: list[Mutant] = []
 
 def mutant(kind: Kind) -> Callable[[Body], Body]:
     def add(body: Body) -> Body:
-        MUTANTS.append(
-            Mutant("spiking", body.__name__.replace("_", "-"), kind, functools.partial(_around_stages, body))
-        )
+        MUTANTS.append(Mutant("spiking", name_of(body), kind, functools.partial(_around_stages, body)))
         return body
 
     return add
@@ -72,7 +70,7 @@ def long_delays_cut_short(engine: Engine, stage: str, run: Run) -> None:
 
 @mutant(Kind.ORDER)
 def weights_from_a_stale_clock(engine: Engine, stage: str, run: Run) -> None:
-    """As on axon's GPU."""
+    """axon's own GPU code has this fault."""
     if stage != "dwt":
         return run(stage)
     clock = engine.read("clock")
@@ -92,7 +90,7 @@ def pool_total_wraps_at_65536(engine: Engine, stage: str, run: Run) -> None:
 
 @mutant(Kind.OVERFLOW)
 def pool_total_wraps_at_512(engine: Engine, stage: str, run: Run) -> None:
-    """As on axon's GPU, which sums in units of 2⁻²² whatever the pool's size. Smaller totals keep their bits here."""
+    """axon's own GPU code has this fault: it sums in units of 2⁻²² at any pool size. Smaller totals stay exact here."""
     run(stage)
     if stage == "gather_spikes":
         with _editing(engine, "pools") as pools:

@@ -1,4 +1,4 @@
-"""A device that lays a structure out otherwise than the host does, planted in the code that each back end is given."""
+"""Imitates a device whose layout of a structure differs from the host's, by changing each backend's code."""
 
 import functools
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ EMITTERS: dict[Literal["cpu", "cuda", "vulkan"], tuple[object, str]] = {
 
 
 def with_a_shifted_field(program: Program) -> Program:
-    """The neuron's last pad comes a field too early, which moves `rl` by four bytes and keeps the size."""
+    """Puts the neuron's last padding a field too early, which moves `rl` by four bytes and keeps the size."""
     neuron = program.buffers.structs["neurons"]
     at = [name for name, _ in neuron.fields].index("rl")
     shifted = replace(neuron, fields=(*neuron.fields[:at], neuron.fields[-1], *neuron.fields[at:-1]))
@@ -42,11 +42,11 @@ def shifted_field(module: object, emitter: str, device: Device) -> Iterator[None
 MUTANTS = [
     Mutant(
         "spiking",
-        f"shifted-field-on-{kind}",
+        f"shifted-field-on-{backend}",
         Kind.LAYOUT,
         functools.partial(shifted_field, *emitter),
-        on=kind,
-        files=("spiking_layout",),
+        backend=backend,
+        test_files=("spiking_layout",),
     )
-    for kind, emitter in EMITTERS.items()
+    for backend, emitter in EMITTERS.items()
 ]

@@ -1,4 +1,4 @@
-"""A Vulkan driver whose arithmetic differs, planted by giving one function of the WGSL another body."""
+"""Imitates a Vulkan driver whose arithmetic differs, by giving one function of the WGSL another body."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ from gpuconform.workloads.spiking.translate.program import Program
 
 VARIANTS = {
     "fused-and-reordered": (Kind.SOUND, "relax", "return fma(p_rate, p_toward, p_x * (1.0f - p_rate));"),
-    # By integers, since NVIDIA's compiler removes a conversion to half precision and back.
+    # It rounds with integer operations, since NVIDIA's compiler removes a conversion to half precision and back.
     "half-precision-intermediate": (
         Kind.PRECISION,
         "relax",
@@ -25,7 +25,7 @@ VARIANTS = {
 
 @contextmanager
 def with_body(function: str, body: str, device: Device | None = None) -> Iterator[None]:
-    """`body` comes before the function's own statements. A parameter `x` is `p_x` there."""
+    """Inserts `body` before the function's own statements. A parameter `x` is `p_x` there."""
     sound = wgsl.emit_wgsl
 
     def emit(program: Program, launch: str) -> wgsl.Shader:
@@ -42,9 +42,9 @@ MUTANTS = [
         f"{name}-on-vulkan",
         kind,
         functools.partial(with_body, function, body),
-        on="vulkan",
+        backend="vulkan",
         keyword="lock_step",
-        files=("spiking_vulkan",),
+        test_files=("spiking_vulkan",),
     )
     for name, (kind, function, body) in VARIANTS.items()
 ]

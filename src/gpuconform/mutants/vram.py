@@ -1,4 +1,4 @@
-"""Training that holds more memory, or takes longer, than it should."""
+"""Training steps of phi-1.5 that hold more memory, or take longer, than they should."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from gpuconform.device.discovery import Device
-from gpuconform.mutants.mutant import Kind, Mutant
+from gpuconform.mutants.mutant import Kind, Mutant, name_of
 from gpuconform.workloads.vram.phi import footprint
 from gpuconform.workloads.vram.phi.case import VramCase
 from gpuconform.workloads.vram.phi.training import Batch, train_step
@@ -26,12 +26,11 @@ _kept: list[object] = []
 _footprint_here = footprint.footprint_here
 
 
-def mutant(kind: Kind, on: Literal["cpu", "cuda"] = "cpu", **fields: Any) -> Callable[[Step], Step]:
-    """On the CPU's small model unless `on` says otherwise: the tests are the same, and a GPU's take half a minute."""
+def mutant(kind: Kind, backend: Literal["cpu", "cuda"] = "cpu", **fields: Any) -> Callable[[Step], Step]:
+    """The default is the CPU's small model, since the tests are the same and those of a GPU take half a minute."""
 
     def add(step: Step) -> Step:
-        name, planted = step.__name__.replace("_", "-"), functools.partial(_training_with, step)
-        MUTANTS.append(Mutant("vram", name, kind, planted, on, **fields))
+        MUTANTS.append(Mutant("vram", name_of(step), kind, functools.partial(_training_with, step), backend, **fields))
         return step
 
     return add
@@ -39,7 +38,7 @@ def mutant(kind: Kind, on: Literal["cpu", "cuda"] = "cpu", **fields: Any) -> Cal
 
 def _training_with(step: Step, device: Device) -> AbstractContextManager[object]:
     if device.is_gpu:
-        # A GPU's memory is measured in a fresh process, which must mutant the fault itself.
+        # A GPU's memory is measured in a fresh process, which must apply the fault itself.
         return patch.object(footprint, "footprint_here", functools.partial(_footprint_with, step))
     return patch.object(footprint, "train_step", step)
 
@@ -49,7 +48,7 @@ def _footprint_with(step: Step, case: VramCase, device: Device) -> footprint.Foo
         return _footprint_here(case, device)
 
 
-@mutant(Kind.SOUND, baseline=True)
+@mutant(Kind.SOUND, needs_baseline=True)
 def gradients_clipped_in_place(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
     with optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_value_(model.parameters(), 1)):
         return train_step(model, optimizer, batch)
@@ -76,7 +75,7 @@ def second_copy_in_the_optimizer(model: Module, optimizer: Optimizer, batch: Bat
     return loss
 
 
-@mutant(Kind.GROWTH, baseline=True)
+@mutant(Kind.GROWTH, needs_baseline=True)
 def fp32_copy_during_the_step(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
     copies = [parameter.detach().clone() for parameter in model.parameters()]
     loss = train_step(model, optimizer, batch)
@@ -84,12 +83,12 @@ def fp32_copy_during_the_step(model: Module, optimizer: Optimizer, batch: Batch)
     return loss
 
 
-@mutant(Kind.SLOW, baseline=True, keyword="latency")
+@mutant(Kind.SLOW, needs_baseline=True, keyword="latency")
 def step_four_times_slower(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
     return [train_step(model, optimizer, batch) for _ in range(4)][-1]
 
 
-@mutant(Kind.HIDDEN, on="cuda", alone=True, keyword="closed_form or returns")
+@mutant(Kind.HIDDEN, backend="cuda", alone=True, keyword="closed_form or returns")
 def leak_past_the_allocator(model: Module, optimizer: Optimizer, batch: Batch) -> Tensor:
     import cupy
 

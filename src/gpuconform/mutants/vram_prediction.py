@@ -3,27 +3,26 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Literal
 from unittest.mock import patch
 
 import torch
 
-from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
-from gpuconform.mutants.mutant import Kind, Mutant
+from gpuconform.mutants.mutant import Kind, Mutant, name_of
 from gpuconform.mutants.vram import HIDDEN_BYTES
 from gpuconform.workloads.vram import measurement
 from gpuconform.workloads.vram.job import Job
 from gpuconform.workloads.vram.program import BACKWARD, LOAD, STEPS, UPDATE, JobProgram
 
-Fault = Callable[["Faulty", str], None]
-"""Called at the end of each phase, before the memory is read."""
+Fault = Callable[["FaultyProgram", str], None]
+"""A fault is called at the end of each phase, before the memory is read."""
 
 MUTANTS: list[Mutant] = []
 _measure_here = measurement.measure_here
 
 
-class Faulty(JobProgram):
+class FaultyProgram(JobProgram):
     def __init__(self, fault: Fault, job: Job, device: torch.device) -> None:
         super().__init__(job, device)
         self.kept: list[object] = []
@@ -35,54 +34,55 @@ class Faulty(JobProgram):
             yield phase
 
 
-def mutant(kind: Kind, keyword: str, on: Literal["cpu", "cuda"] = "cpu") -> Callable[[Fault], Fault]:
+def mutant(kind: Kind, keyword: str, backend: Literal["cpu", "cuda"] = "cpu") -> Callable[[Fault], Fault]:
     def add(fault: Fault) -> Fault:
-        name, planted = fault.__name__.replace("_", "-"), functools.partial(_planted, fault)
-        where: dict[str, Any] = {"alone": on == "cuda", "files": ("vram_prediction",)}
-        MUTANTS.append(Mutant("vram", name, kind, planted, on, Level.STANDARD, keyword, **where))
+        applied, alone, files = functools.partial(_measuring_with, fault), backend == "cuda", ("vram_prediction",)
+        MUTANTS.append(
+            Mutant("vram", name_of(fault), kind, applied, backend, keyword=keyword, alone=alone, test_files=files)
+        )
         return fault
 
     return add
 
 
-def _planted(fault: Fault, device: Device) -> AbstractContextManager[object]:
+def _measuring_with(fault: Fault, device: Device) -> AbstractContextManager[object]:
     if device.is_gpu:
-        # The fresh process must mutant the fault itself.
+        # The fresh process must apply the fault itself.
         return patch.object(measurement, "measure_here", functools.partial(_measure_with, fault))
-    return patch.object(measurement, "JobProgram", functools.partial(Faulty, fault))
+    return patch.object(measurement, "JobProgram", functools.partial(FaultyProgram, fault))
 
 
 def _measure_with(fault: Fault, jobs: Sequence[Job], device: Device, steps: int) -> object:
-    with patch.object(measurement, "JobProgram", functools.partial(Faulty, fault)):
+    with patch.object(measurement, "JobProgram", functools.partial(FaultyProgram, fault)):
         return _measure_here(jobs, device, steps)
 
 
 @mutant(Kind.SOUND, "llama-small and predicted")
-def gradients_clamped_in_place(program: Faulty, phase: str) -> None:
+def gradients_clamped_in_place(program: FaultyProgram, phase: str) -> None:
     if phase.startswith(BACKWARD):
         torch.nn.utils.clip_grad_value_(program.model.parameters(), 1)
 
 
 @mutant(Kind.GROWTH, "llama-small and predicted")
-def fp32_copy_kept(program: Faulty, phase: str) -> None:
+def fp32_copy_kept(program: FaultyProgram, phase: str) -> None:
     if phase == LOAD:
         program.kept += [parameter.detach().float() for parameter in program.model.parameters()]
 
 
 @mutant(Kind.GROWTH, "mistral-small and predicted")
-def fp32_copy_for_a_moment(program: Faulty, phase: str) -> None:
+def fp32_copy_for_a_moment(program: FaultyProgram, phase: str) -> None:
     if phase == LOAD:
         [parameter.detach().float() for parameter in program.model.parameters()]
 
 
 @mutant(Kind.LEAK, "grows")
-def one_tensor_leaked_a_step(program: Faulty, phase: str) -> None:
+def one_tensor_leaked_a_step(program: FaultyProgram, phase: str) -> None:
     if phase.startswith(UPDATE):
         program.kept.append(program.tokens[0, 0].clone())
 
 
-@mutant(Kind.HIDDEN, "grows", on="cuda")
-def memory_taken_outside_the_allocator(program: Faulty, phase: str) -> None:
+@mutant(Kind.HIDDEN, "grows", backend="cuda")
+def memory_taken_outside_the_allocator(program: FaultyProgram, phase: str) -> None:
     import cupy
 
     if phase.startswith(UPDATE):

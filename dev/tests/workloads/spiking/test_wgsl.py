@@ -232,7 +232,7 @@ def test_every_field_survives_a_round_trip_through_cuda():
 @pytest.mark.parametrize("kind", ["cuda", "vulkan"])
 def test_a_shifted_field_is_named_in_both_directions(kind):
     engine = emulator.SpikingEngine if kind == "cuda" else functools.partial(VulkanEngine, adapter=software_adapter())
-    with MUTANTS[f"spiking/shifted-field-on-{kind}"].planted(None):
+    with MUTANTS[f"spiking/shifted-field-on-{kind}"].applied(None):
         written, read = round_trip(engine)
     assert written.failure.startswith("field Neuron.rl, at offset")
     assert read.failure.startswith("field Neuron.rl, at offset")

@@ -17,12 +17,12 @@ from gpuconform.workloads.hardware import hopper
 WORKLOADS = dict.fromkeys(("direct", "im2col", "fft", "winograd"), "conv") | dict.fromkeys(("gemv", "gemm"), "qgemm")
 WORKLOADS |= dict.fromkeys(("ieee", "atomics", "mma"), "hardware") | {"spiking": "spiking"}
 TUNED_SUBJECTS = {"direct_tiled": "direct.tiled", "winograd_tuned": "winograd4"}
-"""By their source."""
+"""The subject that runs each source, where their names differ."""
 
 
 @dataclass(frozen=True)
 class Mutation:
-    """One replacement in the source `kernel`.cu, its headers included."""
+    """Replaces `old` with `new` in the source `kernel`.cu and in the headers that it includes."""
 
     kernel: str
     name: str
@@ -35,8 +35,8 @@ class Mutation:
             return source
         return replace(source, text=source.text.replace(self.old, self.new))
 
-    def suits(self, device: Device) -> bool:
-        """Whether any test runs the changed code on this GPU."""
+    def is_run_on(self, device: Device) -> bool:
+        """Says whether any test runs the changed code on this GPU."""
         architecture = architecture_named(device.architecture or "")
         if self.kernel == "mma":
             return architecture.name == hopper.ARCHITECTURE
@@ -45,7 +45,7 @@ class Mutation:
         return architecture.has_bf16 or "bf16" not in self.old
 
     @contextmanager
-    def planted(self, device: Device) -> Iterator[None]:
+    def applied(self, device: Device) -> Iterator[None]:
         name = TUNED_SUBJECTS.get(self.kernel, self.kernel)
         subjects = [subject for subject in registered(None, device.kind) if subject.name == name]
         with (
@@ -134,12 +134,14 @@ MUTATIONS = (
 )
 
 
-def _plant(mutation: Mutation) -> Mutant:
+def _mutant_of(mutation: Mutation) -> Mutant:
     name = f"{mutation.kernel}.cu-{mutation.name}"
     if mutation.kernel in TUNED_SUBJECTS:
-        return Mutant("conv", name, mutation.kind, mutation.planted, on="cuda", keyword="probes")
-    mutant = Mutant(WORKLOADS[mutation.kernel], name, mutation.kind, mutation.planted, on="cuda", suits=mutation.suits)
+        return Mutant("conv", name, mutation.kind, mutation.applied, backend="cuda", keyword="probes")
+    mutant = Mutant(
+        WORKLOADS[mutation.kernel], name, mutation.kind, mutation.applied, backend="cuda", supports=mutation.is_run_on
+    )
     return replace(mutant, level=Level.DEEP, keyword="offsets", alone=True) if mutation.kind is Kind.OFFSET else mutant
 
 
-MUTANTS = list(map(_plant, MUTATIONS))
+MUTANTS = list(map(_mutant_of, MUTATIONS))

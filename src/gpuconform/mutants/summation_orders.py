@@ -14,7 +14,7 @@ from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.operators.subjects import Subject
 
 Order = Callable[[Tensor, Tensor], Tensor]
-"""Adds up the fp32 products `a[k] * b[k]`, which broadcast to the outputs."""
+"""An order adds up the fp32 products `a[k] * b[k]`, which broadcast to the outputs."""
 
 SPLITS = 4
 BLOCK = 32
@@ -54,7 +54,7 @@ def pairwise(a: Tensor, b: Tensor) -> Tensor:
 
 
 def truncating(a: Tensor, b: Tensor) -> Tensor:
-    """The coarsest tensor core: it aligns 8 products and the sum so far to 24 bits, adds them, and truncates."""
+    """Imitates the coarsest tensor core, which aligns 8 products and the sum to 24 bits, adds, and truncates."""
 
     def truncated(values: Tensor, largest: Tensor, bits: int) -> Tensor:
         unit = torch.exp2(torch.frexp(largest).exponent.double() - bits)
@@ -72,7 +72,7 @@ ORDERS: tuple[Order, ...] = (in_order, in_reverse, split_k, blocked, pairwise)
 
 
 def sound_subject(operator: str, order: Order, dtype: torch.dtype, differentiable: bool = False) -> Subject:
-    """Every sum of the subject, those of its gradients too, is made in fp32 in this order."""
+    """Returns a subject that makes every sum, those of its gradients too, in fp32 and in this order."""
     bodies: dict[str, Callable[..., Any]] = {"conv": _conv, "qgemm": _qgemm, "attention": _attention}
     function = partial(bodies[operator], order)
     bits = 4 if operator == "qgemm" else None

@@ -1,0 +1,86 @@
+"""Builds the mutants of an operator: each is a subject written in torch, and is the only subject while it runs."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from gpuconform.device.discovery import Device
+from gpuconform.device.precision import fp32_precision
+from gpuconform.mutants.mutant import EVERY_TEST, Kind, Mutant, name_of
+from gpuconform.numerics.arithmetic import Arithmetic
+from gpuconform.operators.subjects import DEVICE_KINDS, Subject, only
+
+Body = TypeVar("Body", bound=Callable[..., Any])
+
+GRID_LIMIT = 65_535
+
+PROBES_OF = {
+    Kind.GRID: "past_the_grid",
+    Kind.TAIL: "tile_tails",
+    Kind.STRIDES: "test_views",
+    Kind.ALIGNMENT: "test_views",
+    Kind.MEMORY: "own_memory",
+    Kind.RACE: "equal_calls",
+    Kind.STREAM: "callers_stream or replayed_graph",
+    Kind.DEGENERATE: "degenerate_shapes",
+    Kind.STATE: "no_state",
+    Kind.OVERFLOW: "extreme_values",
+    Kind.NAN: "nan_reaches or samples_do_not_touch",
+}
+"""A kind of fault that has probes of its own must be caught by those, and not by chance in another."""
+
+
+class OperatorMutants:
+    """A decorator that collects the mutants of one operator. `adapt` gives a short body the operator's signature."""
+
+    def __init__(self, operator: str, dtype: torch.dtype, adapt: Callable[[Any], Callable[..., Any]]) -> None:
+        self.mutants: list[Mutant] = []
+        self._operator, self._dtype, self._adapt = operator, dtype, adapt
+
+    def __call__(
+        self,
+        kind: Kind,
+        dtype: torch.dtype | None = None,
+        arithmetic: Arithmetic | None = None,
+        backend: Literal["cuda"] | None = None,
+        **subject_fields: Any,
+    ) -> Callable[[Body], Body]:
+        def add(body: Body) -> Body:
+            name, described = name_of(body), (dtype or self._dtype, DEVICE_KINDS, arithmetic or Arithmetic())
+            subject = Subject(self._operator, name, self._adapt(body), *described, timed=False, **subject_fields)
+            applied, keyword = functools.partial(_as_only_subject, subject), PROBES_OF.get(kind, EVERY_TEST)
+            self.mutants.append(Mutant(self._operator, name, kind, applied, backend, keyword=keyword))
+            return body
+
+        return add
+
+
+@contextmanager
+def _as_only_subject(subject: Subject, device: Device) -> Iterator[None]:
+    with only([subject]), fp32_precision("ieee"):
+        yield
+
+
+def as_if_dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns what a kernel reads if it takes the address and ignores the strides."""
+    return tensor.as_strided(tensor.shape, torch.empty(tensor.shape, device="meta").stride())
+
+
+def from_aligned_address(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns what vector loads read, since they drop the low bits of the address."""
+    return tensor.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() // 4 * 4)
+
+
+def truncated(tensor: torch.Tensor, bits: int) -> torch.Tensor:
+    """Converts to fp32 and keeps only this many leading bits of the significand. NaN stays NaN."""
+    return (tensor.float().contiguous().view(torch.int32) & -(1 << 24 - bits)).view(torch.float32)
+
+
+def nudged(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes the last element larger by one unit in the last place."""
+    flat = tensor.contiguous().view(-1)
+    flat[-1] = torch.nextafter(flat[-1], flat.new_tensor(torch.inf))
+    return flat.view(tensor.shape)
