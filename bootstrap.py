@@ -32,15 +32,15 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent
 DEFAULT_TORCH = "torch==2.13.0"
 DEFAULT_TORCH_CUDA = 13
-OLDEST_TORCH = (2, 11)
+MIN_TORCH = (2, 11)
 OWN_TORCH = "a torch of its own"
 
 
-class Refusal(Exception):
+class SetupError(Exception):
     """The machine cannot be set up; the message says what to do."""
 
 
-class Torch(NamedTuple):
+class CallersTorch(NamedTuple):
     """The caller's torch. `cuda` is the major version of its CUDA, and None for any other build."""
 
     version: str
@@ -49,7 +49,7 @@ class Torch(NamedTuple):
 
 
 def driver_cuda_major() -> int | None:
-    """The newest CUDA that the NVIDIA driver supports, or None without a driver."""
+    """Returns the newest CUDA that the NVIDIA driver supports, or None without a driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -58,7 +58,7 @@ def driver_cuda_major() -> int | None:
     return version.value // 1000 if driver.cuDriverGetVersion(ctypes.byref(version)) == 0 else None
 
 
-def callers_torch() -> Torch | None:
+def callers_torch() -> CallersTorch | None:
     if importlib.util.find_spec("torch") is None:
         return None
     try:
@@ -66,13 +66,15 @@ def callers_torch() -> Torch | None:
 
         version, cuda = str(torch.__version__), torch.version.cuda
     except Exception as error:
-        raise Refusal(f"this Python's torch cannot be imported ({error!r}); mend it, or use another Python") from None
+        raise SetupError(
+            f"this Python's torch cannot be imported ({error!r}); mend it, or use another Python"
+        ) from None
     has_bindings = any(importlib.metadata.distributions(name="cuda-bindings"))
-    return Torch(version, int(cuda.split(".")[0]) if cuda else None, has_bindings)
+    return CallersTorch(version, int(cuda.split(".")[0]) if cuda else None, has_bindings)
 
 
-def requirements(driver_cuda: int | None, torch: Torch | None) -> list[str]:
-    """What the suite needs beside the caller's torch.
+def requirements(driver_cuda: int | None, torch: CallersTorch | None) -> list[str]:
+    """Lists what the suite needs beside the caller's torch.
 
     pip is never told of that torch. It would replace a build whose metadata it does not accept, and put back the
     libraries that torch's metadata pins, where the caller has chosen others to test.
@@ -80,10 +82,10 @@ def requirements(driver_cuda: int | None, torch: Torch | None) -> list[str]:
     """
     cuda = torch.cuda if torch else DEFAULT_TORCH_CUDA
     named = f"torch {torch.version}" if torch else DEFAULT_TORCH
-    if torch and tuple(map(int, re.findall(r"\d+", torch.version)[:2])) < OLDEST_TORCH:
-        raise Refusal(f"this Python has {named}, and 2.11 or later is needed; upgrade it, or use another Python")
+    if torch and tuple(map(int, re.findall(r"\d+", torch.version)[:2])) < MIN_TORCH:
+        raise SetupError(f"this Python has {named}, and 2.11 or later is needed; upgrade it, or use another Python")
     if driver_cuda and cuda and driver_cuda < cuda:
-        raise Refusal(
+        raise SetupError(
             f"the driver supports CUDA {driver_cuda}, but {named} needs {cuda}; "
             f"install a CUDA {driver_cuda} build of torch 2.11 or later into this Python, and run again"
         )
@@ -91,7 +93,7 @@ def requirements(driver_cuda: int | None, torch: Torch | None) -> list[str]:
     packages = [package for package in project["dependencies"] if not re.match(r"torch\b", package)]
     if driver_cuda and cuda:
         if f"cuda{cuda}" not in project["optional-dependencies"]:
-            raise Refusal(f"{named} is built for CUDA {cuda}, and the suite supports CUDA 12 and 13")
+            raise SetupError(f"{named} is built for CUDA {cuda}, and the suite supports CUDA 12 and 13")
         packages += project["optional-dependencies"][f"cuda{cuda}"]
         if torch and not torch.has_bindings:
             packages.append(f"cuda-bindings=={cuda}.*")
@@ -102,14 +104,14 @@ def site_packages(folder: Path) -> Path:
     return Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
 
 
-def create(folder: Path, purpose: str) -> None:
-    """Make a virtual environment, unless it is there. One that serves another purpose is refused, and left whole."""
+def create_venv(folder: Path, purpose: str) -> None:
+    """Makes a virtual environment, unless it is there. One that serves another purpose is refused, and left intact."""
     record = folder / "bootstrap.purpose"
     before = record.read_text() if record.exists() else None
     if any(folder.glob("lib/*/site-packages/torch")):
         before = OWN_TORCH
     if before not in (None, purpose):
-        raise Refusal(
+        raise SetupError(
             f"{folder} is set up for {before}, and not for {purpose}. "
             f"Delete it and run again, or keep to it: {folder}/bin/python {ROOT}/bootstrap.py"
         )
@@ -121,14 +123,14 @@ def create(folder: Path, purpose: str) -> None:
     try:
         venv.create(folder, with_pip=True, symlinks=True)
     except subprocess.CalledProcessError:
-        raise Refusal(f"{folder} got no pip; on Debian or Ubuntu: `sudo apt install python3-venv`") from None
+        raise SetupError(f"{folder} got no pip; on Debian or Ubuntu: `sudo apt install python3-venv`") from None
     except (OSError, ValueError) as error:
-        raise Refusal(f"{folder} cannot be made: {error}") from None
+        raise SetupError(f"{folder} cannot be made: {error}") from None
     record.write_text(purpose)
 
 
-def inherit(folder: Path) -> None:
-    """Let the environment see the caller's packages, behind its own.
+def inherit_packages(folder: Path) -> None:
+    """Lets the environment see the caller's packages, behind its own.
 
     The standard library is left out, since pip hides all that a .pth file lists from a build.
     """
@@ -144,11 +146,11 @@ def inherit(folder: Path) -> None:
 def pip(folder: Path, *arguments: str) -> None:
     print(f"Installing into {folder}: {' '.join(arguments)}", flush=True)
     if subprocess.run([folder / "bin" / "python", "-m", "pip", "install", *arguments], cwd=ROOT).returncode:
-        raise Refusal(f"pip could not install into {folder}; its own message is above")
+        raise SetupError(f"pip could not install into {folder}; its own message is above")
 
 
 def install(folder: Path, packages: list[str], with_suite: bool = False) -> None:
-    """Needs no network where an earlier call has installed the same."""
+    """Installs the packages, unless an earlier call did. A second run therefore needs no network."""
     stamp = folder / "bootstrap.stamp"
     wanted = {*packages, str(ROOT), hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()}
     if stamp.exists() and wanted <= set(stamp.read_text().splitlines()):
@@ -168,17 +170,17 @@ def prepare_suite() -> Path:
     if Path(sys.prefix).resolve() != folder.resolve():
         if torch:
             build = f"CUDA {torch.cuda}" if torch.cuda else "no CUDA"
-            create(folder, f"the torch of {sys.prefix} (Python {sysconfig.get_python_version()}, {build})")
-            inherit(folder)
+            create_venv(folder, f"the torch of {sys.prefix} (Python {sysconfig.get_python_version()}, {build})")
+            inherit_packages(folder)
         else:
-            create(folder, OWN_TORCH)
+            create_venv(folder, OWN_TORCH)
     install(folder, packages, with_suite=True)
     return folder / "bin" / "python"
 
 
 def prepare_tox() -> Path:
     folder = ROOT / ".tox" / "bootstrap"
-    create(folder, "tox")
+    create_venv(folder, "tox")
     install(folder, ["tox>=4.21"])
     return folder / "bin" / "python"
 
@@ -192,15 +194,15 @@ def main(arguments: list[str]) -> None:
         os.chdir(ROOT)
     else:
         command = [str(prepare_suite()), "-m", "gpuconform", "run", *arguments]
-    # In this process, so that a signal reaches the run, which then still writes its results.
+    # The command replaces this process, so that a signal reaches the run, which then still writes its results.
     os.execv(command[0], command)
 
 
 if __name__ == "__main__":
     try:
         main(sys.argv[1:])
-    except Refusal as refusal:
-        print(f"bootstrap.py: {refusal}", file=sys.stderr)
+    except SetupError as error:
+        print(f"bootstrap.py: {error}", file=sys.stderr)
         sys.exit(EXIT_UNFIT)
     except KeyboardInterrupt:
         print("bootstrap.py: interrupted", file=sys.stderr)

@@ -61,7 +61,7 @@ def bootstrap(root):
     ],
 )
 def test_cupy_fits_torch_and_pip_hears_nothing_of_what_the_caller_has(bootstrap, driver, torch, expected):
-    packages = bootstrap.requirements(driver, torch and bootstrap.Torch(*torch))
+    packages = bootstrap.requirements(driver, torch and bootstrap.CallersTorch(*torch))
     assert [package for package in packages if package.startswith(("torch", "cupy", "cuda-bindings"))] == expected
 
 
@@ -70,8 +70,8 @@ def test_cupy_fits_torch_and_pip_hears_nothing_of_what_the_caller_has(bootstrap,
     [(12, None, "CUDA 12 build"), (13, ("2.9.1", 13, True), "2.11 or later"), (14, ("3.0", 14, True), "12 and 13")],
 )
 def test_a_stack_that_cannot_work_is_refused_before_installing(bootstrap, driver, torch, problem):
-    with pytest.raises(bootstrap.Refusal, match=problem):
-        bootstrap.requirements(driver, torch and bootstrap.Torch(*torch))
+    with pytest.raises(bootstrap.SetupError, match=problem):
+        bootstrap.requirements(driver, torch and bootstrap.CallersTorch(*torch))
 
 
 def test_the_requirements_admit_any_build_of_torch_and_only_a_cuda_core_that_takes_its_bindings(root):
@@ -86,8 +86,8 @@ def test_the_requirements_admit_any_build_of_torch_and_only_a_cuda_core_that_tak
 
 def test_an_environment_with_a_torch_of_its_own_is_neither_used_for_the_callers_nor_deleted(bootstrap, tmp_path):
     (own := bootstrap.site_packages(tmp_path) / "torch").mkdir(parents=True)
-    with pytest.raises(bootstrap.Refusal, match="a torch of its own, and not for the caller's"):
-        bootstrap.create(tmp_path, "the caller's")
+    with pytest.raises(bootstrap.SetupError, match="a torch of its own, and not for the caller's"):
+        bootstrap.create_venv(tmp_path, "the caller's")
     assert own.exists()
 
 
@@ -142,8 +142,8 @@ def test_the_suite_runs_on_the_callers_torch_whatever_its_metadata_says(bootstra
     assert "Installing" not in run()
     assert (clone / ".venv" / "bin" / "pytest").exists()
     assert sorted(caller.rglob("*")) == before
-    with pytest.raises(bootstrap.Refusal, match=f"set up for the torch of {caller}"):
-        bootstrap.create(clone / ".venv", bootstrap.OWN_TORCH)
+    with pytest.raises(bootstrap.SetupError, match=f"set up for the torch of {caller}"):
+        bootstrap.create_venv(clone / ".venv", bootstrap.OWN_TORCH)
 
 
 @pytest.mark.parametrize(("required", "ending"), [("", pytest.skip.Exception), ("1", pytest.fail.Exception)])

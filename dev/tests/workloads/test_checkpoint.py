@@ -53,10 +53,10 @@ def compressed(**weights):
 
 
 def refusal(path):
-    with pytest.raises(FatalError) as stop:
+    with pytest.raises(FatalError) as raised:
         read_checkpoint(path)
-    assert stop.value.exit_code == 4
-    return str(stop.value)
+    assert raised.value.exit_code == 4
+    return str(raised.value)
 
 
 def subject(dtype=torch.float16, bits=4, supports=None):
@@ -165,11 +165,11 @@ def test_values_that_contradict_the_config_are_named_when_the_layer_is_loaded(tm
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
-        (FILE, lambda whole: whole[:-1], "truncated, corrupt or not safetensors"),
-        (FILE, lambda whole: b"", "truncated, corrupt or not safetensors"),
-        (FILE, lambda whole: struct.pack("<Q", 2**60) + whole[8:], "truncated, corrupt or not safetensors"),
-        (FILE, lambda whole: b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
-        ("config.json", lambda whole: whole[:-9], "corrupt or truncated at line 1"),
+        (FILE, lambda intact: intact[:-1], "truncated, corrupt or not safetensors"),
+        (FILE, lambda intact: b"", "truncated, corrupt or not safetensors"),
+        (FILE, lambda intact: struct.pack("<Q", 2**60) + intact[8:], "truncated, corrupt or not safetensors"),
+        (FILE, lambda intact: b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        ("config.json", lambda intact: intact[:-9], "corrupt or truncated at line 1"),
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, name, damage, cause):
@@ -248,9 +248,9 @@ def test_each_level_takes_the_layers_of_the_one_before_and_more(tmp_path):
     ("only", "cause"), [(subject(bits=8), "has 4 bits"), (subject(supports=lambda case: "too small"), "too small")]
 )
 def test_a_checkpoint_that_no_subject_takes_is_not_green(tmp_path, only, cause):
-    with pytest.raises(FatalError, match=cause) as stop:
+    with pytest.raises(FatalError, match=cause) as raised:
         require_takers(read_checkpoint(write(tmp_path, layer())), [only], Level.SMOKE)
-    assert stop.value.exit_code == 5
+    assert raised.value.exit_code == 5
 
 
 def test_scales_of_another_dtype_are_rounded_for_both_sides_and_that_is_said(tmp_path, cpu):

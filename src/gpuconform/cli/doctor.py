@@ -28,17 +28,22 @@ def doctor(as_json: bool) -> None:
         from gpuconform.doctor.examination import examine
         from gpuconform.doctor.summary import summary_lines
     except ImportError as error:
-        _give_up(error, as_json)
+        _report_missing_package(error, as_json)
     examination = examine()
     click.echo(json.dumps(asdict(examination), indent=1) if as_json else "\n".join(summary_lines(examination)))
     sys.exit(examination.exit_code)
 
 
-def _give_up(error: ImportError, as_json: bool) -> NoReturn:
-    """Without one of the few packages that the doctor itself needs."""
+def _report_missing_package(error: ImportError, as_json: bool) -> NoReturn:
+    """Reports that one of the few packages that the doctor itself needs is missing, in the doctor's own format."""
     module = (error.name or "gpuconform").partition(".")[0]
-    mend = ["check"] if module == "gpuconform" else ["install", "--force-reinstall", DISTRIBUTIONS.get(module, module)]
-    message, step = f"nothing else was examined: {error}", f"`{shlex.join([sys.executable, '-m', 'pip', *mend])}`"
+    pip_arguments = (
+        ["check"] if module == "gpuconform" else ["install", "--force-reinstall", DISTRIBUTIONS.get(module, module)]
+    )
+    message, step = (
+        f"nothing else was examined: {error}",
+        f"`{shlex.join([sys.executable, '-m', 'pip', *pip_arguments])}`",
+    )
     finding = {"device": "machine", "topic": "packages", "severity": "critical", "message": message, "next_step": step}
     document = {"exit_code": ExitCode.UNFIT, "findings": [finding], "format_version": 1}
     click.echo(json.dumps(document, indent=1) if as_json else escaped(f"gpuconform doctor: {message}; next: {step}"))

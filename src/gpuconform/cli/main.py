@@ -24,15 +24,15 @@ from gpuconform.runner.suite import run_suite
 
 @contextmanager
 def _our_exit_codes() -> Iterator[None]:
-    """click's own would collide: it gives 2 for bad usage, and 1 for an interruption."""
+    """Maps errors to our exit codes. click's would collide: it gives 2 for bad usage, and 1 for an interruption."""
     try:
         yield
     except click.UsageError as error:
         error.show()
         sys.exit(ExitCode.BAD_INPUT)
-    except FatalError as stop:
-        click.echo(f"gpuconform: {stop}", err=True)
-        sys.exit(stop.exit_code)
+    except FatalError as error:
+        click.echo(f"gpuconform: {error}", err=True)
+        sys.exit(error.exit_code)
     except BusyOrThrottled as reason:
         click.echo(f"gpuconform: {reason}", err=True)
         sys.exit(ExitCode.UNFIT)
@@ -82,7 +82,7 @@ def run(pytest_arguments: tuple[str, ...]) -> None:
       --weights=FILE               judge VGG-19 or AlexNet with these weights too
       --soak=DURATION              end with this much full load, every value
                                    checked: 90s, 10m, 2h; at most 168h
-      --seed=N                     of all random inputs (default: 0)
+      --seed=N                     seeds all random inputs (default: 0)
 
     \b
     Exit codes: 0 conforms, 1 a check failed, 2 interrupted, 3 internal error,

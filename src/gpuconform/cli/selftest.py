@@ -12,7 +12,7 @@ from gpuconform.core.outcomes import ExitCode, FatalError
 @click.command()
 @options.device
 @click.option("-k", "keyword", metavar="TEXT", default="", help="Only the mutants whose id or kind holds this text.")
-@click.option("--seed", type=click.IntRange(0, 10**18 - 1), metavar="N", default=0, help="Of all random inputs.")
+@click.option("--seed", type=click.IntRange(0, 10**18 - 1), metavar="N", default=0, help="Seeds all random inputs.")
 @click.option("--processes", type=click.IntRange(1, 64), help="By default up to 8, as cores and GPU memory allow.")
 def selftest(device: str, keyword: str, seed: int, processes: int | None) -> None:
     """Plant faults and sound variants, and run the real tests against each.

@@ -177,7 +177,7 @@ def test_code_that_a_config_names_is_not_run(vram, tmp_path):
         ({"model_type": "t5"}, (), "no causal language model"),
         ({"model_type": "bert"}, (), "is an encoder"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, (), "field architectures"),
-        (LLAMA | {"hidden_size": "64"}, (), 'field hidden_size must be a whole number above 0, not "64"'),
+        (LLAMA | {"hidden_size": "64"}, (), 'field hidden_size must be an integer above 0, not "64"'),
         (LLAMA | {"num_key_value_heads": 3}, (), "a multiple of num_key_value_heads"),
         (LLAMA | {"hidden_act": "own"}, (), "field hidden_act"),
         (LLAMA | {"text_config": {"num_hidden_layers": 10**9}}, (), "text_config > num_hidden_layers is past"),

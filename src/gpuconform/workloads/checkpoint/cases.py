@@ -1,4 +1,4 @@
-"""Which of a checkpoint's layers each level takes, and which subjects take those."""
+"""Which of a checkpoint's layers each level judges, and which subjects support those."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from gpuconform.operators.subjects import Subject
 from gpuconform.workloads.checkpoint.layers import Checkpoint, Layer
 
 ROWS = {Level.SMOKE: (1, 16), Level.STANDARD: (1, 16, 128), Level.DEEP: (1, 16, 128)}
-SAMPLES = {
+SAMPLING_RULES = {
     Level.SMOKE: "the smallest of each scheme",
     Level.STANDARD: "the first of each shape and scheme",
     Level.DEEP: "all",
@@ -29,11 +29,13 @@ class LayerCase:
 
     @property
     def product(self) -> QgemmCase:
-        """What a subject's `supports` sees. One group that spans the row is one scale a row, in no order."""
+        """The case that a subject's `supports` sees. A group that spans the row counts as one scale a row."""
         layer, scheme = self.layer, self.layer.scheme
         group_size = scheme.group_size if scheme.groups(layer.k) > 1 else None
-        scattered = scheme.activation_order and group_size is not None
-        return QgemmCase(self.m, layer.k, layer.n, group_size, scheme.bits, scheme.zero_points, scattered, layer.id)
+        activation_order = scheme.activation_order and group_size is not None
+        return QgemmCase(
+            self.m, layer.k, layer.n, group_size, scheme.bits, scheme.zero_points, activation_order, layer.id
+        )
 
 
 def sampled(checkpoint: Checkpoint, level: Level) -> list[Layer]:
@@ -63,7 +65,7 @@ def why_declined(subject: Subject, case: LayerCase) -> str | None:
 
 
 def why_untaken(layer: Layer, subjects: Sequence[Subject], level: Level) -> str | None:
-    """None if some subject takes the layer, at any number of rows."""
+    """Returns why no subject supports the layer, or None if one does at any number of rows."""
     cases = [LayerCase(layer, m) for m in ROWS[level]]
     reasons = [why_declined(subject, case) for case in cases for subject in subjects if same_bits(subject, case)]
     if None in reasons:
@@ -72,7 +74,7 @@ def why_untaken(layer: Layer, subjects: Sequence[Subject], level: Level) -> str 
 
 
 def require_takers(checkpoint: Checkpoint, subjects: Sequence[Subject], level: Level) -> None:
-    """The rest of the suite would otherwise make a green run in which no layer was judged."""
+    """Ends the run if no layer would be judged, since the rest of the suite would make it green."""
     layers = sampled(checkpoint, level)
     if all(why_untaken(layer, subjects, level) for layer in layers):
         problem = f"no subject on this device takes a layer of {checkpoint.path}, such as {layers[0].id}"
@@ -81,10 +83,10 @@ def require_takers(checkpoint: Checkpoint, subjects: Sequence[Subject], level: L
 
 
 def summary(checkpoint: Checkpoint, level: Level) -> list[str]:
-    """What was found, and what part of it the level takes."""
+    """Describes the layers that were found, and which of them the level judges."""
     layers, kinds = checkpoint.layers, Counter(map(_kind, checkpoint.layers))
     taken = f"level {level} takes {len(sampled(checkpoint, level)):,} of {len(layers):,} quantized layers"
-    lines = [f"{checkpoint.path}: {taken} ({SAMPLES[level]})", *(f"{n:,} × {kind}" for kind, n in kinds.items())]
+    lines = [f"{checkpoint.path}: {taken} ({SAMPLING_RULES[level]})", *(f"{n:,} × {kind}" for kind, n in kinds.items())]
     if not layers[0].declared_by:
         assumed = ", and GPTQ is taken for version 1" if any("gptq" in kind for kind in kinds) else ""
         lines.append(f"no config names the format, so it is read from the shapes{assumed}")

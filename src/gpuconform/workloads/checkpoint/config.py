@@ -18,11 +18,11 @@ Model = TypeVar("Model", bound=BaseModel)
 MODEL_CONFIG = "config.json"
 SECTIONS = ("quantization_config", "compression_config")
 QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-"""Each with the method that it stands for if it names none."""
+"""The quantizers' own files, each with the method that is assumed if it names none."""
 
 MAX_SCHEMES = 64
 
-Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Bits = Annotated[Literal[4, 8], BeforeValidator(lambda value: int(value) if value in ("4", "8") else value)]
 
 
@@ -37,7 +37,7 @@ GroupSize = Annotated[int, pydantic.AfterValidator(_group_size)]
 
 @dataclass(frozen=True)
 class Declaration:
-    """Which layer has which of the `schemes` follows from its shapes, so no pattern from a file is ever run."""
+    """What the config files declare. A layer's scheme follows from its shapes, so no pattern from a file is run."""
 
     source: str
     format: Format
@@ -52,7 +52,7 @@ class _Override(BaseModel):
 
 
 class _Gptq(BaseModel):
-    checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], Lowered] = Field(
+    checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], Lowercase] = Field(
         "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
     is_marlin_format: Literal[False] = False
@@ -65,34 +65,34 @@ class _Gptq(BaseModel):
     def declared(self) -> tuple[str, Iterator[Scheme]]:
         variants = [self.model_copy(update=each.model_dump(exclude_none=True)) for each in self.dynamic.values()]
         return "gptq-v2" if self.checkpoint_format == "gptq_v2" else "gptq-v1", (
-            Scheme(each.bits, _in_groups(each.group_size), not each.sym, scattered)
+            Scheme(each.bits, _group_size_or_none(each.group_size), not each.sym, reordered)
             for each in (self, *variants)
-            for scattered in ((False, True) if each.desc_act is None else (each.desc_act,))
+            for reordered in ((False, True) if each.desc_act is None else (each.desc_act,))
         )
 
 
 class _Awq(BaseModel):
-    version: Annotated[Literal["gemm"], Lowered] = Field(
+    version: Annotated[Literal["gemm"], Lowercase] = Field(
         "gemm", validation_alias=AliasChoices("version", "checkpoint_format", "format")
     )
     bits: Bits = Field(validation_alias=AliasChoices("bits", "w_bit"))
     group_size: GroupSize = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
 
     def declared(self) -> tuple[str, Iterator[Scheme]]:
-        return "awq", iter([Scheme(self.bits, _in_groups(self.group_size), zero_points=True)])
+        return "awq", iter([Scheme(self.bits, _group_size_or_none(self.group_size), zero_points=True)])
 
 
 class _GroupWeights(BaseModel):
-    type: Annotated[Literal["int"], Lowered] = "int"
+    type: Annotated[Literal["int"], Lowercase] = "int"
     num_bits: Bits
-    strategy: Annotated[Literal["group", "channel"] | None, Lowered] = None
+    strategy: Annotated[Literal["group", "channel"] | None, Lowercase] = None
     group_size: GroupSize | None = None
     symmetric: bool = True
-    actorder: Annotated[bool | Literal["group", "dynamic", "weight", "static"] | None, Lowered] = None
+    actorder: Annotated[bool | Literal["group", "dynamic", "weight", "static"] | None, Lowercase] = None
 
     @pydantic.model_validator(mode="after")
-    def _agrees(self) -> "_GroupWeights":
-        if self.strategy and (self.strategy == "group") != bool(_in_groups(self.group_size)):
+    def _strategy_fits_group_size(self) -> "_GroupWeights":
+        if self.strategy and (self.strategy == "group") != bool(_group_size_or_none(self.group_size)):
             raise ValueError(f"strategy {self.strategy} does not go with group_size {self.group_size}")
         return self
 
@@ -108,7 +108,9 @@ class _CompressedTensors(BaseModel):
 
     def declared(self) -> tuple[str, Iterator[Scheme]]:
         return "compressed-tensors", (
-            Scheme(w.num_bits, _in_groups(w.group_size), not w.symmetric, w.actorder in (True, "group", "dynamic"))
+            Scheme(
+                w.num_bits, _group_size_or_none(w.group_size), not w.symmetric, w.actorder in (True, "group", "dynamic")
+            )
             for group in self.config_groups.values()
             if (w := group.weights)
         )
@@ -119,7 +121,7 @@ METHODS: dict[str, type[_Config]] = {"gptq": _Gptq, "awq": _Awq, "compressed-ten
 
 
 def read_declaration(folder: Path) -> Declaration | None:
-    """None if no file there speaks of quantization. Several may each give a part, but must not disagree."""
+    """Returns None if no file mentions quantization. Several may each give a part, but must not disagree."""
     sections = list(_sections(folder))
     if not sections:
         return None
@@ -143,7 +145,7 @@ def read_declaration(folder: Path) -> Declaration | None:
 
 
 def _sections(folder: Path) -> Iterator[tuple[Path, tuple[str, ...], dict[str, Any]]]:
-    """Each with its file, and the fields that lead to it."""
+    """Yields each section on quantization, after its file and the fields that lead to it."""
     if (path := folder / MODEL_CONFIG).is_file():
         document = _fields(path, (), read_json(path))
         if name := next((name for name in SECTIONS if name in document), None):
@@ -154,7 +156,7 @@ def _sections(folder: Path) -> Iterator[tuple[Path, tuple[str, ...], dict[str, A
 
 
 def _fields(path: Path, within: tuple[str, ...], node: object) -> dict[str, Any]:
-    """Those that are not null, which is how the writers spell a default."""
+    """Returns the fields that are not null. Quantizers write null for a default."""
     if not isinstance(node, dict):
         raise BadCheckpoint(path, f"{_field(*within) if within else 'the file'} must hold a JSON object")
     return {name: value for name, value in node.items() if value is not None}
@@ -184,5 +186,5 @@ def _field(*names: object) -> str:
     return f"field {' > '.join(map(str, names))}"
 
 
-def _in_groups(group_size: int | None) -> int | None:
+def _group_size_or_none(group_size: int | None) -> int | None:
     return None if group_size == -1 else group_size

@@ -1,4 +1,4 @@
-"""Finding a checkpoint's quantized layers, and holding the shapes of each against what is declared."""
+"""Finds a checkpoint's quantized layers, and checks the shapes of each against what the config declares."""
 
 import hashlib
 import re
@@ -12,7 +12,7 @@ from gpuconform.workloads.checkpoint.config import Declaration, read_declaration
 from gpuconform.workloads.checkpoint.errors import BadCheckpoint, quoted
 from gpuconform.workloads.checkpoint.formats import FORMATS, mlc
 from gpuconform.workloads.checkpoint.formats.format import Format, FormatError, Scheme
-from gpuconform.workloads.checkpoint.shards import Stored, read_headers
+from gpuconform.workloads.checkpoint.shards import StoredTensor, read_headers
 
 MAX_WEIGHTS, MAX_SIDE = 2**30, 2**18
 MAX_ID_LENGTH = 96
@@ -20,15 +20,15 @@ MAX_ID_LENGTH = 96
 RECOGNIZED = [FORMATS[name] for name in ("gptq-v1", "awq", "compressed-tensors", "mlc-q4f16_1")]
 """The formats that shapes can tell apart. FasterTransformer's tensors have no names of their own."""
 
-CODES = tuple(dict.fromkeys(each.parts[0] for each in RECOGNIZED))
-PARTS = {part for each in RECOGNIZED for part in each.parts}
-COMMON_NAMES = {"scales", "q_scale"}
+CODE_TENSORS = tuple(dict.fromkeys(each.parts[0] for each in RECOGNIZED))
+LAYER_TENSORS = {part for each in RECOGNIZED for part in each.parts}
+AMBIGUOUS_TENSORS = {"scales", "q_scale"}
 """Modules that are not quantized have these too."""
 
 USUAL_SCHEMES = [
-    Scheme(bits, group_size, zero_points, scattered)
+    Scheme(bits, group_size, zero_points, activation_order)
     for zero_points in (True, False)
-    for scattered in (True, False)
+    for activation_order in (True, False)
     for bits in (4, 8)
     for group_size in (None, 128, mlc.GROUP_SIZE, 64, 16, 256, 512, 1024)
 ]
@@ -41,23 +41,23 @@ class Layer:
     scheme: Scheme
     n: int
     k: int
-    parts: Mapping[str, Stored] = field(compare=False)
+    parts: Mapping[str, StoredTensor] = field(compare=False)
     declared_by: str | None
 
     @property
     def id(self) -> str:
-        """Its name, if `-k` can spell that. Otherwise what is left of it, kept apart from others by a hash."""
+        """The layer's name if `-k` can spell it, and otherwise a sanitized name with a hash that keeps it unique."""
         plain = re.sub(r"[^A-Za-z0-9_.]", "_", self.name)[-MAX_ID_LENGTH:]
         if plain and plain == self.name:
             return plain
         return f"{plain or 'layer'}+{hashlib.sha256(self.name.encode()).hexdigest()[:16]}"
 
     def load(self) -> Weights:
-        """On the host. Raises BadCheckpoint for values that contradict what is declared."""
+        """Reads the weights into host memory. Raises BadCheckpoint for values that contradict what is declared."""
         try:
             return self.format.unpack({part: stored.load() for part, stored in self.parts.items()}, self.scheme)
         except FormatError as error:
-            raise _misfit(self.name, self.parts, error, self.declared_by) from error
+            raise _mismatch(self.name, self.parts, error, self.declared_by) from error
 
 
 @dataclass(frozen=True)
@@ -67,18 +67,20 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """From a file with any config beside it, or from a folder. No weights are read."""
+    """Reads the headers of a folder's shards, or of one file, and any config beside them. No weights are read."""
     tensors = read_headers(path)
     declaration = read_declaration(path if path.is_dir() else path.parent)
-    modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, stored in tensors.items():
         module, _, part = name.rpartition(".")
-        if part in PARTS:
+        if part in LAYER_TENSORS:
             modules[module][part] = stored
-    if not any(codes in parts for parts in modules.values() for codes in CODES):
-        names = ", ".join(f"*.{codes}" for codes in CODES)
+    if not any(codes in parts for parts in modules.values() for codes in CODE_TENSORS):
+        names = ", ".join(f"*.{codes}" for codes in CODE_TENSORS)
         raise BadCheckpoint(path, f"no quantized layer: none of its {len(tensors):,} tensors is named {names}")
-    quantized = sorted((name for name, parts in modules.items() if parts.keys() - COMMON_NAMES), key=_in_model_order)
+    quantized = sorted(
+        (name for name, parts in modules.items() if parts.keys() - AMBIGUOUS_TENSORS), key=_in_model_order
+    )
     return Checkpoint(path, tuple(_within_limits(_layer(name, modules[name], declaration)) for name in quantized))
 
 
@@ -86,16 +88,16 @@ def _in_model_order(name: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(8), name), name
 
 
-def _layer(name: str, parts: Mapping[str, Stored], declaration: Declaration | None) -> Layer:
-    outlines = {part: stored.outline() for part, stored in parts.items()}
+def _layer(name: str, parts: Mapping[str, StoredTensor], declaration: Declaration | None) -> Layer:
+    meta_tensors = {part: stored.as_meta() for part, stored in parts.items()}
     source, errors = declaration.source if declaration else None, []
     for format, scheme in _candidates(parts, declaration):
         try:
-            return Layer(name, format, scheme, *format.size(outlines, scheme), parts, source)
+            return Layer(name, format, scheme, *format.size(meta_tensors, scheme), parts, source)
         except FormatError as error:
             errors.append(error)
     if declaration:
-        raise _misfit(name, parts, errors[0], source, declaration.schemes)
+        raise _mismatch(name, parts, errors[0], source, declaration.schemes)
     found = ", ".join(f"{part} {stored.dtype} {quoted(list(stored.shape))}" for part, stored in parts.items())
     raise BadCheckpoint(
         next(iter(parts.values())).path,
@@ -104,14 +106,14 @@ def _layer(name: str, parts: Mapping[str, Stored], declaration: Declaration | No
     )
 
 
-def _candidates(parts: Mapping[str, Stored], declaration: Declaration | None) -> Iterator[tuple[Format, Scheme]]:
+def _candidates(parts: Mapping[str, StoredTensor], declaration: Declaration | None) -> Iterator[tuple[Format, Scheme]]:
     if declaration:
         return ((declaration.format, scheme) for scheme in declaration.schemes)
     return ((each, scheme) for each in RECOGNIZED if each.parts[0] in parts for scheme in USUAL_SCHEMES)
 
 
-def _misfit(
-    name: str, parts: Mapping[str, Stored], error: FormatError, source: str | None, schemes: Sequence[Scheme] = ()
+def _mismatch(
+    name: str, parts: Mapping[str, StoredTensor], error: FormatError, source: str | None, schemes: Sequence[Scheme] = ()
 ) -> BadCheckpoint:
     path = parts.get(error.tensor or "", next(iter(parts.values()))).path
     what = f"tensor {quoted(f'{name}.{error.tensor}'.lstrip('.'))}" if error.tensor else f"layer {quoted(name)}:"
@@ -121,7 +123,7 @@ def _misfit(
 
 def _within_limits(layer: Layer) -> Layer:
     if layer.n * layer.k > MAX_WEIGHTS or max(layer.n, layer.k) > MAX_SIDE:
-        raise layer.parts[layer.format.parts[0]].bad(
+        raise layer.parts[layer.format.parts[0]].error(
             f"holds {layer.n:,} × {layer.k:,} weights; the limit is {MAX_WEIGHTS:,}, and {MAX_SIDE:,} a side"
         )
     return layer

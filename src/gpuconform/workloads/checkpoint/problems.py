@@ -22,7 +22,7 @@ _loaded = functools.lru_cache(maxsize=1)(Layer.load)
 
 @dataclass(frozen=True)
 class Problem:
-    """`caveat` says how the weights differ from the checkpoint's, if they do."""
+    """A subject's operands and their reference. `caveat` says how the weights differ from the checkpoint's."""
 
     x: torch.Tensor
     weights: Weights
@@ -31,7 +31,7 @@ class Problem:
 
 
 def problem(subject: Subject, case: LayerCase, device: Device, seed: int) -> Problem:
-    """Random activations, and the layer with its scales in the subject's dtype. The subject gets a copy of its own."""
+    """Pairs random activations with the layer, whose scales take the subject's dtype. Each subject gets a copy."""
     subject.require_support(case.product)
     shared = _solved(case, subject.dtype, device, seed)
     return Problem(shared.x.clone(), shared.weights.copy(), shared.reference, shared.caveat)

@@ -15,7 +15,7 @@ from gpuconform.workloads.checkpoint.errors import BadCheckpoint, quoted
 from gpuconform.workloads.checkpoint.formats.compressed_tensors import SHAPE
 
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
-NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
+NUMBERED_SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 LFS_POINTER = b"version https://git-lfs"
 MAX_SHARDS, MAX_TENSORS = 1024, 500_000
 DTYPES = {
@@ -29,8 +29,8 @@ DTYPES = {
 
 
 @dataclass(frozen=True)
-class Stored:
-    """One tensor. `values` is set for a layer's pair of N and K, the only data that is read with the headers."""
+class StoredTensor:
+    """A tensor's header. `values` is set for a layer's pair of N and K, the only data that is read with it."""
 
     path: Path
     name: str
@@ -38,13 +38,13 @@ class Stored:
     shape: tuple[int, ...]
     values: tuple[int, ...] | None = None
 
-    def outline(self) -> torch.Tensor:
+    def as_meta(self) -> torch.Tensor:
         if self.dtype not in DTYPES:
-            raise self.bad(f"is {self.dtype}, but the formats that are read hold only {', '.join(DTYPES)}")
+            raise self.error(f"is {self.dtype}, but the formats that are read hold only {', '.join(DTYPES)}")
         if self.values:
             return torch.tensor(self.values, dtype=DTYPES[self.dtype])
         if 0 in self.shape:
-            raise self.bad(f"is empty, with the shape {quoted(list(self.shape))}")
+            raise self.error(f"is empty, with the shape {quoted(list(self.shape))}")
         return torch.empty(self.shape, dtype=DTYPES[self.dtype], device="meta")
 
     def load(self) -> torch.Tensor:
@@ -52,12 +52,12 @@ class Stored:
             tensor: torch.Tensor = file.get_tensor(self.name)
         return tensor
 
-    def bad(self, cause: str) -> BadCheckpoint:
+    def error(self, cause: str) -> BadCheckpoint:
         return BadCheckpoint(self.path, f"tensor {quoted(self.name)} {cause}")
 
 
-def read_headers(path: Path) -> dict[str, Stored]:
-    """The tensors of one file, or of a folder's shards."""
+def read_headers(path: Path) -> dict[str, StoredTensor]:
+    """Lists the tensors of one file, or of a folder's shards."""
     if path.is_file():
         return _tensors_in([path])
     if not path.is_dir():
@@ -69,7 +69,7 @@ def read_headers(path: Path) -> dict[str, Stored]:
 
 
 def _files(folder: Path, suffix: str) -> list[Path]:
-    """Hidden ones are left out: macOS puts a `._` file beside each that it copies."""
+    """Hidden files are left out: macOS puts a `._` file beside each that it copies."""
     try:
         return sorted(path for path in folder.iterdir() if path.name.endswith(suffix) and path.name[0] != ".")
     except OSError as error:
@@ -80,7 +80,7 @@ def _unindexed(folder: Path) -> list[Path]:
     if not (paths := _files(folder, SUFFIX)):
         raise BadCheckpoint(folder, f"holds no {SUFFIX} file; pickled weights (.bin, .pt) are not read")
     names = {path.name for path in paths}
-    for series in filter(None, map(NUMBERED.fullmatch, sorted(names))):
+    for series in filter(None, map(NUMBERED_SHARD.fullmatch, sorted(names))):
         number, count = int(series[2]), int(series[4])
         for neighbour in (number - 1, number + 1):
             name = f"{series[1]}{neighbour:0{len(series[2])}}{series[3]}"
@@ -91,24 +91,24 @@ def _unindexed(folder: Path) -> list[Path]:
     return paths
 
 
-def _indexed(index: Path) -> dict[str, Stored]:
+def _indexed(index: Path) -> dict[str, StoredTensor]:
     document = read_json(index) if index.is_file() else None
-    places = document.get("weight_map") if isinstance(document, dict) else None
-    if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+    weight_map = document.get("weight_map") if isinstance(document, dict) else None
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise BadCheckpoint(index, "field weight_map must give the name of a file for each tensor")
-    shards, present = sorted(set(places.values())), {path.name for path in _files(index.parent, SUFFIX)}
+    shards, present = sorted(set(weight_map.values())), {path.name for path in _files(index.parent, SUFFIX)}
     for shard in shards:
         if shard not in present:
             raise BadCheckpoint(index, f"field weight_map names the shard {quoted(shard)}, which is not in this folder")
     tensors = _tensors_in([index.parent / shard for shard in shards])
-    for name, shard in places.items():
+    for name, shard in weight_map.items():
         if name not in tensors or tensors[name].path.name != shard:
             raise BadCheckpoint(index, f"field weight_map puts tensor {quoted(name)} in {shard}, which lacks it")
     return tensors
 
 
-def _tensors_in(paths: Collection[Path]) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def _tensors_in(paths: Collection[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
     for path in paths:
         if len(paths) > MAX_SHARDS:
             raise BadCheckpoint(path.parent, f"has {len(paths):,} shards, over the limit of {MAX_SHARDS:,}")
@@ -118,16 +118,16 @@ def _tensors_in(paths: Collection[Path]) -> dict[str, Stored]:
                 raise BadCheckpoint(path, f"takes the checkpoint over the limit of {MAX_TENSORS:,} tensors")
             for name in names:
                 if name in tensors:
-                    raise tensors[name].bad(f"is in {path.name} too; name one file, or keep one model in a folder")
+                    raise tensors[name].error(f"is in {path.name} too; name one file, or keep one model in a folder")
                 tensors[name] = _described(file, path, name)
     return tensors
 
 
-def _described(file: Any, path: Path, name: str) -> Stored:
+def _described(file: Any, path: Path, name: str) -> StoredTensor:
     header = file.get_slice(name)
     dtype, shape = header.get_dtype(), tuple(header.get_shape())
     is_size = name.rpartition(".")[2] == SHAPE and shape == (2,) and dtype in ("I32", "I64")
-    return Stored(path, name, dtype, shape, tuple(file.get_tensor(name).tolist()) if is_size else None)
+    return StoredTensor(path, name, dtype, shape, tuple(file.get_tensor(name).tolist()) if is_size else None)
 
 
 @contextmanager

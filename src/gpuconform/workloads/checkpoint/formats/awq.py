@@ -7,7 +7,7 @@ import torch
 
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.workloads.checkpoint.formats.fields import pack_fields, unpack_fields
-from gpuconform.workloads.checkpoint.formats.format import FLOATS, WORDS, Format, Rounded, Scheme, Slot, Tensors
+from gpuconform.workloads.checkpoint.formats.format import FLOATS, WORDS, Format, Rounded, Scheme, Tensors, TensorSpec
 
 MIN_RANGE = 1e-5
 
@@ -15,15 +15,15 @@ MIN_RANGE = 1e-5
 class Awq(Format):
     name = "awq"
     parts = ("qweight", "scales", "qzeros")
-    widths = (4,)
+    bit_widths = (4,)
 
-    def why_not(self, n: int, k: int, scheme: Scheme) -> str | None:
+    def unmet_requirement(self, n: int, k: int, scheme: Scheme) -> str | None:
         if not scheme.zero_points or scheme.activation_order:
             return "zero points and no activation order"
         return "whole groups, and N in multiples of 8" if n % 8 or k % (scheme.group_size or k) else None
 
     def _round(self, groups: torch.Tensor, scheme: Scheme) -> Rounded:
-        """AWQ's grid, in the weights' own dtype. Its search for channel scales comes before, and needs activations."""
+        """Rounds to AWQ's grid, in the weights' dtype. AWQ's search for channel scales is a separate, earlier step."""
         # Unlike the others, this range need not contain 0, so a group that lies to one side of it is clipped.
         low, high = groups.aminmax(dim=2)
         scales = (high - low).clamp(min=MIN_RANGE) / 15
@@ -34,11 +34,11 @@ class Awq(Format):
         k, words = tensors["qweight"].shape
         return 8 * words, k
 
-    def _slots(self, n: int, k: int, scheme: Scheme) -> dict[str, Slot]:
+    def _tensor_specs(self, n: int, k: int, scheme: Scheme) -> dict[str, TensorSpec]:
         return {
-            "qweight": Slot(WORDS, (k, n // 8)),
-            "qzeros": Slot(WORDS, (scheme.groups(k), n // 8)),
-            "scales": Slot(FLOATS, (scheme.groups(k), n)),
+            "qweight": TensorSpec(WORDS, (k, n // 8)),
+            "qzeros": TensorSpec(WORDS, (scheme.groups(k), n // 8)),
+            "scales": TensorSpec(FLOATS, (scheme.groups(k), n)),
         }
 
     def _pack(self, weights: Weights, scheme: Scheme) -> dict[str, torch.Tensor]:
@@ -46,7 +46,7 @@ class Awq(Format):
 
     def _unpack(self, tensors: Tensors, n: int, k: int, scheme: Scheme) -> Weights:
         codes, zeros = _unpack(tensors["qweight"], n), _unpack(tensors["qzeros"], n)
-        return Weights(codes, tensors["scales"].T, zeros, scheme.in_order(k, codes.device), 4)
+        return Weights(codes, tensors["scales"].T, zeros, scheme.sequential_groups(k, codes.device), 4)
 
 
 def _pack(table: torch.Tensor) -> torch.Tensor:

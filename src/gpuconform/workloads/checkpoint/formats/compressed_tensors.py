@@ -15,8 +15,8 @@ from gpuconform.workloads.checkpoint.formats.format import (
     FormatError,
     Rounded,
     Scheme,
-    Slot,
     Tensors,
+    TensorSpec,
 )
 
 SHAPE = "weight_shape"
@@ -43,19 +43,19 @@ class CompressedTensors(Format):
         if (shape := tensors.get(SHAPE)) is None:
             raise FormatError("is missing", SHAPE)
         if shape.shape != (2,) or shape.dtype not in INDEXES or shape.min() < 1:
-            raise FormatError("must hold N and K, as two positive whole numbers", SHAPE)
+            raise FormatError("must hold N and K, as two positive integers", SHAPE)
         return int(shape[0]), int(shape[1])
 
-    def _slots(self, n: int, k: int, scheme: Scheme) -> dict[str, Slot]:
-        slots = {
-            "weight_packed": Slot(WORDS, (n, words_for(k, scheme.bits))),
-            "weight_scale": Slot(FLOATS, (n, scheme.groups(k))),
-            SHAPE: Slot(INDEXES, (2,)),
-            "weight_g_idx": Slot(INDEXES, (k,), optional=not scheme.activation_order),
+    def _tensor_specs(self, n: int, k: int, scheme: Scheme) -> dict[str, TensorSpec]:
+        specs = {
+            "weight_packed": TensorSpec(WORDS, (n, words_for(k, scheme.bits))),
+            "weight_scale": TensorSpec(FLOATS, (n, scheme.groups(k))),
+            SHAPE: TensorSpec(INDEXES, (2,)),
+            "weight_g_idx": TensorSpec(INDEXES, (k,), optional=not scheme.activation_order),
         }
         if scheme.zero_points:
-            slots["weight_zero_point"] = Slot(WORDS, (words_for(n, scheme.bits), scheme.groups(k)))
-        return slots
+            specs["weight_zero_point"] = TensorSpec(WORDS, (words_for(n, scheme.bits), scheme.groups(k)))
+        return specs
 
     def _pack(self, weights: Weights, scheme: Scheme) -> dict[str, torch.Tensor]:
         tensors = {
@@ -78,5 +78,5 @@ class CompressedTensors(Format):
         group_index = tensors.get("weight_g_idx")
         # The library fills the index with −1 until calibration orders the columns.
         if group_index is None or (group_index == -1).all():
-            group_index = scheme.in_order(k, codes.device)
+            group_index = scheme.sequential_groups(k, codes.device)
         return Weights(codes, scales, zeros, group_index, scheme.bits)

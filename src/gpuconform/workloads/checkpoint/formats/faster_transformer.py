@@ -7,14 +7,14 @@ import torch
 
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.workloads.checkpoint.formats.fields import pack_fields, unpack_fields
-from gpuconform.workloads.checkpoint.formats.format import FLOATS, Format, Rounded, Scheme, Slot, Tensors
+from gpuconform.workloads.checkpoint.formats.format import FLOATS, Format, Rounded, Scheme, Tensors, TensorSpec
 
 
 class FasterTransformer(Format):
     name = "faster-transformer"
     parts = ("weight", "scales")
 
-    def why_not(self, n: int, k: int, scheme: Scheme) -> str | None:
+    def unmet_requirement(self, n: int, k: int, scheme: Scheme) -> str | None:
         if scheme.group_size or scheme.zero_points or scheme.activation_order:
             return "one scale a row, with neither zero points nor activation order"
         return "an even N for 4 bits" if n * scheme.bits % 8 else None
@@ -32,8 +32,8 @@ class FasterTransformer(Format):
         k, row_bytes = tensors["weight"].shape
         return row_bytes * 8 // scheme.bits, k
 
-    def _slots(self, n: int, k: int, scheme: Scheme) -> dict[str, Slot]:
-        return {"weight": Slot((torch.int8,), (k, n * scheme.bits // 8)), "scales": Slot(FLOATS, (n,))}
+    def _tensor_specs(self, n: int, k: int, scheme: Scheme) -> dict[str, TensorSpec]:
+        return {"weight": TensorSpec((torch.int8,), (k, n * scheme.bits // 8)), "scales": TensorSpec(FLOATS, (n,))}
 
     def _pack(self, weights: Weights, scheme: Scheme) -> dict[str, torch.Tensor]:
         # Flipping the top bit turns an offset code into two's complement, and back.
@@ -43,4 +43,6 @@ class FasterTransformer(Format):
     def _unpack(self, tensors: Tensors, n: int, k: int, scheme: Scheme) -> Weights:
         middle, scales = 2 ** (scheme.bits - 1), tensors["scales"][:, None]
         codes = unpack_fields(tensors["weight"], scheme.bits, n).T ^ middle
-        return Weights(codes, scales, torch.full_like(scales, middle), scheme.in_order(k, codes.device), scheme.bits)
+        return Weights(
+            codes, scales, torch.full_like(scales, middle), scheme.sequential_groups(k, codes.device), scheme.bits
+        )

@@ -40,14 +40,14 @@ class Scheme:
     def groups(self, k: int) -> int:
         return -(-k // (self.group_size or k))
 
-    def in_order(self, k: int, device: torch.device) -> torch.Tensor:
-        """The group of each column where there is no activation order."""
+    def sequential_groups(self, k: int, device: torch.device) -> torch.Tensor:
+        """Returns the group of each column where there is no activation order."""
         return torch.arange(k, device=device) // min(self.group_size or k, k)
 
 
 @dataclass(frozen=True)
-class Slot:
-    """What a format expects of one of its tensors."""
+class TensorSpec:
+    """The dtypes and the shape that a format expects of one of its tensors."""
 
     dtypes: tuple[torch.dtype, ...]
     shape: tuple[int, ...]
@@ -55,14 +55,14 @@ class Slot:
 
 
 class Format(ABC):
-    """`parts` names every tensor that a layer can have: the codes first, and then the scales."""
+    """A way to store a quantized layer. `parts` names all of a layer's tensors: first the codes, then the scales."""
 
     name: str
     parts: tuple[str, ...]
-    widths: tuple[int, ...] = (4, 8)
+    bit_widths: tuple[int, ...] = (4, 8)
 
     def quantize(self, dense: torch.Tensor, scheme: Scheme, order: torch.Tensor | None = None) -> Weights:
-        """[N, K] weights by this project's own rounding. With activation order, groups take columns in `order`."""
+        """Rounds [N, K] weights as the format's own quantizer does. `order` is the columns' activation order."""
         groups = grouped(dense if order is None else dense[:, order], scheme.bits, scheme.group_size)
         n, k = dense.shape
         self._require_support(n, k, scheme)
@@ -73,25 +73,28 @@ class Format(ABC):
         weights = ungrouped(*self._round(groups.to(dense.dtype), scheme), k, scheme.bits)
         if order is None:
             return weights
-        place = order.argsort()
-        return replace(weights, codes=weights.codes[:, place], group_index=weights.group_index[place])
+        inverse = order.argsort()
+        return replace(weights, codes=weights.codes[:, inverse], group_index=weights.group_index[inverse])
 
     def pack(self, weights: Weights, scheme: Scheme) -> dict[str, torch.Tensor]:
-        """The project's tensors. Weights that would not come back from them as they are, are refused."""
+        """Returns the format's tensors. Weights that would not survive a round trip through them are refused."""
         n, k = weights.codes.shape
         self._require_support(n, k, scheme)
         if weights.bits != scheme.bits or weights.scales.shape != (n, scheme.groups(k)):
             raise FormatError(f"weights of {weights.bits} bits in {weights.scales.shape[1]} groups are not {scheme}")
         self._check_values(weights, scheme)
         tensors = {name: tensor.contiguous() for name, tensor in self._pack(weights, scheme).items()}
-        again = self._unpack(tensors, n, k, scheme)
-        for name, given, kept in (("code", weights.codes, again.codes), ("zero point", weights.zeros, again.zeros)):
+        unpacked = self._unpack(tensors, n, k, scheme)
+        for name, given, kept in (
+            ("code", weights.codes, unpacked.codes),
+            ("zero point", weights.zeros, unpacked.zeros),
+        ):
             if (lost := given != kept).any():
                 raise FormatError(f"{self.name} cannot hold the {name} {given[lost][0].item():g}")
         return tensors
 
     def unpack(self, tensors: Tensors, scheme: Scheme) -> Weights:
-        """Scales keep their dtype, and zeros get the same."""
+        """Checks and unpacks the format's tensors. The scales keep their dtype, and the zero points get the same."""
         weights = self._unpack(tensors, *self.size(tensors, scheme), scheme)
         self._check_values(weights, scheme)
         tables = (weights.codes, weights.scales, weights.zeros.to(weights.scales.dtype))
@@ -99,46 +102,46 @@ class Format(ABC):
         return Weights(codes, scales, zeros, weights.group_index.long(), scheme.bits)
 
     def size(self, tensors: Tensors, scheme: Scheme) -> tuple[int, int]:
-        """N and K of a layer whose tensors all fit together. Those that hold codes or tables may be meta tensors."""
+        """Checks that the tensors fit together, and returns N and K. Those with codes or tables may be meta tensors."""
         for name in self.parts[:2]:
             _require(tensors, name)
         if (codes := tensors[self.parts[0]]).ndim != 2 or not codes.numel():
             raise FormatError(f"has the shape {list(codes.shape)}, but must be a matrix", self.parts[0])
         n, k = self._size(tensors, scheme)
         self._require_support(n, k, scheme)
-        slots, layer = self._slots(n, k, scheme), f"{self.name} with N = {n}, K = {k} and {scheme}"
-        for name, slot in slots.items():
-            if slot.optional and name not in tensors:
+        specs, layer = self._tensor_specs(n, k, scheme), f"{self.name} with N = {n}, K = {k} and {scheme}"
+        for name, spec in specs.items():
+            if spec.optional and name not in tensors:
                 continue
             tensor = _require(tensors, name)
-            if tensor.dtype not in slot.dtypes:
-                wanted = " or ".join(map(dtype_name, slot.dtypes))
+            if tensor.dtype not in spec.dtypes:
+                wanted = " or ".join(map(dtype_name, spec.dtypes))
                 raise FormatError(f"is {dtype_name(tensor.dtype)}, but {self.name} needs {wanted}", name)
-            if tensor.shape != slot.shape:
-                raise FormatError(f"has the shape {list(tensor.shape)}, but {layer} needs {list(slot.shape)}", name)
-        if extra := sorted(tensors.keys() - slots.keys()):
+            if tensor.shape != spec.shape:
+                raise FormatError(f"has the shape {list(tensor.shape)}, but {layer} needs {list(spec.shape)}", name)
+        if extra := sorted(tensors.keys() - specs.keys()):
             kind = "with" if scheme.zero_points else "without"
             raise FormatError(f"has no place in {self.name} {kind} zero points", extra[0])
         return n, k
 
-    def why_not(self, n: int, k: int, scheme: Scheme) -> str | None:
-        """What the format needs that such a layer lacks, beyond its bits."""
+    def unmet_requirement(self, n: int, k: int, scheme: Scheme) -> str | None:
+        """Returns the requirement of the format that such a layer misses, apart from its bits, or None."""
         return None
 
     def _require_support(self, n: int, k: int, scheme: Scheme) -> None:
-        if scheme.bits not in self.widths:
-            raise FormatError(f"{self.name} takes {' or '.join(map(str, self.widths))} bits, not {scheme.bits}")
-        if need := self.why_not(n, k, scheme):
+        if scheme.bits not in self.bit_widths:
+            raise FormatError(f"{self.name} takes {' or '.join(map(str, self.bit_widths))} bits, not {scheme.bits}")
+        if need := self.unmet_requirement(n, k, scheme):
             raise FormatError(f"{self.name} needs {need}; this layer has N = {n}, K = {k} and {scheme}")
 
     def _check_values(self, weights: Weights, scheme: Scheme) -> None:
         if not weights.scales.isfinite().all():
             raise FormatError("holds NaN or infinity", self.parts[1])
         index, middle = weights.group_index.long(), 2 ** (scheme.bits - 1)
-        in_order = scheme.in_order(len(index), index.device)
-        if not torch.equal(index.sort().values, in_order):
+        sequential = scheme.sequential_groups(len(index), index.device)
+        if not torch.equal(index.sort().values, sequential):
             raise FormatError(f"the group index does not put the columns into whole groups, as {scheme} must")
-        if not scheme.activation_order and not torch.equal(index, in_order):
+        if not scheme.activation_order and not torch.equal(index, sequential):
             raise FormatError("the group index scatters the columns, but no activation order is declared")
         if not scheme.zero_points and (off := weights.zeros != middle).any():
             raise FormatError(self._not_symmetric(float(weights.zeros[off][0]), middle))
@@ -148,21 +151,21 @@ class Format(ABC):
 
     @abstractmethod
     def _round(self, groups: torch.Tensor, scheme: Scheme) -> Rounded:
-        """Codes [N, G, group size], scales [N, G] and zeros [N, G], from weights laid out like the codes."""
+        """Returns codes [N, G, group size], scales [N, G] and zeros [N, G], from weights laid out like the codes."""
 
     @abstractmethod
     def _size(self, tensors: Tensors, scheme: Scheme) -> tuple[int, int]:
-        """N and K, as the tensors claim them."""
+        """Returns N and K as the tensors claim them, unchecked."""
 
     @abstractmethod
-    def _slots(self, n: int, k: int, scheme: Scheme) -> dict[str, Slot]: ...
+    def _tensor_specs(self, n: int, k: int, scheme: Scheme) -> dict[str, TensorSpec]: ...
 
     @abstractmethod
     def _pack(self, weights: Weights, scheme: Scheme) -> dict[str, torch.Tensor]: ...
 
     @abstractmethod
     def _unpack(self, tensors: Tensors, n: int, k: int, scheme: Scheme) -> Weights:
-        """Its tensors may be views, and its zeros and group index of any dtype."""
+        """The result's tensors may be views, and its zeros and group index may have any dtype."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:

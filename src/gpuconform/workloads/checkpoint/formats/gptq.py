@@ -15,8 +15,8 @@ from gpuconform.workloads.checkpoint.formats.format import (
     FormatError,
     Rounded,
     Scheme,
-    Slot,
     Tensors,
+    TensorSpec,
 )
 
 
@@ -24,19 +24,19 @@ class Gptq(Format):
     parts = ("qweight", "scales", "qzeros", "g_idx")
 
     def __init__(self, version: int) -> None:
-        self.name, self._shortfall = f"gptq-v{version}", 1 if version == 1 else 0
+        self.name, self._zero_offset = f"gptq-v{version}", 1 if version == 1 else 0
 
-    def why_not(self, n: int, k: int, scheme: Scheme) -> str | None:
+    def unmet_requirement(self, n: int, k: int, scheme: Scheme) -> str | None:
         return f"K in multiples of {32 // scheme.bits}" if k * scheme.bits % 32 else None
 
     def _not_symmetric(self, zero: float, middle: int) -> str:
         cause = super()._not_symmetric(zero, middle)
-        if zero - middle != (1 if self._shortfall else -1):
+        if zero - middle != (1 if self._zero_offset else -1):
             return cause
-        return f"{cause}: qzeros is stored as checkpoint_format {'gptq_v2' if self._shortfall else 'gptq'} has it"
+        return f"{cause}: qzeros is stored as checkpoint_format {'gptq_v2' if self._zero_offset else 'gptq'} has it"
 
     def _round(self, groups: torch.Tensor, scheme: Scheme) -> Rounded:
-        """GPTQ's grid. Its error compensation needs calibration data, and changes only which codes are picked."""
+        """Rounds to GPTQ's grid. Its error compensation needs calibration data, and only picks other codes."""
         top, wide = 2**scheme.bits - 1, groups.float()
         low, high = wide.amin(2).clamp(max=0), wide.amax(2).clamp(min=0)
         if not scheme.zero_points:
@@ -53,26 +53,26 @@ class Gptq(Format):
         words, n = tensors["qweight"].shape
         return n, words * 32 // scheme.bits
 
-    def _slots(self, n: int, k: int, scheme: Scheme) -> dict[str, Slot]:
+    def _tensor_specs(self, n: int, k: int, scheme: Scheme) -> dict[str, TensorSpec]:
         return {
-            "qweight": Slot(WORDS, (words_for(k, scheme.bits), n)),
-            "qzeros": Slot(WORDS, (scheme.groups(k), words_for(n, scheme.bits))),
-            "scales": Slot(FLOATS, (scheme.groups(k), n)),
-            "g_idx": Slot(INDEXES, (k,), optional=not scheme.activation_order),
+            "qweight": TensorSpec(WORDS, (words_for(k, scheme.bits), n)),
+            "qzeros": TensorSpec(WORDS, (scheme.groups(k), words_for(n, scheme.bits))),
+            "scales": TensorSpec(FLOATS, (scheme.groups(k), n)),
+            "g_idx": TensorSpec(INDEXES, (k,), optional=not scheme.activation_order),
         }
 
     def _pack(self, weights: Weights, scheme: Scheme) -> dict[str, torch.Tensor]:
-        if self._shortfall and (weights.zeros == 0).any():
+        if self._zero_offset and (weights.zeros == 0).any():
             raise FormatError("gptq-v1 cannot hold the zero point 0, since it stores each less one; use gptq-v2")
         return {
             "qweight": pack_fields(weights.codes, scheme.bits).T,
-            "qzeros": pack_fields(weights.zeros.T.int() - self._shortfall, scheme.bits),
+            "qzeros": pack_fields(weights.zeros.T.int() - self._zero_offset, scheme.bits),
             "scales": weights.scales.T,
             "g_idx": weights.group_index.int(),
         }
 
     def _unpack(self, tensors: Tensors, n: int, k: int, scheme: Scheme) -> Weights:
         codes = unpack_fields(tensors["qweight"].T, scheme.bits, k)
-        zeros = unpack_fields(tensors["qzeros"], scheme.bits, n).T.int() + self._shortfall
-        group_index = tensors.get("g_idx", scheme.in_order(k, codes.device))
+        zeros = unpack_fields(tensors["qzeros"], scheme.bits, n).T.int() + self._zero_offset
+        group_index = tensors.get("g_idx", scheme.sequential_groups(k, codes.device))
         return Weights(codes, tensors["scales"].T, zeros, group_index, scheme.bits)

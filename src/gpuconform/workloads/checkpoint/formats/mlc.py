@@ -5,20 +5,20 @@ from torch.nn import functional
 
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.workloads.checkpoint.formats.fields import pack_fields, unpack_fields
-from gpuconform.workloads.checkpoint.formats.format import Format, FormatError, Rounded, Scheme, Slot, Tensors
+from gpuconform.workloads.checkpoint.formats.format import Format, FormatError, Rounded, Scheme, Tensors, TensorSpec
 
 ZERO = 7
 GROUP_SIZE = 32
 SCHEME = Scheme(4, GROUP_SIZE, zero_points=True)
-"""It is symmetric about 7, which for a kernel is a zero point, since it is not 8."""
+"""The codes are symmetric about 7. A kernel needs a zero point for that, since its default is 8."""
 
 
 class Mlc(Format):
     name = "mlc-q4f16_1"
     parts = ("q_weight", "q_scale")
-    widths = (4,)
+    bit_widths = (4,)
 
-    def why_not(self, n: int, k: int, scheme: Scheme) -> str | None:
+    def unmet_requirement(self, n: int, k: int, scheme: Scheme) -> str | None:
         return None if scheme == SCHEME else f"groups of {GROUP_SIZE}, zero points of {ZERO} and no activation order"
 
     def _round(self, groups: torch.Tensor, scheme: Scheme) -> Rounded:
@@ -33,9 +33,12 @@ class Mlc(Format):
         n, words = tensors["q_weight"].shape
         return n, 8 * words
 
-    def _slots(self, n: int, k: int, scheme: Scheme) -> dict[str, Slot]:
+    def _tensor_specs(self, n: int, k: int, scheme: Scheme) -> dict[str, TensorSpec]:
         groups = scheme.groups(k)
-        return {"q_weight": Slot((torch.uint32,), (n, 4 * groups)), "q_scale": Slot((torch.float16,), (n, groups))}
+        return {
+            "q_weight": TensorSpec((torch.uint32,), (n, 4 * groups)),
+            "q_scale": TensorSpec((torch.float16,), (n, groups)),
+        }
 
     def _pack(self, weights: Weights, scheme: Scheme) -> dict[str, torch.Tensor]:
         if weights.scales.dtype != torch.float16:
@@ -45,4 +48,4 @@ class Mlc(Format):
 
     def _unpack(self, tensors: Tensors, n: int, k: int, scheme: Scheme) -> Weights:
         codes, scales = unpack_fields(tensors["q_weight"], 4, k), tensors["q_scale"]
-        return Weights(codes, scales, torch.full_like(scales, ZERO), scheme.in_order(k, codes.device), 4)
+        return Weights(codes, scales, torch.full_like(scales, ZERO), scheme.sequential_groups(k, codes.device), 4)

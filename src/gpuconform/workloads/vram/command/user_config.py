@@ -126,7 +126,7 @@ def _require_valid_sizes(path: tuple[str, ...], settings: dict[str, Any]) -> Non
         needed = SIZES.fullmatch(name) or (OPTIONAL_SIZES.fullmatch(name) and not isinstance(value, list | None))
         if needed and counts.get(name, 0) < 1:
             field = " > ".join((*path, name))
-            raise ValueError(f"field {field} must be a whole number above 0, not {json.dumps(value)}")
+            raise ValueError(f"field {field} must be an integer above 0, not {json.dumps(value)}")
     if counts.get("num_attention_heads", 0) % counts.get("num_key_value_heads", 1):
         raise ValueError("field num_attention_heads must be a multiple of num_key_value_heads")
     layers, experts = (
