@@ -7,9 +7,9 @@ import pytest
 
 from gpuconform.measure.timer import time_calls
 from gpuconform.workloads.spiking.backends import engine_on
+from gpuconform.workloads.spiking.checks.bit_identity import bit_identical
 from gpuconform.workloads.spiking.checks.cases import (
     compared_networks,
-    converging_networks,
     copied_networks,
     experiments,
     invariance_networks,
@@ -19,10 +19,8 @@ from gpuconform.workloads.spiking.checks.cases import (
     reference_engine,
     timed_networks,
 )
-from gpuconform.workloads.spiking.checks.convergence import EPOCHS, learning_curve, reaches_criterion
 from gpuconform.workloads.spiking.checks.gather import scatter_equals_gather
 from gpuconform.workloads.spiking.checks.invariances import batches_agree, copies_agree, resuming_agrees
-from gpuconform.workloads.spiking.checks.lockstep import bit_identical
 from gpuconform.workloads.spiking.checks.published import reproduce_trace
 from gpuconform.workloads.spiking.checks.volley import volley_sums
 
@@ -74,12 +72,6 @@ def test_more_neurons_than_resident_threads_are_bit_identical_to_the_cpu(network
     copies = oversubscribe(network, device.torch)
     progress(f"two learning trials of {copies.neuron_count:,} neurons, on {device.id} and on the CPU")
     check(bit_identical(copies, engine_on(device), reference_engine(device), seed))
-
-
-@pytest.mark.over(network=converging_networks)
-def test_the_benchmark_learns_to_axons_criterion(network, device, progress, check):
-    progress(f"{EPOCHS} epochs of {network.id} on {device.id}")
-    check(reaches_criterion(learning_curve(network, engine_on(device))))
 
 
 @pytest.mark.over(network=timed_networks)

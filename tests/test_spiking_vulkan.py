@@ -9,13 +9,13 @@ from gpuconform.workloads.spiking.backends import engine_on
 from gpuconform.workloads.spiking.checks.invariances import batches_agree
 from gpuconform.workloads.spiking.intervals.cases import (
     free_running_networks,
-    robust_experiments,
+    rounding_insensitive_experiments,
     sampled_networks,
     submission_equals_its_launches,
     volley_conforms,
     volleys,
 )
-from gpuconform.workloads.spiking.intervals.judge import check_in_lockstep
+from gpuconform.workloads.spiking.intervals.lockstep import check_in_lockstep
 
 pytestmark = [pytest.mark.workload("spiking"), pytest.mark.backends("vulkan")]
 
@@ -41,6 +41,6 @@ def test_a_free_run_fires_and_learns_alike_in_batches_of_1_10_and_200(network, d
     check(batches_agree(network, engine_on(device), seed))
 
 
-@pytest.mark.over(experiment=robust_experiments)
+@pytest.mark.over(experiment=rounding_insensitive_experiments)
 def test_published_values_that_rounding_cannot_move_are_reproduced(experiment, device, check):
     check(experiment.reproduce(engine_on(device)))

@@ -16,7 +16,7 @@ from gpuconform.kernels.decode.switches import SWITCHES, Switches
 from gpuconform.numerics.reference import WrongReference
 from gpuconform.operators.quantized_gemm.models import MODELS
 from gpuconform.workloads.checkpoint.formats.quantize import quantize
-from gpuconform.workloads.decode import cases, judgement, reference
+from gpuconform.workloads.decode import cases, judgement, memory, reference
 from gpuconform.workloads.decode.judgement import Generation, check_logits, same_bits
 from gpuconform.workloads.decode.pretrained import from_transformers
 
@@ -241,6 +241,17 @@ def test_one_changed_bit_fails_the_replay(sound):
     logits.view(torch.int16)[0, 3, 9] ^= 1
     assert same_bits(sound, sound).failure is None
     assert "generated token 3" in same_bits(replace(sound, logits=logits), sound).failure
+
+
+def test_a_decoder_that_keeps_each_steps_logits_fails_the_memory_check(cpu, monkeypatch):
+    def step(decoder, sound=Decoder.step):
+        kept.append(sound(decoder))
+        return kept[-1]
+
+    kept = []
+    monkeypatch.setattr(Decoder, "step", step)
+    findings = memory.holds_only_its_state(cases.DecodeCase(VICUNA, 2, 4, 4), cpu)
+    assert [bool(finding.failure) for finding in findings] == [False, True]
 
 
 def test_a_decoder_forgets_its_last_prompt(packed, sound):

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import emulator
 import torch
 
+from gpuconform.workloads.spiking.checks.bit_identity import bit_identical
 from gpuconform.workloads.spiking.checks.cases import oversubscribe
 from gpuconform.workloads.spiking.checks.gather import scatter_equals_gather
 from gpuconform.workloads.spiking.checks.invariances import batches_agree, copies_agree, resuming_agrees
-from gpuconform.workloads.spiking.checks.lockstep import bit_identical
 from gpuconform.workloads.spiking.checks.volley import volley_sums
 from gpuconform.workloads.spiking.copies import side_by_side
 from gpuconform.workloads.spiking.engines import HostEngine
@@ -44,7 +44,7 @@ def test_a_volley_of_more_spikes_than_blocks_sums_exactly():
     assert not any(finding.failure for finding in volley_sums(emulator.SpikingEngine, seed=0))
 
 
-def test_a_crowd_of_tiled_networks_is_bit_identical_to_the_cpu(monkeypatch):
+def test_more_neurons_than_resident_threads_are_bit_identical_to_the_cpu(monkeypatch):
     small = SimpleNamespace(multi_processor_count=1, max_threads_per_multi_processor=128)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: small)
     copies = oversubscribe(TILED, torch.device("cuda"))

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from gpuconform.workloads.spiking.intervals import reals
-from gpuconform.workloads.spiking.intervals.memory import Stack
+from gpuconform.workloads.spiking.intervals.matching import OutcomeMatcher
+from gpuconform.workloads.spiking.intervals.memory import StateBatch
 from gpuconform.workloads.spiking.intervals.outcomes import outcomes_of
 from gpuconform.workloads.spiking.intervals.ranges import MAX_INT, MIN_INT, Range, UnjudgeableError, integer_operation
-from gpuconform.workloads.spiking.intervals.verdict import Verdict
 from gpuconform.workloads.spiking.translate.parse import parse
 from gpuconform.workloads.spiking.translate.subset import Array, atomic_add, stage
 
@@ -39,7 +39,7 @@ def neighbours(exact):
 
 
 def in_some_order(values, operation, draw):
-    """Any pair next, fused or rounded either way, and perhaps flushed."""
+    """Combine the values in a random order, each step fused or rounded either way, and perhaps flushed."""
     values = list(values)
     while len(values) > 1:
         draw.shuffle(values)
@@ -91,10 +91,10 @@ def test_subnormals_may_be_flushed_and_nothing_is_promised_past_the_finite():
             assert ends(unbounded) == (-math.inf, math.inf)
 
 
-def test_doubt_about_a_decaying_value_decays_too():
+def test_the_uncertainty_of_a_decaying_value_decays_too():
     x = real(1, 1.5)
     for _ in range(25):
-        x = reals.settled(reals.add(x, reals.negated(reals.multiply(real(0.625), x))))
+        x = reals.materialized(reals.add(x, reals.negated(reals.multiply(real(0.625), x))))
     assert ends(x) == pytest.approx((0.375**25, 1.5 * 0.375**25), rel=1e-4, abs=0)
 
 
@@ -132,26 +132,31 @@ def scatter(world: World, index: int) -> None:
     world.total[int(world.cells[index].x / 3)] = 1
 
 
-def misses(one, x, total=0, **fields):
+def violations(one, x, total=0, **fields):
     program = parse([one])
     before = {name: np.zeros(1, of.dtype) for name, of in program.buffers.elements}
     before["cells"]["x"] = x
     got = {"cells": before["cells"].copy(), "total": np.array([total], np.int32)}
     for name, value in fields.items():
         got["cells"][name] = value
-    outcomes = outcomes_of(program, program.launches[one.name], Stack([before]), lanes=1)
-    return [miss.text for miss in Verdict(outcomes, Stack([before]), Stack([got]), Stack([got])).misses()]
+    outcomes = outcomes_of(program, program.launches[one.name], StateBatch([before]), lanes=1)
+    return [
+        violation.text
+        for violation in OutcomeMatcher(
+            outcomes, StateBatch([before]), StateBatch([got]), StateBatch([got])
+        ).violations()
+    ]
 
 
 FIRED, QUIET = {"v": 1, "fired": 1, "total": 10}, {"v": stepped(1, -1), "mark": 7}
 
 
 def test_a_threshold_may_fall_either_way_only_inside_the_bound():
-    assert misses(fire, 3, **FIRED) == misses(fire, 3, **QUIET) == []
+    assert violations(fire, 3, **FIRED) == violations(fire, 3, **QUIET) == []
     above, below = stepped(3, 12), stepped(3, -12)
-    assert not misses(fire, above, **FIRED | {"v": above / 3})
-    assert misses(fire, above, **QUIET | {"v": above / 3})
-    assert misses(fire, below, **FIRED | {"v": below / 3})
+    assert not violations(fire, above, **FIRED | {"v": above / 3})
+    assert violations(fire, above, **QUIET | {"v": above / 3})
+    assert violations(fire, below, **FIRED | {"v": below / 3})
 
 
 @pytest.mark.parametrize(
@@ -168,15 +173,15 @@ def test_a_threshold_may_fall_either_way_only_inside_the_bound():
     ids=str,
 )
 def test_a_mixture_of_two_outcomes_is_neither(mixed):
-    assert misses(fire, 3, **mixed)
+    assert violations(fire, 3, **mixed)
 
 
 def test_nan_fails_even_where_any_number_would_pass():
-    assert not misses(fire, math.inf, **FIRED | {"v": 123})
-    assert "got nan" in misses(fire, math.inf, **FIRED | {"v": math.nan})[0]
+    assert not violations(fire, math.inf, **FIRED | {"v": 123})
+    assert "got nan" in violations(fire, math.inf, **FIRED | {"v": math.nan})[0]
 
 
 @pytest.mark.parametrize(("x", "cause"), [(3, "index of total depends on rounding"), (7, "outside its 1 elements")])
 def test_an_index_that_is_uncertain_or_outside_is_refused(x, cause):
     with pytest.raises(UnjudgeableError, match=cause):
-        misses(scatter, x)
+        violations(scatter, x)

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 from gpuconform.workloads.spiking.adaptation import SlowAdaptation
-from gpuconform.workloads.spiking.checks.convergence import learning_curve, reaches_criterion
+from gpuconform.workloads.spiking.checks.bit_identity import bit_identical, fires_and_learns
 from gpuconform.workloads.spiking.checks.gather import scatter_equals_gather
 from gpuconform.workloads.spiking.checks.invariances import batches_agree, copies_agree, resuming_agrees
-from gpuconform.workloads.spiking.checks.lockstep import alive, bit_identical
+from gpuconform.workloads.spiking.checks.memory import holds_only_its_state
 from gpuconform.workloads.spiking.checks.published import EXPERIMENTS, reproduce_trace
 from gpuconform.workloads.spiking.checks.volley import volley_sums
 from gpuconform.workloads.spiking.construction import conductance_scale, contrast, initial_state, matrix
 from gpuconform.workloads.spiking.copies import side_by_side
 from gpuconform.workloads.spiking.engines import HostEngine
 from gpuconform.workloads.spiking.model.state import HIDDEN, INPUT
-from gpuconform.workloads.spiking.network import Inhibition, LayerSpec, Network, ProjectionSpec, bench
+from gpuconform.workloads.spiking.network import Inhibition, LayerSpec, Network, ProjectionSpec, bench, pooled
 from gpuconform.workloads.spiking.schedule import trial_steps
 from gpuconform.workloads.spiking.simulation import Simulation
 
@@ -25,7 +25,7 @@ INHIBITION_STEPS = [s for s in trial_steps(True) if s.cycle == 1][:4]
 
 
 class Faulty(HostEngine):
-    """Changes one bit of one field after the n-th run of a stage."""
+    """An engine that flips one bit of one field after the n-th run of a stage."""
 
     def __init__(self, program, state, lanes, stage, nth, buffer, field, index, bit=1):
         super().__init__(program, state, lanes)
@@ -117,7 +117,7 @@ def test_slow_adaptation_on_a_case_worked_by_hand():
     state, adaptation = initial_state(network, seed=0), SlowAdaptation(network, seed=0)
     adaptation.goal[2:], adaptation.average[2:] = [0.5, 2], [0.1, 0.1]
     state["neurons"]["act_m"][2:], state["neurons"]["s_p"][2:] = [0.5, 0.1], [1, 0]
-    adaptation.follow(state["neurons"])
+    adaptation.record_trial(state["neurons"])
     np.testing.assert_allclose([adaptation.average[2:], adaptation.goal[2:]], [[0.12, 0.1], [0.51, 1.99]], atol=1e-6)
 
     state["plasticity"]["dsw"] = [1, 0, -1, 0]
@@ -172,14 +172,14 @@ def test_the_trace_and_the_published_values_notice_a_fault():
     assert "after 50 cycles, Hidden ge" in finding.failure
 
 
-def one_after_another(*makers):
-    """Makes its first engines with these, and sound ones from then on."""
+def engines_in_turn(*makers):
+    """Return a factory that uses each of these once, and makes sound engines from then on."""
     remaining = iter(makers)
     return lambda *arguments: next(remaining, HostEngine)(*arguments)
 
 
 def test_a_fault_at_one_batch_size_is_noticed():
-    engine = one_after_another(HostEngine, HostEngine, faulty("wt_from_dwt", 2, "w", None, 7))
+    engine = engines_in_turn(HostEngine, HostEngine, faulty("wt_from_dwt", 2, "w", None, 7))
     assert [f.check for f in batches_agree(bench(16), engine, seed=0) if f.failure] == ["in batches of 10"]
 
 
@@ -196,12 +196,12 @@ def test_a_silent_sender_is_no_pass_of_the_gather():
 
 def test_a_fault_in_the_last_copy_is_noticed():
     network = side_by_side(bench(16), 3)
-    engine = one_after_another(faulty("wt_from_dwt", 2, "w", None, network.synapse_count - 1))
+    engine = engines_in_turn(faulty("wt_from_dwt", 2, "w", None, network.synapse_count - 1))
     assert "network 2 of 3: field w, index 1791" in copies_agree(network, engine, seed=0)[0].failure
 
 
 def test_a_fault_after_resuming_is_noticed(tmp_path):
-    engine = one_after_another(*[HostEngine] * 4, faulty("wt_from_dwt", 1, "w", None, 7))
+    engine = engines_in_turn(*[HostEngine] * 4, faulty("wt_from_dwt", 1, "w", None, 7))
     assert "field w, index 7" in resuming_agrees(bench(16), engine, 0, tmp_path / "snapshot.zip")[0].failure
 
 
@@ -214,15 +214,35 @@ def test_a_wrong_last_entry_of_a_full_spike_list_is_noticed():
 def test_a_network_whose_state_is_not_finite_proves_nothing(bad):
     state = initial_state(bench(16), 0)
     state["neurons"]["v"][3] = bad
-    assert "NaN or infinity in neurons.v" in alive(Simulation(bench(16), HostEngine, 0, state), state).failure
+    assert (
+        "NaN or infinity in neurons.v" in fires_and_learns(Simulation(bench(16), HostEngine, 0, state), state).failure
+    )
 
 
-def test_the_criterion_is_the_mean_of_the_last_ten_epochs():
-    assert reaches_criterion([0.0] * 340 + [0.85] * 5 + [0.96] * 5)[0].failure is None
-    assert "0.895" in reaches_criterion([1.0] * 340 + [0.85] * 5 + [0.94] * 5)[0].failure
-    assert reaches_criterion([np.nan] * 350)[0].failure
-    assert reaches_criterion([1.0] * 349 + [np.inf])[0].failure
-    assert reaches_criterion(learning_curve(bench(25), HostEngine, epochs=1))[0].failure
+def test_a_network_that_has_lost_its_inhibition_proves_nothing():
+    network = bench(25)
+    layers = tuple(replace(layer, inhibition=Inhibition(on=False)) for layer in network.layers)
+    assert "runs away" in bit_identical(replace(network, layers=layers), HostEngine, HostEngine, seed=0)[1].failure
+
+
+@pytest.mark.parametrize("network", [bench(25), pooled(72)], ids=lambda network: network.id)
+def test_the_smallest_networks_fire_and_learn_whatever_the_seed(network):
+    for seed in range(1, 9):
+        assert not any(finding.failure for finding in bit_identical(network, HostEngine, HostEngine, seed))
+
+
+def test_resuming_across_an_adaptation_that_does_nothing_is_no_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(SlowAdaptation, "adapt", lambda *arguments: None)
+    findings = resuming_agrees(bench(16), HostEngine, 0, tmp_path / "snapshot.zip")
+    assert [finding.check for finding in findings if finding.failure] == ["adapts"]
+
+
+def test_an_engine_that_copies_its_weights_in_each_trial_fails_the_memory_check(cpu, monkeypatch):
+    def submit(engine, launches):
+        engine.words["w"].clone()
+
+    monkeypatch.setattr(HostEngine, "submit", submit)
+    assert [bool(finding.failure) for finding in holds_only_its_state(bench(25), cpu)] == [False, True]
 
 
 @pytest.mark.parametrize(

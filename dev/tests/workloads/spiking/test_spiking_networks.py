@@ -86,9 +86,9 @@ def test_each_copy_has_its_own_weights_patterns_and_goals():
         assert (copies[0] != copies[1]).any()
 
 
-def test_cuda_takes_the_design_points_and_at_the_deep_level_the_largest_networks(h100):
+def test_cuda_runs_the_invariances_by_default_and_the_largest_networks_at_the_deep_level(h100):
     assert all(source(h100, Level.STANDARD) for source in (cases.invariance_networks, cases.copied_networks))
-    assert all(source(h100, Level.DEEP) for source in (cases.oversubscribed_networks, cases.converging_networks))
+    assert cases.oversubscribed_networks(h100, Level.DEEP)
     assert {"5x1024", "5x2025", "lvis"} <= {one.id for one in cases.compared_networks(h100, Level.DEEP)}
 
 

@@ -22,9 +22,9 @@ def path(tmp_path):
 
 
 def refusal(path, network=NETWORK):
-    with pytest.raises(FatalError, match="cannot resume from") as stop:
+    with pytest.raises(FatalError, match="cannot resume from") as error:
         resume(path, network, HostEngine)
-    return str(stop.value)
+    return str(error.value)
 
 
 def header_with(**fields):
@@ -70,7 +70,7 @@ def test_a_foreign_or_missing_file_is_refused(path):
         ("clock", lambda content: b"\xff" * 4 + content[4:], "out of range"),
     ],
 )
-def test_a_whole_archive_with_wrong_content_is_refused(path, member, change, problem):
+def test_an_intact_archive_with_wrong_content_is_refused(path, member, change, problem):
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     with zipfile.ZipFile(path, "w") as archive:

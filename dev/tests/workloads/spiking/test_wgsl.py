@@ -108,7 +108,7 @@ def choose(world: World, index: int) -> None:
 
 
 def test_only_the_chosen_side_of_a_conditional_is_worked_out():
-    """The other side would use up the turns that Mesa allows a thread, and cut the second loop short."""
+    """The other side would use up the iterations that Mesa allows a thread, and cut the second loop short."""
     engine = engine_of(choose, a=[3, 2**31 - 1], b=[5, 5])
     engine.run("choose")
     assert (engine.read("a").tolist(), engine.read("b").tolist()) == ([3, -1], [5, 5])
@@ -177,13 +177,13 @@ def listed(world: World) -> int:
     return world.b[0]
 
 
-@stage(over="a", first=listed)
+@stage(over="a", limit=listed)
 def count_listed_lanes(world: World, index: int, lane: int, lanes: int) -> None:
     for _ in range(lane, 1000, lanes):
         atomic_add(world.a[index], 1)
 
 
-def test_the_first_indexes_are_shared_among_fewer_blocks():
+def test_the_indexes_below_a_limit_are_shared_among_fewer_blocks():
     assert after(count_listed_lanes, "a", lanes=300, a=[0] * 50, b=[40]) == [1000] * 40 + [0] * 10
 
 

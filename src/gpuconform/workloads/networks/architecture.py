@@ -12,7 +12,7 @@ CHANNEL_DIVISOR = 8
 
 
 @dataclass(frozen=True)
-class Block:
+class ConvBlock:
     """A convolution and its ReLU, followed by a `pool` × `pool` max pool of stride 2 unless `pool` is None."""
 
     key: str
@@ -26,11 +26,11 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Network:
+class ConvNetwork:
     """A network's blocks. Its classifier is never run, and is described only to recognize a file of weights."""
 
     name: str
-    blocks: tuple[Block, ...]
+    blocks: tuple[ConvBlock, ...]
     classifier: tuple[str, ...]
     hidden: int = HIDDEN
 
@@ -48,7 +48,7 @@ class Network:
         linear = zip(self.classifier, itertools.pairwise(features), strict=True)
         return self.conv_shapes | _with_biases({key: (n, k) for key, (k, n) in linear})
 
-    def shrunk(self, side: int) -> "Network":
+    def shrunk(self, side: int) -> "ConvNetwork":
         """Return the same layers with fewer channels, for images of `side` × `side` pixels."""
         blocks, channels = [], self.blocks[0].case.in_channels
         for block in self.blocks:
@@ -64,11 +64,11 @@ def _with_biases(weights: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ..
     return {name: shape for pair in pairs for name, shape in pair.items()}
 
 
-def _network(name: str, pools: list[int | None], classifier: tuple[int, ...]) -> Network:
+def _network(name: str, pools: list[int | None], classifier: tuple[int, ...]) -> ConvNetwork:
     # torchvision numbers the ReLUs and the pools too.
     indexes = itertools.accumulate((3 if pool else 2 for pool in pools[:-1]), initial=0)
-    blocks = map(Block, (f"features.{index}" for index in indexes), layers_of(name), pools)
-    return Network(name, tuple(blocks), tuple(f"classifier.{index}" for index in classifier))
+    blocks = map(ConvBlock, (f"features.{index}" for index in indexes), layers_of(name), pools)
+    return ConvNetwork(name, tuple(blocks), tuple(f"classifier.{index}" for index in classifier))
 
 
 VGG19 = _network("vgg19", [pool for count, _ in VGG19_BLOCKS for pool in [*[None] * (count - 1), 2]], (0, 3, 6))

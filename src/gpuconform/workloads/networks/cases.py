@@ -11,7 +11,7 @@ from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
 from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.operators.conv2d.case import ConvCase
-from gpuconform.workloads.networks.architecture import ALEXNET, NETWORKS, VGG19, Network
+from gpuconform.workloads.networks.architecture import ALEXNET, NETWORKS, VGG19, ConvNetwork
 from gpuconform.workloads.networks.weights_file import WeightsFile
 
 MIN_SEEDED_LEVEL = {"cpu": Level.STANDARD, "cuda": Level.DEEP}
@@ -27,7 +27,7 @@ PATCH_SIDE = 16
 class NetworkCase:
     """A network with the weights of a `file`, or else with seeded random weights."""
 
-    network: Network
+    network: ConvNetwork
     file: WeightsFile | None = None
 
     @property
@@ -58,7 +58,7 @@ def network_cases(files: Sequence[WeightsFile], device: Device, level: Level) ->
 
 
 @functools.lru_cache(maxsize=1)
-def _seeded_parameters(network: Network, seed: int) -> dict[str, torch.Tensor]:
+def _seeded_parameters(network: ConvNetwork, seed: int) -> dict[str, torch.Tensor]:
     """Draw weights of variance 2 / fan-in, which makes up for each ReLU's halving of the mean square."""
     draws = RandomSource(seed, network.name, HOST)
     return {

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from gpuconform.core.outcomes import FatalError, escaped
-from gpuconform.workloads.networks.architecture import NETWORKS, Network
+from gpuconform.workloads.networks.architecture import NETWORKS, ConvNetwork
 
 MAX_BYTES = 2**31
 """VGG-19 takes 548 MiB in fp32, and three times that with the state of Adam."""
@@ -30,7 +30,7 @@ class WeightsFile:
     """A file of `--weights` that has been read. Its `parameters` are dense fp32 tensors on the host."""
 
     path: Path
-    network: Network
+    network: ConvNetwork
     parameters: dict[str, torch.Tensor]
 
     @property
@@ -43,7 +43,7 @@ class BadWeights(FatalError):
         super().__init__(escaped(f"--weights={path}: {cause}"))
 
 
-def read_weights(paths: Sequence[Path], networks: Sequence[Network] = NETWORKS) -> tuple[WeightsFile, ...]:
+def read_weights(paths: Sequence[Path], networks: Sequence[ConvNetwork] = NETWORKS) -> tuple[WeightsFile, ...]:
     """Read each file and find its network by keys and shapes. Two files of one network are an error."""
     files: dict[str, WeightsFile] = {}
     for path in paths:
@@ -128,7 +128,7 @@ def _state_dict(path: Path, loaded: object) -> dict[object, object]:
     return state
 
 
-def _matching_keys(state: Mapping[object, object], network: Network) -> int:
+def _matching_keys(state: Mapping[object, object], network: ConvNetwork) -> int:
     return sum(_mismatch(state, key, shape) is None for key, shape in network.shapes.items())
 
 
@@ -143,7 +143,7 @@ def _mismatch(state: Mapping[object, object], key: str, shape: tuple[int, ...]) 
     return None if tensor.shape == shape else f"has the shape {_quoted(list(tensor.shape))}, expected {list(shape)}"
 
 
-def _parameters(path: Path, state: Mapping[object, object], network: Network) -> dict[str, torch.Tensor]:
+def _parameters(path: Path, state: Mapping[object, object], network: ConvNetwork) -> dict[str, torch.Tensor]:
     def bad(key: object, cause: str) -> BadWeights:
         meant = network.name if _matching_keys(state, network) else " or ".join(known.name for known in NETWORKS)
         return BadWeights(path, f"does not fit torchvision's {meant}: key {_quoted(key)} {cause}")

@@ -28,7 +28,7 @@ class SlowAdaptation:
         generator_of = functools.cache(lambda copy: np.random.default_rng([seed + copy, 1]))
         self._network = network
         self._sizes = np.array([layer.size for layer in network.layers])
-        # These cover all layers, so that following costs the same few calls however many there are.
+        # These cover all layers, so that `record_trial` makes the same few NumPy calls however many there are.
         self.goal, self.average = np.zeros((2, network.neuron_count), f32)
         for layer in (layer for layer in network.layers if layer.kind == HIDDEN):
             goal = generator_of(network.copy_of(layer.name)).permutation(
@@ -37,8 +37,8 @@ class SlowAdaptation:
             self.goal[network.neurons(layer.name)] = goal
             self.average[network.neurons(layer.name)] = f32(layer.nominal) * goal
 
-    def follow(self, neurons: Buffer) -> None:
-        """After each plus phase."""
+    def record_trial(self, neurons: Buffer) -> None:
+        """Update each neuron's running mean activity and its goal, after a trial's plus phase."""
         self.average += f32(1) / f32(20) * (neurons["act_m"] - self.average)
         change = f32(0.02) * (neurons["s_p"] - neurons["s_d"])
         means = np.add.reduceat(change, self._sizes.cumsum() - self._sizes) / self._sizes.astype(f32)

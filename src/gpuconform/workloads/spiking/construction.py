@@ -15,15 +15,16 @@ from gpuconform.workloads.spiking.network import Inhibition, LayerSpec, Network,
 from gpuconform.workloads.spiking.schedule import TRIAL_CYCLES, model_program
 
 f32 = np.float32
-Reals = npt.NDArray[np.float32]
+FloatArray = npt.NDArray[np.float32]
 
 STRUCTURAL_RANGE = (f32(0.2), f32(0.8))
 
 
 def initial_state(network: Network, seed: int) -> State:
+    """Build every buffer of model/state.py, with weights drawn from the seed."""
     receivers = [network.layer(p.receiver).size for p in network.projections]
     slots = [size * (p.delay + 1) for size, p in zip(receivers, network.projections, strict=True)]
-    links = [_links(network, layer) for layer in network.layers]
+    links = [_links_of(network, layer) for layer in network.layers]
     counts = {
         "clock": 1,
         "volley": 1,
@@ -73,7 +74,7 @@ def initial_state(network: Network, seed: int) -> State:
 
 
 def conductance_scale(network: Network, p: ProjectionSpec) -> np.float32:
-    """Makes the expected input of a receiver the same, whatever the sender's size and activity."""
+    """Return the factor that makes a receiver's expected input independent of the sender's size and activity."""
     sender = network.layer(p.sender)
     per_receiver = math.prod(network.matrix_shape(p)) / network.layer(p.receiver).size
 
@@ -88,27 +89,27 @@ def conductance_scale(network: Network, p: ProjectionSpec) -> np.float32:
     return f32(p.absolute) * f32(p.relative) * (f32(1) / f32(expected)) / total
 
 
-def contrast(linear: Reals) -> Reals:
-    """`model.arithmetic.contrast` for whole arrays on the host."""
+def contrast(linear: FloatArray) -> FloatArray:
+    """Apply `model.arithmetic.contrast` to a whole array on the host."""
     linear = np.clip(linear, f32(0), f32(1))
     with np.errstate(divide="ignore", over="ignore"):
         q = (1 - linear) / linear
         return np.asarray(2 * (1 / (1 + q * q * q * q * q * q)), f32)
 
 
-def inverse_contrast(factor: Reals) -> Reals:
+def inverse_contrast(factor: FloatArray) -> FloatArray:
     half = np.clip(f32(0.5) * factor, f32(0), f32(1))
     with np.errstate(divide="ignore"):
         return np.asarray(1 / (1 + ((1 - half) / half) ** (f32(1) / f32(6))), f32)
 
 
 def matrix(network: Network, synapses: Buffer, position: int) -> Buffer:
-    """One projection's part of a buffer of synapses, as a view with a row for each sender, unless it is listed."""
+    """View one projection's part of a per-synapse buffer as [senders, receivers], or as one row if it is listed."""
     return synapses[network.synapses(position)].reshape(network.matrix_shape(network.projections[position]))
 
 
-def receiver_means(values: Reals, pairs: Pairs | None) -> Reals:
-    """For each synapse of a `matrix`, the mean over its receiver's. A listed projection needs its `pairs`."""
+def receiver_means(values: FloatArray, pairs: Pairs | None) -> FloatArray:
+    """Average a `matrix` over each receiver's synapses, broadcastable to it. A listed projection needs `pairs`."""
     if pairs is None:
         return np.asarray(values.mean(axis=0), f32)
     means = np.bincount(pairs.receiver, values[0]) / np.maximum(np.bincount(pairs.receiver), 1)
@@ -120,7 +121,8 @@ def _fill(records: Any, **fields: object) -> None:
         records[name] = value
 
 
-def _links(network: Network, layer: LayerSpec) -> tuple[list[int], list[int], list[int]]:
+def _links_of(network: Network, layer: LayerSpec) -> tuple[list[int], list[int], list[int]]:
+    """Return the indexes of a layer's incoming projections, outgoing projections and rival layers."""
     return (
         [position for position, p in enumerate(network.projections) if p.receiver == layer.name],
         [position for position, p in enumerate(network.projections) if p.sender == layer.name],
@@ -159,10 +161,11 @@ def _draw_weights(state: State, network: Network, listed: dict[int, Pairs], seed
         sw = np.clip(f32(p.mean) + f32(0 if into_target else p.structural_share) * offset, *STRUCTURAL_RANGE)
         lw = inverse_contrast(w / sw)
         pairs = listed.get(position)
-        several = np.bincount(pairs.receiver)[pairs.receiver] > 1 if pairs else np.array(shape[0] > 1)
+        has_many_inputs = np.bincount(pairs.receiver)[pairs.receiver] > 1 if pairs else np.array(shape[0] > 1)
         if not (p.inhibitory or into_target):
-            sw = np.where(several, np.clip(sw + (f32(p.mean) - receiver_means(sw, pairs)), *STRUCTURAL_RANGE), sw)
-            w = np.where(several, sw * contrast(lw), w)
+            centred = np.clip(sw + (f32(p.mean) - receiver_means(sw, pairs)), *STRUCTURAL_RANGE)
+            sw = np.where(has_many_inputs, centred, sw)
+            w = np.where(has_many_inputs, sw * contrast(lw), w)
         for field, values in zip(fields, (w, lw, sw), strict=True):
             matrix(network, field, position)[:] = values
 
@@ -173,16 +176,18 @@ def _draw_weights(state: State, network: Network, listed: dict[int, Pairs], seed
 
 
 def _mirror(fields: tuple[Buffer, ...], network: Network, listed: dict[int, Pairs], forward: int, back: int) -> None:
-    """Each synapse of `back` that has a mirror image in `forward` takes its weights."""
+    """Copy each weight of projection `forward` to the synapse of `back` that joins the same neurons, if any."""
     if forward not in listed and back not in listed:
         for field in fields:
             matrix(network, field, back)[:] = matrix(network, field, forward).T
         return
-    there, here = (listed.get(one) or pairs_of(network, network.projections[one]) for one in (forward, back))
-    images = there.receiver.astype(np.int64) * there.senders + there.sender
-    own = here.sender.astype(np.int64) * here.receivers + here.receiver
-    order = stable_order(there.receiver)
-    source = order[np.minimum(np.searchsorted(images[order], own), len(order) - 1)]
-    found = images[source] == own
+    forward_pairs, back_pairs = (
+        listed.get(one) or pairs_of(network, network.projections[one]) for one in (forward, back)
+    )
+    mirrored_keys = forward_pairs.receiver.astype(np.int64) * forward_pairs.senders + forward_pairs.sender
+    keys = back_pairs.sender.astype(np.int64) * back_pairs.receivers + back_pairs.receiver
+    order = stable_order(forward_pairs.receiver)
+    source = order[np.minimum(np.searchsorted(mirrored_keys[order], keys), len(order) - 1)]
+    found = mirrored_keys[source] == keys
     for field in fields:
         np.copyto(field[network.synapses(back)], field[network.synapses(forward)][source], where=found)

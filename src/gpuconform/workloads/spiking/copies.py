@@ -11,7 +11,7 @@ MAX_COPIES = 256
 
 @dataclass(frozen=True)
 class SideBySide(Network):
-    """Given a seed, copy i has the weights, goals and patterns that `one` has alone with the seed + i."""
+    """Independent copies of the network `one`. Copy i starts as `one` does alone with the seed + i."""
 
     one: Network
     copies: int
@@ -25,7 +25,7 @@ class SideBySide(Network):
 
 
 def side_by_side(network: Network, copies: int) -> SideBySide:
-    """Layer `Output` of copy 3 is named `Output.3`."""
+    """Join copies of a network into one. Layer `Output` of copy 3 is named `Output.3`."""
     if isinstance(network, SideBySide):
         raise ValueError(f"network {network.id} is already several side by side")
     if not 1 <= copies <= MAX_COPIES:

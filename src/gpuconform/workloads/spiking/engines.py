@@ -18,23 +18,26 @@ from gpuconform.device.cache import cache_dir
 from gpuconform.device.cuda import Source, by_value, multiprocessors_of
 from gpuconform.device.graphs import capture_stream
 from gpuconform.workloads.spiking.translate import cuda, host
-from gpuconform.workloads.spiking.translate.grid import shares_of, threads_of
+from gpuconform.workloads.spiking.translate.grid import grid_of, threads_of
 from gpuconform.workloads.spiking.translate.program import Program
 
 Buffer = np.ndarray[Any, Any]
 State = dict[str, Buffer]
 
 MAX_THREADS = 8
-INDEXES_PER_THREAD = 512
-"""Fewer would take less time than waking the thread does."""
+MIN_INDEXES_PER_THREAD = 512
+"""Fewer indexes would take a CPU thread less time than waking it does."""
 
-FEW_BLOCKS, MANY_BLOCKS, MANY_INDEXES = 4, 16, 2**15
-"""A multiprocessor's blocks for each stage over the spikes. With few, the three stages of a cycle are resident
-together. In a large network some spikes then wait for others: on an H100, many save a fifth of LVis's time."""
+BLOCKS_PER_SM, BLOCKS_PER_SM_IF_LARGE, LARGE_NEURON_COUNT = 4, 16, 2**15
+"""A stage over the spike list gets this many blocks for each multiprocessor.
+
+With few, the three such stages of a cycle are resident together. In a large network spikes then queue behind each
+other, and more blocks are faster.
+"""
 
 
 class Engine(ABC):
-    """`lanes` is the most threads that one index of a stage can keep busy."""
+    """A program and its buffers on one backend. `lanes` is the most threads that one index of a stage can keep busy."""
 
     def __init__(self, program: Program, state: State, lanes: int) -> None:
         self.program, self.lanes = program, lanes
@@ -52,11 +55,11 @@ class Engine(ABC):
 
     @abstractmethod
     def wait(self) -> None:
-        """Until all that is queued has run."""
+        """Block until everything queued has run."""
 
     @abstractmethod
     def read(self, name: str) -> Buffer:
-        """A copy of a buffer, once all that is queued has run."""
+        """Return a copy of a buffer, once everything queued has run."""
 
     def read_many(self, names: Collection[str]) -> State:
         return {name: self.read(name) for name in names}
@@ -67,7 +70,7 @@ class Engine(ABC):
 
 
 class TorchEngine(Engine):
-    """Holds each buffer as a tensor of 32-bit words, in the order of the program's `Buffers`."""
+    """An engine that holds each buffer as a tensor of 32-bit words, in the order of the program's `Buffers`."""
 
     def __init__(self, program: Program, state: State, lanes: int, device: torch.device) -> None:
         super().__init__(program, state, lanes)
@@ -87,47 +90,49 @@ class TorchEngine(Engine):
 
 
 class HostEngine(TorchEngine):
-    """The program compiled by Numba, and run on several threads."""
+    """The CPU backend, which compiles the program with Numba and runs it on several threads."""
 
     def __init__(self, program: Program, state: State, lanes: int = 1, threads: int | None = None) -> None:
         super().__init__(program, state, lanes, torch.device("cpu"))
         self.threads = threads or min(MAX_THREADS, max(2, torch.get_num_threads()))
         self._run = _compile_for_host(host.emit_host(program))
-        self._numbers = {stage: number for number, stage in enumerate(program.stages)}
+        self._stage_numbers = {stage: number for number, stage in enumerate(program.stages)}
 
     def run(self, launch: str) -> None:
         for task in self.program.launches[launch].tasks:
             self._run_stage(task.function.name, self.counts[task.over])
 
     def _run_stage(self, stage: str, count: int) -> None:
-        threads = max(1, min(self.threads, count // INDEXES_PER_THREAD))
-        share = functools.partial(self._run, self._addresses.ctypes.data, self._numbers[stage], count)
-        others = [_workers().submit(share, thread, threads) for thread in range(1, threads)]
+        threads = max(1, min(self.threads, count // MIN_INDEXES_PER_THREAD))
+        run_slice = functools.partial(self._run, self._addresses.ctypes.data, self._stage_numbers[stage], count)
+        others = [_workers().submit(run_slice, thread, threads) for thread in range(1, threads)]
         try:
-            share(0, threads)
+            run_slice(0, threads)
         finally:
             for other in others:
                 other.result()
 
 
 class CudaEngine(TorchEngine):
+    """The CUDA backend, with one kernel for each launch."""
+
     def __init__(self, program: Program, state: State, lanes: int, device: torch.device) -> None:
         super().__init__(program, state, lanes, device)
         self._source, self._buffers = cuda_source(program), by_value(self._addresses)
-        listed = (self.counts[task.over] for one in program.launches.values() for task in one.tasks if task.first)
-        blocks_each = MANY_BLOCKS if max(listed, default=0) >= MANY_INDEXES else FEW_BLOCKS
-        most_blocks = blocks_each * multiprocessors_of(device)
-        self._grids = {name: shares_of(one, self.counts, lanes, most_blocks) for name, one in program.launches.items()}
+        listed = (self.counts[task.over] for one in program.launches.values() for task in one.tasks if task.limit)
+        blocks_per_sm = BLOCKS_PER_SM_IF_LARGE if max(listed, default=0) >= LARGE_NEURON_COUNT else BLOCKS_PER_SM
+        max_blocks = blocks_per_sm * multiprocessors_of(device)
+        self._grids = {name: grid_of(one, self.counts, lanes, max_blocks) for name, one in program.launches.items()}
         self._graphs: dict[tuple[str, ...], torch.cuda.CUDAGraph | None] = {}
 
     def run(self, launch: str) -> None:
-        (blocks, shares), threads = self._grids[launch], threads_of(self.program.launches[launch])
+        (blocks, stages), threads = self._grids[launch], threads_of(self.program.launches[launch])
         if blocks:
-            grid = by_value(np.array(shares, np.int32).ravel())
+            grid = by_value(np.array(stages, np.int32).ravel())
             self._source.launch(cuda.kernel_name(launch), blocks, threads, self._buffers, grid, device=self.device)
 
     def submit(self, launches: tuple[str, ...]) -> None:
-        """As a CUDA graph from the second time on. The first loads the kernels, which a capture cannot."""
+        """Replay a CUDA graph from the second submission on. The first loads the kernels, which a capture cannot."""
         if launches not in self._graphs:
             self._graphs[launches] = None
             return super().submit(launches)
@@ -157,7 +162,10 @@ def _workers() -> ThreadPoolExecutor:
 
 @functools.cache
 def _compile_for_host(text: str) -> Callable[[int, int, int, int, int], None]:
-    """Numba caches machine code only for a module that is a file, and does not notice changes in what it imports."""
+    """Import generated code from a file, since Numba caches machine code only for files.
+
+    Numba does not notice changes in imported modules, so the file's name hashes the intrinsics too.
+    """
     intrinsics = Path(host.__file__).with_name("intrinsics.py").read_text()
     name = f"gpuconform_spiking_{hashlib.sha256((text + intrinsics).encode()).hexdigest()[:32]}"
     path = cache_dir() / f"{name}.py"

@@ -13,11 +13,11 @@ from gpuconform.workloads.spiking.network import LayerSpec, Network, ProjectionS
 
 Units = npt.NDArray[np.int32]
 
-SAMPLES = 1024
+READY_MADE_SAMPLES = 1024
 
 
 class Pairs(NamedTuple):
-    """The two units of each synapse of a projection, sorted by sender and then by receiver, and the layers' sizes."""
+    """The sending and receiving unit of each synapse, sorted in that order, and the sizes of the two layers."""
 
     sender: Units
     receiver: Units
@@ -28,18 +28,19 @@ class Pairs(NamedTuple):
 def pairs_of(network: Network, p: ProjectionSpec) -> Pairs:
     senders, receivers = network.layer(p.sender).size, network.layer(p.receiver).size
     if not isinstance(p, Tiled):
-        places = np.arange(math.prod(network.matrix_shape(p)), dtype=np.int32)
-        return Pairs(places if p.one_to_one else places // receivers, places % receivers, senders, receivers)
+        synapses = np.arange(math.prod(network.matrix_shape(p)), dtype=np.int32)
+        return Pairs(synapses if p.one_to_one else synapses // receivers, synapses % receivers, senders, receivers)
     earlier, later = network.ends(p)
-    chosen = _tiles(p, earlier, later)
-    choosing = np.arange(later.size, dtype=np.int32).repeat(chosen.shape[1])
+    earlier_units = _tiles(p, earlier, later)
+    later_units = np.arange(later.size, dtype=np.int32).repeat(earlier_units.shape[1])
     if p.sender != earlier.name:
-        return Pairs(choosing, np.sort(chosen).ravel(), senders, receivers)
-    order = stable_order(chosen.ravel())
-    return Pairs(chosen.ravel()[order], choosing[order], senders, receivers)
+        return Pairs(later_units, np.sort(earlier_units).ravel(), senders, receivers)
+    order = stable_order(earlier_units.ravel())
+    return Pairs(earlier_units.ravel()[order], later_units[order], senders, receivers)
 
 
 def index_lists(listed: Sequence[Pairs]) -> State:
+    """Build the buffers `starts`, `targets` and `sources` for the listed projections."""
     starts, sources = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]
     for pairs in listed:
         by_sender, by_receiver = _starts(pairs.sender, pairs.senders), _starts(pairs.receiver, pairs.receivers)
@@ -51,14 +52,14 @@ def index_lists(listed: Sequence[Pairs]) -> State:
     return {"starts": np.concatenate(starts), "targets": targets, "sources": np.concatenate(sources)}
 
 
-def widest_fan(state: State) -> int:
-    """The most synapses that one neuron sends or receives in one projection."""
+def max_fan(state: State) -> int:
+    """Return the most synapses that one neuron sends or receives in one projection."""
     full = state["projections"][state["projections"]["listed"] == 0]
     return int(np.concatenate([np.diff(state["starts"]), full["senders"], full["receivers"]]).max(initial=1))
 
 
 def _tiles(p: Tiled, earlier: LayerSpec, later: LayerSpec) -> Units:
-    """For each unit of the later layer, a row of the earlier one's. They are the same whatever the run's seed."""
+    """Return, for each unit of the later layer, the units of the earlier one that it joins. No seed changes them."""
     side, later_side, size = (
         math.isqrt(earlier.sub_pools),
         math.isqrt(later.sub_pools),
@@ -68,15 +69,16 @@ def _tiles(p: Tiled, earlier: LayerSpec, later: LayerSpec) -> Units:
     lines = (corners[:, None] + np.arange(p.window)) % side
     pools = (lines[:, None, :, None] * side + lines[None, :, None, :]).reshape(later.sub_pools, -1)
     firsts = (pools * size).astype(np.int32).repeat(later.size // later.sub_pools, axis=0)
-    # Drawing from a stock of samples is far quicker than making one for each neuron and pool.
+    # Choosing among ready-made samples is far quicker than drawing one for each neuron and pool.
     generator = np.random.default_rng([earlier.size, later.size])
-    stock = generator.permuted(np.tile(np.arange(size, dtype=np.int32), (SAMPLES, 1)), axis=1)[:, : p.taken]
-    chosen: Units = firsts[:, :, None] + stock[generator.integers(SAMPLES, size=firsts.shape)]
-    return chosen.reshape(later.size, -1)
+    units = np.tile(np.arange(size, dtype=np.int32), (READY_MADE_SAMPLES, 1))
+    samples = generator.permuted(units, axis=1)[:, : p.taken]
+    earlier_units: Units = firsts[:, :, None] + samples[generator.integers(READY_MADE_SAMPLES, size=firsts.shape)]
+    return earlier_units.reshape(later.size, -1)
 
 
 def stable_order(units: Units) -> npt.NDArray[np.intp]:
-    """NumPy sorts 16-bit keys by radix."""
+    """Argsort the units as 16-bit keys, which NumPy sorts by radix."""
     return np.argsort(units.astype(np.uint16), kind="stable")
 
 

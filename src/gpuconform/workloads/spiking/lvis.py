@@ -3,15 +3,15 @@
 from gpuconform.workloads.spiking.model.state import HIDDEN, INPUT, TARGET
 from gpuconform.workloads.spiking.network import Inhibition, LayerSpec, Network, ProjectionSpec, Tiled
 
-SHRINKS = (1, 2, 4, 8)
+SHRINK_FACTORS = (1, 2, 4, 8)
 AREAS = (("V2", 16, 64, 5, 16), ("V4", 8, 144, 4, 32), ("TEO", 4, 256, 4, 63), ("TE", 2, 384, 4, 128))
-"""Each hidden layer's pools a side and neurons a pool, and the `window` and `taken` that join it to the one below."""
+"""Each hidden layer has a name, pools per side, neurons per pool, and the `window` and `taken` of its `Tiled` input."""
 
 
 def lvis(shrink: int = 1) -> Network:
-    """47,872 neurons and 31,326,208 synapses. `shrink` divides the neurons of each pool, and the fan-in with them."""
-    if shrink not in SHRINKS:
-        raise ValueError(f"the LVis-size network shrinks by one of {SHRINKS}, not by {shrink}")
+    """Build 47,872 neurons and 31,326,208 synapses. `shrink` divides the neurons per pool, and so the fan-in."""
+    if shrink not in SHRINK_FACTORS:
+        raise ValueError(f"the LVis-size network shrinks by one of {SHRINK_FACTORS}, not by {shrink}")
     layers = [LayerSpec("V1", INPUT, 16 * 16 * 64 // shrink, sub_pools=16 * 16, nominal=0.08)]
     projections: list[ProjectionSpec] = []
     inhibition = Inhibition(gain=1.05)

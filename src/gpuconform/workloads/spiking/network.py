@@ -1,4 +1,7 @@
-"""Describing a network, and the standard ones."""
+"""Descriptions of networks, and the standard ones.
+
+A snapshot identifies its network by `repr`, so renaming a class or a field here makes saved snapshots unreadable.
+"""
 
 import functools
 import itertools
@@ -19,7 +22,7 @@ Pattern = npt.NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Inhibition:
-    """`gain` defaults to 0.9 in an input layer and to 1 elsewhere."""
+    """The inhibition within a pool of neurons. `gain` defaults to 0.9 in an input layer and to 1 elsewhere."""
 
     on: bool = True
     gain: float | None = None
@@ -28,7 +31,12 @@ class Inhibition:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """`nominal` is the expected share of active neurons. `clamp_ge` defaults to 1.5 for input, else 0.8."""
+    """A layer of `size` neurons, in `sub_pools` equal pools if that is not 0.
+
+    `nominal` is the expected fraction of active neurons. `clamp_ge` is the excitation of a neuron that is clamped to 1,
+    by default 1.5 in an input layer and 0.8 elsewhere. `rl_on` scales each neuron's learning rate by its activity.
+    The layer is inhibited at least as much as each of the layers named in `rivals`.
+    """
 
     name: str
     kind: int
@@ -44,7 +52,12 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class ProjectionSpec:
-    """Weights start uniform within `spread` of `mean`; `structural_share` of that offset is structural."""
+    """The synapses from one layer to another, by default between all pairs of neurons.
+
+    `absolute` scales its conductance, and `relative` weighs it against the receiver's other projections. `delay` is in
+    cycles. Weights start uniform within `spread` of `mean`, and `structural_share` of that offset goes into the slowly
+    adapting structural weight.
+    """
 
     sender: str
     receiver: str
@@ -60,13 +73,13 @@ class ProjectionSpec:
 
     @property
     def listed(self) -> bool:
-        """Whether it needs index lists, because it does not join all pairs."""
+        """Whether the projection needs index lists, because it does not join all pairs."""
         return self.one_to_one or isinstance(self, Tiled)
 
 
 @dataclass(frozen=True)
 class Tiled(ProjectionSpec):
-    """Sparse and topographic, between layers whose sub-pools lie on square grids that wrap around.
+    """A sparse, topographic projection between layers whose sub-pools lie on square grids that wrap around.
 
     Each neuron of the later layer is joined to `taken` neurons in each of the `window` × `window` nearest pools of the
     earlier one, whichever of the two sends. A projection back with the same numbers therefore mirrors the one forward.
@@ -78,6 +91,8 @@ class Tiled(ProjectionSpec):
 
 @dataclass(frozen=True)
 class Network:
+    """Layers and the projections between them. Neurons and synapses are numbered in that order."""
+
     id: str
     layers: tuple[LayerSpec, ...]
     projections: tuple[ProjectionSpec, ...]
@@ -118,19 +133,19 @@ class Network:
         return self.layers[self.index(name)]
 
     def ends(self, p: ProjectionSpec) -> tuple[LayerSpec, LayerSpec]:
-        """The earlier and the later of a projection's layers."""
+        """Return a projection's two layers in the network's order, whichever of them sends."""
         earlier, later = sorted((p.sender, p.receiver), key=self.index)
         return self.layer(earlier), self.layer(later)
 
     def copy_of(self, name: str) -> int:
-        """Which of several networks side by side a layer belongs to."""
+        """Return the number of the copy that a layer belongs to, which is 0 unless the network is a `SideBySide`."""
         return 0
 
     def neurons(self, name: str) -> slice:
         return slice(*self._first_neurons[self.index(name) : self.index(name) + 2])
 
     def matrix_shape(self, p: ProjectionSpec) -> tuple[int, int]:
-        """How a projection's synapses are stored: by sender, then by receiver. A listed one is a single row."""
+        """Return the shape in which a projection's synapses are stored: [senders, receivers], or one row if listed."""
         if isinstance(p, Tiled):
             return 1, self.ends(p)[1].size * p.window**2 * p.taken
         return 1 if p.one_to_one else self.layer(p.sender).size, self.layer(p.receiver).size
@@ -139,14 +154,14 @@ class Network:
         return slice(*self._first_synapses[position : position + 2])
 
     def pattern(self, **by_layer: npt.ArrayLike) -> Pattern:
-        """A value for each neuron; those of layers that are not named get no input."""
+        """Build an input with a value for each neuron. Layers that are not named get -1, which means no input."""
         pattern = np.full(self.neuron_count, -1, np.float32)
         for name, values in by_layer.items():
             pattern[self.neurons(name)] = values
         return pattern
 
     def random_patterns(self, count: int, seed: int) -> list[Pattern]:
-        """An eighth of each input and target layer is on."""
+        """Draw inputs in which an eighth of each input and target layer is on."""
         generator = np.random.default_rng([seed, count])
         visible = [layer for layer in self.layers if layer.kind != HIDDEN]
         return [
@@ -176,7 +191,7 @@ def _check_tiling(p: Tiled, earlier: LayerSpec, later: LayerSpec) -> None:
 
 
 def bench(units: int) -> Network:
-    """axon's benchmark: five square layers, fully joined forward, and backward down to the first hidden one."""
+    """Build axon's benchmark: five square layers, fully joined forward, and backward down to the first hidden one."""
     size = math.isqrt(units) ** 2
     plan = {"Input": (INPUT, 0.9), **{f"Hidden{i}": (HIDDEN, 1.05) for i in (1, 2, 3)}, "Output": (TARGET, 0.7)}
     layers = [
@@ -192,7 +207,7 @@ def bench(units: int) -> Network:
 
 
 def pooled(units: int) -> Network:
-    """What the benchmark leaves out: sub-pools, rivals, inhibitory and one-to-one projections, and other delays."""
+    """Build a network of what `bench` lacks: sub-pools, rivals, inhibitory and one-to-one projections, other delays."""
     by_pool = Inhibition(gain=1.1)
     layers = (
         LayerSpec("Input", INPUT, units, sub_pools=4, sub_pool_inhibition=Inhibition()),

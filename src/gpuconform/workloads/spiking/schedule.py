@@ -22,20 +22,20 @@ FUSIONS = (
     Fusion("sending", Order.ANY, (spikes.send_spike, phases.tick)),
     Fusion("sending_and_learning", Order.ANY, (spikes.send_spike, *SYNAPTIC_CALCIUM, phases.tick)),
 )
-"""With these a cycle is four launches."""
+"""These fusions make a cycle four launches."""
 
 
 @dataclass(frozen=True)
-class Step:
-    """A stage, which finishes for the whole network before the next starts, and the trial's cycles before it."""
+class TrialStep:
+    """One run of a stage over the whole network, after `cycle` cycles of the trial."""
 
     stage: Stage
     cycle: int
 
 
 @functools.cache
-def trial_steps(learn: bool) -> tuple[Step, ...]:
-    """The network gives its own answer in the minus phase; in the plus phase its targets are clamped."""
+def trial_steps(learn: bool) -> tuple[TrialStep, ...]:
+    """List a trial's steps. The network gives its own answer in the minus phase; the plus phase clamps its targets."""
     calcium = SYNAPTIC_CALCIUM if learn else ()
     each_cycle = (spikes.gather_spikes, *INHIBITING, *FIRING, spikes.send_spike, *calcium, phases.tick)
     before = {
@@ -43,13 +43,15 @@ def trial_steps(learn: bool) -> tuple[Step, ...]:
         MINUS_CYCLES: (phases.minus_phase_pools, phases.minus_phase),
     }
     ending = (phases.plus_phase_pools, phases.plus_phase, *((learning.dwt, learning.wt_from_dwt) if learn else ()))
-    steps = [Step(stage, cycle) for cycle in range(TRIAL_CYCLES) for stage in (*before.get(cycle, ()), *each_cycle)]
-    return (*steps, *(Step(stage, TRIAL_CYCLES) for stage in ending))
+    steps = [
+        TrialStep(stage, cycle) for cycle in range(TRIAL_CYCLES) for stage in (*before.get(cycle, ()), *each_cycle)
+    ]
+    return (*steps, *(TrialStep(stage, TRIAL_CYCLES) for stage in ending))
 
 
 @functools.cache
 def submissions(learn: bool, cycles: int = TRIAL_CYCLES) -> tuple[tuple[str, ...], ...]:
-    """A trial's launches, fused, in batches of so many cycles."""
+    """Return the names of a trial's fused launches, in batches of `cycles` cycles."""
     if not 1 <= cycles <= TRIAL_CYCLES:
         raise ValueError(f"a submission holds 1 to {TRIAL_CYCLES} cycles, not {cycles}")
     batches = itertools.groupby(trial_steps(learn), lambda step: min(step.cycle, TRIAL_CYCLES - 1) // cycles)

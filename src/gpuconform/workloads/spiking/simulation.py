@@ -8,9 +8,9 @@ import numpy.typing as npt
 from gpuconform.workloads.spiking.adaptation import TRIALS_BETWEEN_ADAPTATIONS, SlowAdaptation
 from gpuconform.workloads.spiking.construction import initial_state
 from gpuconform.workloads.spiking.engines import Buffer, EngineFactory, State
-from gpuconform.workloads.spiking.index_lists import widest_fan
+from gpuconform.workloads.spiking.index_lists import max_fan
 from gpuconform.workloads.spiking.network import Network, Pattern
-from gpuconform.workloads.spiking.schedule import TRIAL_CYCLES, Step, model_program, submissions, trial_steps
+from gpuconform.workloads.spiking.schedule import TRIAL_CYCLES, TrialStep, model_program, submissions, trial_steps
 
 MAX_LANES = 2048
 
@@ -19,7 +19,7 @@ class Simulation:
     def __init__(self, network: Network, make_engine: EngineFactory, seed: int = 0, state: State | None = None) -> None:
         state = state or initial_state(network, seed)
         self.network = network
-        self.engine = make_engine(model_program(), state, min(widest_fan(state), MAX_LANES))
+        self.engine = make_engine(model_program(), state, min(max_fan(state), MAX_LANES))
         self.adaptation = SlowAdaptation(network, seed)
         self.learning_trials = 0
 
@@ -29,7 +29,7 @@ class Simulation:
             self.engine.submit(launches)
         self._end_trial(learn)
 
-    def stepwise(self, pattern: Pattern, learn: bool = True) -> Iterator[Step]:
+    def stepwise(self, pattern: Pattern, learn: bool = True) -> Iterator[TrialStep]:
         """Run a trial with no stages fused, pausing after each step."""
         self.engine.write("pattern", pattern)
         for step in trial_steps(learn):
@@ -37,7 +37,7 @@ class Simulation:
             yield step
         self._end_trial(learn)
 
-    def run(self, steps: Iterable[Step]) -> None:
+    def run(self, steps: Iterable[TrialStep]) -> None:
         """Queue steps, with no work on the host in between."""
         for step in steps:
             self.engine.run(step.stage.name)
@@ -46,7 +46,7 @@ class Simulation:
         return self.engine.read("neurons")[self.network.neurons(layer)]
 
     def spikes(self) -> npt.NDArray[np.bool_]:
-        """The last trial's spikes, by cycle and neuron."""
+        """Return the last trial's spikes as [cycles, neurons]."""
         return self.engine.read("raster").reshape(-1, TRIAL_CYCLES).T.astype(np.bool_)
 
     def rates_hz(self) -> dict[str, float]:
@@ -54,7 +54,7 @@ class Simulation:
         return {layer.name: 1000 * spikes[:, self.network.neurons(layer.name)].mean() for layer in self.network.layers}
 
     def score(self, layer: str) -> float:
-        """axon's CorSim: the cosine between a layer's own answer and its answer when clamped, both centred."""
+        """Return axon's CorSim: the cosine between a layer's own answer and its clamped answer, both centred."""
         neurons, pool = self.neurons(layer), self.engine.read("pools")[self.network.index(layer)]
         minus, plus = neurons["act_m"] - pool["mean_m"], neurons["act_p"] - pool["mean_p"]
         lengths = float(np.linalg.norm(minus) * np.linalg.norm(plus))
@@ -65,7 +65,7 @@ class Simulation:
             raise OverflowError(
                 f"{overflows} ring slots went negative: a neuron's input in one cycle must stay below 128"
             )
-        self.adaptation.follow(self.engine.read("neurons"))
+        self.adaptation.record_trial(self.engine.read("neurons"))
         self.learning_trials += learn
         if learn and self.learning_trials % TRIALS_BETWEEN_ADAPTATIONS == 0:
             w, plasticity = self.engine.read("w"), self.engine.read("plasticity")

@@ -32,7 +32,7 @@ def save(simulation: Simulation, path: Path) -> None:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr(HEADER, json.dumps(header | {"learning_trials": simulation.learning_trials}))
-        for name in _changing():
+        for name in _mutable_buffers():
             archive.writestr(name, simulation.engine.read(name).tobytes())
         archive.writestr("goal", simulation.adaptation.goal.tobytes())
         archive.writestr("average", simulation.adaptation.average.tobytes())
@@ -43,30 +43,30 @@ def resume(path: Path, network: Network, engine: EngineFactory) -> Simulation:
     try:
         with zipfile.ZipFile(path) as archive:
             return _resume(archive, network, engine)
-    except (OSError, _Refused) as error:
+    except (OSError, _InvalidSnapshot) as error:
         problem = getattr(error, "strerror", None) or str(error)
     except (zipfile.BadZipFile, EOFError, NotImplementedError) as error:
         problem = f"it is cut short, damaged or no snapshot ({error})"
     raise FatalError(escaped(f"cannot resume from {path}: {problem}"))
 
 
-class _Refused(Exception):
+class _InvalidSnapshot(Exception):
     pass
 
 
 def _resume(archive: zipfile.ZipFile, network: Network, engine: EngineFactory) -> Simulation:
-    learning_trials, made = _read_header(archive, network), initial_state(network, seed=0)
+    learning_trials, fresh = _read_header(archive, network), initial_state(network, seed=0)
 
     def read(name: str, dtype: np.dtype[np.generic], count: int) -> np.ndarray:
         if len(content := _member(archive, name, dtype.itemsize * count)) != dtype.itemsize * count:
-            raise _Refused(f"its {name} is too short")
+            raise _InvalidSnapshot(f"its {name} is too short")
         return np.frombuffer(content, dtype).copy()
 
-    saved = {name: read(name, made[name].dtype, len(made[name])) for name in _changing()}
-    if saved["clock"]["t"][0] < 0 or any((saved[name][field] != made[name][field]).any() for name, field in INDEXES):
-        raise _Refused("its clock or its indexes are out of range")
+    saved = {name: read(name, fresh[name].dtype, len(fresh[name])) for name in _mutable_buffers()}
+    if saved["clock"]["t"][0] < 0 or any((saved[name][field] != fresh[name][field]).any() for name, field in INDEXES):
+        raise _InvalidSnapshot("its clock or its indexes are out of range")
     goal, average = (read(name, np.dtype(np.float32), network.neuron_count) for name in ("goal", "average"))
-    simulation = Simulation(network, engine, state=made | saved)
+    simulation = Simulation(network, engine, state=fresh | saved)
     simulation.adaptation.goal, simulation.adaptation.average = goal, average
     simulation.learning_trials = learning_trials
     return simulation
@@ -78,30 +78,33 @@ def _read_header(archive: zipfile.ZipFile, network: Network) -> int:
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
-        raise _Refused("it is no snapshot")
+        raise _InvalidSnapshot("it is no snapshot")
     if header.get("version") != VERSION:
-        raise _Refused(f"it has format version {header.get('version')!r}, and this release reads version {VERSION}")
+        raise _InvalidSnapshot(
+            f"it has format version {header.get('version')!r}, and this release reads version {VERSION}"
+        )
     if header.get("network") != _digest(network):
-        raise _Refused(f"it is of another network than {network.id}, or of another release of the model")
+        raise _InvalidSnapshot(f"it is of another network than {network.id}, or of another release of the model")
     if type(trials := header.get("learning_trials")) is not int or trials < 0:
-        raise _Refused("it has no count of learning trials")
+        raise _InvalidSnapshot("it has no count of learning trials")
     return trials
 
 
-def _member(archive: zipfile.ZipFile, name: str, most_bytes: int) -> bytes:
+def _member(archive: zipfile.ZipFile, name: str, max_bytes: int) -> bytes:
     if name not in archive.namelist():
-        raise _Refused(f"it holds no {name}, so it is no snapshot")
+        raise _InvalidSnapshot(f"it holds no {name}, so it is no snapshot")
     member = archive.getinfo(name)
-    if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & 1 or member.file_size > most_bytes:
-        raise _Refused(f"its {name} is compressed, encrypted or longer than {most_bytes:,} bytes")
+    if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & 1 or member.file_size > max_bytes:
+        raise _InvalidSnapshot(f"its {name} is compressed, encrypted or longer than {max_bytes:,} bytes")
     return archive.read(member)
 
 
-def _changing() -> list[str]:
+def _mutable_buffers() -> list[str]:
     program = model_program()
     return sorted({"pattern", *(name for stage in program.stages for name in program.buffers_written_by(stage))})
 
 
 def _digest(network: Network) -> str:
+    """Hash the network's description and the buffers' layout, which a snapshot must share with its reader."""
     layout = [(name, of.dtype.descr) for name, of in model_program().buffers.elements]
     return hashlib.sha256(repr((network, layout)).encode()).hexdigest()

@@ -11,14 +11,14 @@ import wgpu
 from gpuconform.device.cuda import blocks_for
 from gpuconform.workloads.spiking.engines import Buffer, Engine, State
 from gpuconform.workloads.spiking.translate import wgsl
-from gpuconform.workloads.spiking.translate.grid import THREADS, shares_of
+from gpuconform.workloads.spiking.translate.grid import THREADS, grid_of
 from gpuconform.workloads.spiking.translate.program import Program
 
-BLOCKS_OVER_THE_SPIKES = 512
-"""Vulkan does not tell how many multiprocessors there are. This is about what CUDA takes on the largest GPUs."""
+MAX_SPIKE_BLOCKS = 512
+"""A stage over the spike list gets about the blocks that CUDA gives it on a large GPU. Vulkan reports no SM count."""
 
-PARTS_A_SOFTWARE_BLOCK = 256
-"""On a CPU an idle block is not free, so there are few. Not fewer: Mesa ends a thread's loops after 65,535 turns."""
+PARTS_PER_SOFTWARE_BLOCK = 256
+"""A software driver pays for idle blocks, so each takes many parts, but Mesa ends a thread after 65,535 iterations."""
 
 
 class DeviceLimitError(ValueError):
@@ -33,20 +33,20 @@ class _Dispatch(NamedTuple):
 
 
 class VulkanEngine(Engine):
-    """A launch is compiled when it is first queued, and once for all engines on an adapter."""
+    """The Vulkan backend. A launch is compiled when it is first queued, once for all engines on an adapter."""
 
     def __init__(self, program: Program, state: State, lanes: int, adapter: wgpu.GPUAdapter) -> None:
         super().__init__(program, state, lanes)
         self.adapter, self._device = adapter, _device_of(adapter)
         self._limits = self._device.limits
-        most_bytes = min(self._limits["max-storage-buffer-binding-size"], self._limits["max-buffer-size"])
+        max_bytes = min(self._limits["max-storage-buffer-binding-size"], self._limits["max-buffer-size"])
         # Nothing empty can be bound.
         sizes = {name: max(self.counts[name], 1) * dtype.itemsize for name, dtype in self.dtypes.items()}
         for name, size in sizes.items():
-            if size > most_bytes:
+            if size > max_bytes:
                 raise DeviceLimitError(
                     f"buffer '{name}' takes {size:,} bytes, but {adapter.info['device']} binds at most "
-                    f"{most_bytes:,} (max-storage-buffer-binding-size); take a smaller network"
+                    f"{max_bytes:,} (max-storage-buffer-binding-size); take a smaller network"
                 )
         usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
         self._buffers = {name: self._device.create_buffer(label=name, size=sizes[name], usage=usage) for name in sizes}
@@ -59,13 +59,13 @@ class VulkanEngine(Engine):
         self._device.queue.submit([self._record((launch,))])
 
     def submit(self, launches: tuple[str, ...]) -> None:
-        """A recording runs only once. So of launches that recur, the next is made while the device runs this one."""
+        """A command buffer runs only once, so for launches that recur the next is recorded while the device is busy."""
         recurs = launches in self._recorded
         self._device.queue.submit([self._recorded.pop(launches, None) or self._record(launches)])
         self._recorded[launches] = self._record(launches) if recurs else None
 
     def wait(self) -> None:
-        """By reading, which fails if the device was lost meanwhile."""
+        """Wait by reading a word, which also fails if the device was lost meanwhile."""
         self._device.queue.read_buffer(next(iter(self._buffers.values())), 0, 4)
 
     def read(self, name: str) -> Buffer:
@@ -73,19 +73,19 @@ class VulkanEngine(Engine):
         return np.frombuffer(data, self.dtypes[name], self.counts[name])
 
     def read_many(self, names: Collection[str]) -> State:
-        """In one trip: on a GPU that other processes share, each one waits for a time slice."""
+        """Read in one round trip, since on a GPU that other processes share each trip waits for a time slice."""
         *starts, size = itertools.accumulate((self._buffers[name].size for name in names), initial=0)
         if not 0 < size <= self._limits["max-buffer-size"]:
             return super().read_many(names)
-        joined = self._device.create_buffer(size=size, usage=wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ)
-        encoder, places = self._device.create_command_encoder(), dict(zip(names, starts, strict=True))
-        for name, start in places.items():
-            encoder.copy_buffer_to_buffer(self._buffers[name], 0, joined, start, self._buffers[name].size)
+        staging = self._device.create_buffer(size=size, usage=wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ)
+        encoder, offsets = self._device.create_command_encoder(), dict(zip(names, starts, strict=True))
+        for name, start in offsets.items():
+            encoder.copy_buffer_to_buffer(self._buffers[name], 0, staging, start, self._buffers[name].size)
         self._device.queue.submit([encoder.finish()])
-        joined.map_sync(wgpu.MapMode.READ)
-        data = joined.read_mapped()
-        joined.destroy()
-        return {name: np.frombuffer(data, self.dtypes[name], self.counts[name], at) for name, at in places.items()}
+        staging.map_sync(wgpu.MapMode.READ)
+        data = staging.read_mapped()
+        staging.destroy()
+        return {name: np.frombuffer(data, self.dtypes[name], self.counts[name], at) for name, at in offsets.items()}
 
     def write(self, name: str, values: Buffer) -> None:
         words = np.ascontiguousarray(values, self.dtypes[name])
@@ -95,7 +95,7 @@ class VulkanEngine(Engine):
             self._device.queue.write_buffer(self._buffers[name], 0, words.view(np.int32))
 
     def _record(self, launches: tuple[str, ...]) -> wgpu.GPUCommandBuffer:
-        """One compute pass, in which wgpu lets each dispatch see what the earlier ones wrote."""
+        """Record one compute pass, in which wgpu lets each dispatch see what the earlier ones wrote."""
         dispatches = self._dispatches
         dispatches |= {launch: self._dispatch(launch) for launch in set(launches) - dispatches.keys()}
         encoder = self._device.create_command_encoder()
@@ -110,17 +110,17 @@ class VulkanEngine(Engine):
 
     def _dispatch(self, name: str) -> _Dispatch:
         shader, launch = wgsl.emit_wgsl(self.program, name), self.program.launches[name]
-        if len(shader.buffers) > (most := self._limits["max-storage-buffers-per-shader-stage"]):
+        if len(shader.buffers) > (limit := self._limits["max-storage-buffers-per-shader-stage"]):
             raise DeviceLimitError(
                 f"launch '{name}' uses {len(shader.buffers)} buffers, but {self.adapter.info['device']} binds at most "
-                f"{most} (max-storage-buffers-per-shader-stage)"
+                f"{limit} (max-storage-buffers-per-shader-stage)"
             )
-        most_blocks = BLOCKS_OVER_THE_SPIKES
+        max_blocks = MAX_SPIKE_BLOCKS
         if self.adapter.info["adapter_type"] == "CPU":
             parts = max(self.counts[task.over] for task in launch.tasks) * blocks_for(self.lanes, THREADS)
-            most_blocks = max(2, blocks_for(parts, PARTS_A_SOFTWARE_BLOCK))
-        blocks, shares = shares_of(launch, self.counts, self.lanes, most_blocks)
-        grid = self._device.create_buffer_with_data(data=np.array(shares, np.int32), usage=wgpu.BufferUsage.UNIFORM)
+            max_blocks = max(2, blocks_for(parts, PARTS_PER_SOFTWARE_BLOCK))
+        blocks, stages = grid_of(launch, self.counts, self.lanes, max_blocks)
+        grid = self._device.create_buffer_with_data(data=np.array(stages, np.int32), usage=wgpu.BufferUsage.UNIFORM)
         layout, pipeline = _compiled(self._device, shader)
         entries = [
             {"binding": binding, "resource": {"buffer": buffer, "offset": 0, "size": buffer.size}}
@@ -133,7 +133,7 @@ class VulkanEngine(Engine):
 
 @functools.cache
 def _device_of(adapter: wgpu.GPUAdapter) -> wgpu.GPUDevice:
-    """With the adapter's own limits: WebGPU's defaults allow only eight buffers, of 128 MiB."""
+    """Open the device with the adapter's own limits. WebGPU's defaults allow only eight buffers, of 128 MiB."""
     return adapter.request_device_sync(required_limits=adapter.limits)
 
 

@@ -1,1 +1,1 @@
-"""What the suite asks of a spiking network on a device."""
+"""The checks of a spiking network on a device."""

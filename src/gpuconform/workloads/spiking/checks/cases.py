@@ -24,13 +24,13 @@ def experiments(device: Device, level: Level) -> list[Experiment]:
 
 
 def compared_networks(device: Device, level: Level) -> list[Network]:
-    """None at the smoke level, which would otherwise wait for Numba's compiler."""
+    """List the networks to compare with the CPU. The smoke level has none, as it would wait for Numba's compiler."""
     networks = [*timed_networks(device, level), pooled(256), lvis(shrink=8)] if level > Level.SMOKE else []
     return networks + ([bench(2025 if device.is_gpu else 1024), lvis()] if level == Level.DEEP else [])
 
 
 def invariance_networks(device: Device, level: Level) -> list[Network]:
-    """Those that are run in several ways."""
+    """List the networks that are run in several ways which must give the same bits."""
     if level == Level.SMOKE:
         return []
     return [pooled(256), lvis(shrink=8), bench(1024)] if level == Level.DEEP else [pooled(72)]
@@ -43,19 +43,15 @@ def copied_networks(device: Device, level: Level) -> list[SideBySide]:
 
 
 def oversubscribed_networks(device: Device, level: Level) -> list[Network]:
-    """Those to make a `oversubscribe` of. A CPU has no limit on resident threads."""
+    """List the networks to `oversubscribe` a GPU with. A CPU has no limit on resident threads."""
     return [lvis(shrink=8)] if device.is_cuda and level == Level.DEEP else []
 
 
 def oversubscribe(network: Network, device: torch.device) -> SideBySide:
-    """So many copies that the GPU cannot hold a thread for each neuron at once."""
+    """Join so many copies of a network that the GPU cannot hold a thread for each neuron at once."""
     properties = torch.cuda.get_device_properties(device)
     resident_threads = properties.multi_processor_count * properties.max_threads_per_multi_processor
     return side_by_side(network, resident_threads // network.neuron_count + 1)
-
-
-def converging_networks(device: Device, level: Level) -> list[Network]:
-    return [bench(100)] if level == Level.DEEP else []
 
 
 def timed_networks(device: Device, level: Level) -> list[Network]:
@@ -63,12 +59,12 @@ def timed_networks(device: Device, level: Level) -> list[Network]:
 
 
 def reference_engine(device: Device) -> EngineFactory:
-    """A GPU is held against the threaded CPU, and the threaded CPU against a single thread."""
+    """Choose what a device is compared with: the threaded CPU for a GPU, and a single thread for the CPU."""
     return HostEngine if device.is_gpu else functools.partial(HostEngine, threads=1)
 
 
 def learning_trial(network: Network, device: Device) -> Call:
-    """A network's first trial, from the same state each time: the work depends on how much fires."""
+    """Return a call that runs a network's first trial, always from the same state: the work depends on the spikes."""
     engine, (launches,) = Simulation(network, engine_on(device), seed=0).engine, submissions(learn=True)
     assert isinstance(engine, TorchEngine)
     engine.write("pattern", network.random_patterns(1, seed=0)[0])

@@ -1,4 +1,4 @@
-"""What senders scatter with atomic adds, against what each receiver would gather in int64 on the host."""
+"""Comparing what senders scatter with atomic adds against what each receiver gathers in int64 on the host."""
 
 import numpy as np
 import numpy.typing as npt
@@ -16,7 +16,7 @@ CHECK = "scatter equals gather"
 
 
 def scatter_equals_gather(network: Network, engine: EngineFactory, seed: int) -> list[Finding]:
-    """Every projection's sums in every cycle of a learning trial, whose weights change only after its last."""
+    """Check every projection's sums in every cycle of a learning trial. The weights change only after the last."""
     state = initial_state(network, seed)
     simulation, after_each_cycle = Simulation(network, engine, seed, state), []
     simulation.engine.write("pattern", network.random_patterns(1, seed)[0])
@@ -39,7 +39,7 @@ def scatter_equals_gather(network: Network, engine: EngineFactory, seed: int) ->
 
 
 def _gathered(network: Network, state: State, position: int, spikes: npt.NDArray[np.bool_]) -> npt.NDArray[np.int64]:
-    """By cycle and receiver. It reads none of the index lists that the engine does."""
+    """Return the sums as [cycles, receivers], without reading the index lists that the engine uses."""
     pairs = pairs_of(network, network.projections[position])
     unit = state["projections"]["scale"][position] * np.float32(FIXED_ONE)
     amounts, by_sender = (unit * state["w"][network.synapses(position)]).astype(np.int64), spikes.T.copy()

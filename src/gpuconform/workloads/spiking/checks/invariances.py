@@ -1,10 +1,16 @@
-"""Ways of running a network that must change no bit: in batches, beside others, and in two sittings."""
+"""Ways of running a network that must change no bit: in batches, beside other networks, and saved and resumed."""
 
 from pathlib import Path
 
 from gpuconform.core.finding import Finding
 from gpuconform.workloads.spiking.adaptation import TRIALS_BETWEEN_ADAPTATIONS
-from gpuconform.workloads.spiking.checks.lockstep import SYNAPSE_BUFFERS, TRIALS, alive, difference, first_unequal
+from gpuconform.workloads.spiking.checks.bit_identity import (
+    SYNAPSE_BUFFERS,
+    TRIALS,
+    buffer_difference,
+    fires_and_learns,
+    state_difference,
+)
 from gpuconform.workloads.spiking.construction import initial_state
 from gpuconform.workloads.spiking.copies import SideBySide
 from gpuconform.workloads.spiking.engines import EngineFactory
@@ -14,59 +20,61 @@ from gpuconform.workloads.spiking.simulation import Simulation
 from gpuconform.workloads.spiking.snapshot import resume, save
 
 SMALL_BATCHES = (1, 10)
-BY_COPY = ("raster", "neurons", "g_syn", "rings", *SYNAPSE_BUFFERS)
-"""Buffers that hold one network after the other. Pools do not, but every neuron's inhibition shows its pool's."""
+PER_COPY_BUFFERS = ("raster", "neurons", "g_syn", "rings", *SYNAPSE_BUFFERS)
+"""These buffers hold one copy after the other. `pools` does not, but each neuron's inhibition shows its pool's."""
 
 
 def batches_agree(network: Network, engine: EngineFactory, seed: int) -> list[Finding]:
-    """It takes two trials, since CUDA makes a graph of a submission only when it comes again."""
+    """Compare small submissions with whole trials. It runs two trials, since CUDA uses a graph only from the second."""
     state = initial_state(network, seed)
 
     def run(cycles: int) -> Simulation:
-        return _trained(Simulation(network, engine, seed, state), seed, cycles)
+        return _run_trials(Simulation(network, engine, seed, state), seed, cycles)
 
-    whole = run(TRIAL_CYCLES)
-    findings = [Finding(f"in batches of {n}", failure=difference(run(n), whole, state)) for n in SMALL_BATCHES]
-    return [*findings, alive(whole, state)]
+    unbatched = run(TRIAL_CYCLES)
+    findings = [
+        Finding(f"in batches of {n}", failure=state_difference(run(n), unbatched, state)) for n in SMALL_BATCHES
+    ]
+    return [*findings, fires_and_learns(unbatched, state)]
 
 
 def copies_agree(network: SideBySide, engine: EngineFactory, seed: int) -> list[Finding]:
+    """Compare each copy in a `SideBySide` with the same network run alone."""
     state = initial_state(network, seed)
-    together = _trained(Simulation(network, engine, seed, state), seed)
-    parts = {name: together.engine.read(name).reshape(network.copies, -1) for name in BY_COPY}
+    together = _run_trials(Simulation(network, engine, seed, state), seed)
+    parts = {name: together.engine.read(name).reshape(network.copies, -1) for name in PER_COPY_BUFFERS}
     failure = None
     for copy in range(network.copies):
-        alone = _trained(Simulation(network.one, engine, seed + copy), seed + copy)
-        expected = alone.engine.read_many(BY_COPY)
-        own_places = state["neurons"].reshape(network.copies, -1)[copy]
-        expected["neurons"]["layer"], expected["neurons"]["pool"] = own_places["layer"], own_places["pool"]
-        if found := next(
-            filter(None, (first_unequal(name, parts[name][copy], expected[name]) for name in BY_COPY)), None
-        ):
+        alone = _run_trials(Simulation(network.one, engine, seed + copy), seed + copy)
+        expected = alone.engine.read_many(PER_COPY_BUFFERS)
+        indexes = state["neurons"].reshape(network.copies, -1)[copy]
+        expected["neurons"]["layer"], expected["neurons"]["pool"] = indexes["layer"], indexes["pool"]
+        differences = (buffer_difference(name, parts[name][copy], expected[name]) for name in PER_COPY_BUFFERS)
+        if found := next(filter(None, differences), None):
             failure = f"network {copy} of {network.copies}: {found}"
             break
-    return [Finding("side by side as alone", failure=failure), alive(together, state)]
+    return [Finding("side by side as alone", failure=failure), fires_and_learns(together, state)]
 
 
 def resuming_agrees(network: Network, engine: EngineFactory, seed: int, path: Path) -> list[Finding]:
-    """Stop after each of four trials. Their count starts late, so that a slow adaptation follows the second."""
+    """Save and resume after each of four trials. Their count starts late, so a slow adaptation follows the second."""
     state = initial_state(network, seed)
-    whole, pieced = (Simulation(network, engine, seed, state) for _ in range(2))
-    whole.learning_trials = pieced.learning_trials = TRIALS_BETWEEN_ADAPTATIONS - 2
+    uninterrupted, resumed = (Simulation(network, engine, seed, state) for _ in range(2))
+    uninterrupted.learning_trials = resumed.learning_trials = TRIALS_BETWEEN_ADAPTATIONS - 2
     for pattern in network.random_patterns(4, seed):
-        whole.trial(pattern)
-        pieced.trial(pattern)
-        save(pieced, path)
-        pieced = resume(path, network, engine)
-    adapted = (whole.engine.read("plasticity")["sw"] != state["plasticity"]["sw"]).any()
+        uninterrupted.trial(pattern)
+        resumed.trial(pattern)
+        save(resumed, path)
+        resumed = resume(path, network, engine)
+    adapted = (uninterrupted.engine.read("plasticity")["sw"] != state["plasticity"]["sw"]).any()
     return [
-        Finding("resumed as whole", failure=difference(pieced, whole, state)),
+        Finding("resumed as whole", failure=state_difference(resumed, uninterrupted, state)),
         Finding("adapts", failure=None if adapted else "no structural weight changed"),
-        alive(whole, state),
+        fires_and_learns(uninterrupted, state),
     ]
 
 
-def _trained(simulation: Simulation, seed: int, cycles_per_submission: int = TRIAL_CYCLES) -> Simulation:
+def _run_trials(simulation: Simulation, seed: int, cycles_per_submission: int = TRIAL_CYCLES) -> Simulation:
     for pattern in simulation.network.random_patterns(TRIALS, seed):
         simulation.trial(pattern, cycles_per_submission=cycles_per_submission)
     return simulation

@@ -23,7 +23,7 @@ UNWRITTEN = -1
 Words = npt.NDArray[np.int32]
 
 
-class _Place(NamedTuple):
+class _StructField(NamedTuple):
     buffer: str
     struct: p.Struct
     field: str
@@ -32,10 +32,10 @@ class _Place(NamedTuple):
 
 def round_trip(engine: EngineFactory) -> list[Finding]:
     structs = model_program().buffers.structs
-    places = [_Place(buffer, struct, *field) for buffer, struct in structs.items() for field in struct.fields]
-    words, program = _distinct_words(places), _probe(structs, places)
+    members = [_StructField(buffer, struct, *field) for buffer, struct in structs.items() for field in struct.fields]
+    words, program = _distinct_words(members), _copy_program(structs, members)
     plain = dict.fromkeys(PLAIN.values(), words)
-    records = {buffer: words[:, [place.buffer == buffer for place in places]] for buffer in structs}
+    records = {buffer: words[:, [member.buffer == buffer for member in members]] for buffer in structs}
 
     def after(stage: str, given: dict[str, Words]) -> Engine:
         start = {name: given.get(name, np.full_like(full, UNWRITTEN)) for name, full in (records | plain).items()}
@@ -47,47 +47,49 @@ def round_trip(engine: EngineFactory) -> list[Finding]:
     writer, reader = after("write_fields", plain), after("read_fields", records)
     written = np.hstack([writer.read(buffer).view(np.int32).reshape(len(words), -1) for buffer in structs])
     copies = {of: reader.read(name).view(np.int32).reshape(words.shape) for of, name in PLAIN.items()}
-    read = np.column_stack([copies[place.type][:, column] for column, place in enumerate(places)])
+    read = np.column_stack([copies[member.type][:, column] for column, member in enumerate(members)])
     return [
-        _equal("fields written by the device", written, words, places),
-        _equal("fields read by the device", read, words, places),
+        _equal("fields written by the device", written, words, members),
+        _equal("fields read by the device", read, words, members),
     ]
 
 
 def structures(device: Device, level: Level) -> list[str]:
-    """One round trip takes them all, so there is one case, or none."""
+    """List the one case, which covers all structures, or none at the smoke level."""
     return ["all"] if level > Level.SMOKE or device.kind == "vulkan" else []
 
 
-def _distinct_words(places: list[_Place]) -> Words:
-    """By element and place. A bool has only two values, so each of a structure's is true in an element of its own."""
-    flags = [[one for one in places if one.buffer == place.buffer and one.type is p.Scalar.BOOL] for place in places]
+def _distinct_words(members: list[_StructField]) -> Words:
+    """Return a distinct word for each [element, field]. Each bool of a structure is true in an element of its own."""
+    flags = [
+        [one for one in members if one.buffer == member.buffer and one.type is p.Scalar.BOOL] for member in members
+    ]
     elements = max(map(len, flags)) + 2
-    words = np.arange(elements * len(places), dtype=np.int32).reshape(elements, -1) + 2
-    for column, place in enumerate(places):
-        if place.type is p.Scalar.FLOAT:
+    words = np.arange(elements * len(members), dtype=np.int32).reshape(elements, -1) + 2
+    for column, member in enumerate(members):
+        if member.type is p.Scalar.FLOAT:
             words[:, column] = words[:, column].astype(np.float32).view(np.int32)
-        elif place.type is p.Scalar.BOOL:
-            words[:, column] = np.arange(elements) == flags[column].index(place)
+        elif member.type is p.Scalar.BOOL:
+            words[:, column] = np.arange(elements) == flags[column].index(member)
     return words
 
 
-def _probe(structs: dict[str, p.Struct], places: list[_Place]) -> p.Program:
-    """Built in the typed form, since it has a statement for each field of whatever the structures are."""
+def _copy_program(structs: dict[str, p.Struct], members: list[_StructField]) -> p.Program:
+    """Build the stages that copy the fields. They are generated, since they need a statement for each field."""
     buffers = p.Buffers("Probe", (*structs.items(), *((name, of) for of, name in PLAIN.items())))
-    probe, index = p.Variable(buffers, "probe"), p.Variable(p.Scalar.INT, "index")
+    owner, index = p.Variable(buffers, "probe"), p.Variable(p.Scalar.INT, "index")
     row, records = p.Variable(p.Scalar.INT, "row"), {name: p.Variable(of, name) for name, of in structs.items()}
     opening = (
-        p.Assign(row, p.Operation(p.Scalar.INT, "*", (index, p.Constant(p.Scalar.INT, len(places))))),
-        *(p.Assign(records[name], p.Element(of, probe, name, index)) for name, of in structs.items()),
+        p.Assign(row, p.Operation(p.Scalar.INT, "*", (index, p.Constant(p.Scalar.INT, len(members))))),
+        *(p.Assign(records[name], p.Element(of, owner, name, index)) for name, of in structs.items()),
     )
 
     def pairs() -> Iterator[tuple[p.Field, p.Element]]:
-        for column, place in enumerate(places):
+        for column, member in enumerate(members):
             at = p.Operation(p.Scalar.INT, "+", (row, p.Constant(p.Scalar.INT, column)))
             yield (
-                p.Field(place.type, records[place.buffer], place.field),
-                p.Element(place.type, probe, PLAIN[place.type], at),
+                p.Field(member.type, records[member.buffer], member.field),
+                p.Element(member.type, owner, PLAIN[member.type], at),
             )
 
     stages = {
@@ -95,24 +97,24 @@ def _probe(structs: dict[str, p.Struct], places: list[_Place]) -> p.Program:
         "read_fields": ([p.Assign(plain, field) for field, plain in pairs()], list(PLAIN.values())),
     }
     functions = tuple(
-        p.Function(name, (probe, index), None, (row, *records.values()), (*opening, *body), frozenset(writes))
+        p.Function(name, (owner, index), None, (row, *records.values()), (*opening, *body), frozenset(writes))
         for name, (body, writes) in stages.items()
     )
-    tasks = {function.name: p.Task(function, places[0].buffer, None) for function in functions}
+    tasks = {function.name: p.Task(function, members[0].buffer, None) for function in functions}
     return p.Program(buffers, functions, tasks, {name: p.Launch(Order.ANY, (task,)) for name, task in tasks.items()})
 
 
-def _equal(check: str, got: Words, expected: Words, places: list[_Place]) -> Finding:
+def _equal(check: str, got: Words, expected: Words, members: list[_StructField]) -> Finding:
     wrong = np.argwhere(got != expected)
     if not len(wrong):
         return Finding(check)
     element, column = wrong[0]
-    _, struct, field, of = places[column]
+    _, struct, field, of = members[column]
     shown = [words[element, column].view(of.dtype) for words in (got, expected)]
-    sources = [places[other] for other in np.flatnonzero(expected[element] == got[element, column])]
+    sources = [members[other] for other in np.flatnonzero(expected[element] == got[element, column])]
     origin = f", which is the value of {sources[0].struct.name}.{sources[0].field}" if len(sources) == 1 else ""
     return Finding(
         check,
         failure=f"field {struct.name}.{field}, at offset {struct.offset(field)} of element {element}: "
-        f"expected {shown[1]}, got {shown[0]}{origin}; {len(set(wrong[:, 1]))} of {len(places)} fields differ",
+        f"expected {shown[1]}, got {shown[0]}{origin}; {len(set(wrong[:, 1]))} of {len(members)} fields differ",
     )

@@ -1,4 +1,4 @@
-"""The memory of a network on an engine, against the size of its state."""
+"""Checking an engine's memory against the size of its network's state."""
 
 from gpuconform.core.finding import Finding
 from gpuconform.core.levels import Level
@@ -6,14 +6,14 @@ from gpuconform.device.discovery import Device
 from gpuconform.measure.allocations import track_allocations
 from gpuconform.measure.usage import usage_of
 from gpuconform.workloads.spiking.backends import engine_on
+from gpuconform.workloads.spiking.checks.bit_identity import SYNAPSE_BUFFERS
 from gpuconform.workloads.spiking.construction import initial_state
 from gpuconform.workloads.spiking.lvis import lvis
 from gpuconform.workloads.spiking.network import Network, bench, pooled
 from gpuconform.workloads.spiking.schedule import submissions
 from gpuconform.workloads.spiking.simulation import Simulation
 
-BYTES_A_SYNAPSE = 40
-BY_SYNAPSE = ("w", "tr", "plasticity", "calcium")
+BYTES_PER_SYNAPSE = 40
 
 
 def metered_networks(device: Device, level: Level) -> list[Network]:
@@ -25,13 +25,14 @@ def metered_networks(device: Device, level: Level) -> list[Network]:
 
 
 def holds_only_its_state(network: Network, device: Device) -> list[Finding]:
+    """Check that an engine holds exactly its buffers, and that a learning trial allocates nothing."""
     state, (launches,) = initial_state(network, 0), submissions(learn=True)
-    others_bytes = sum(buffer.nbytes for name, buffer in state.items() if name not in BY_SYNAPSE)
-    state_bytes = BYTES_A_SYNAPSE * network.synapse_count + others_bytes
+    others_bytes = sum(buffer.nbytes for name, buffer in state.items() if name not in SYNAPSE_BUFFERS)
+    state_bytes = BYTES_PER_SYNAPSE * network.synapse_count + others_bytes
     with track_allocations(device) as tracker:
-        engine, made = usage_of(lambda: Simulation(network, engine_on(device), state=state).engine, tracker)
+        engine, construction = usage_of(lambda: Simulation(network, engine_on(device), state=state).engine, tracker)
         engine.write("pattern", network.random_patterns(1, seed=0)[0])
         _, trial = usage_of(lambda: engine.submit(launches), tracker)
     # The CPU's meter also sees the arrays that the buffers are copied from.
-    loading = [made.peaks_within("loading", state_bytes)] if device.is_cuda else []
-    return [made.keeps("state", state_bytes), *loading, trial.peaks_within("learning trial", 0)]
+    loading = [construction.peaks_within("loading", state_bytes)] if device.is_cuda else []
+    return [construction.keeps("state", state_bytes), *loading, trial.peaks_within("learning trial", 0)]

@@ -1,4 +1,4 @@
-"""The values that axon's own tests publish, and a recorded trace, reproduced on an engine.
+"""Reproducing the values that axon's own tests publish, and a recorded trace.
 
 The values in data/axon.json are from axon/basic_test.go of emer/axon v1.7.9 (BSD-3-Clause).
 """
@@ -23,14 +23,14 @@ from gpuconform.workloads.spiking.simulation import Simulation
 
 DATA = Path(__file__).with_name("data")
 TOLERANCE = 1e-6
-"""axon's own, absolute."""
+"""This is the absolute tolerance of axon's own tests."""
 
 UNITS = 4
 KINDS = {"Input": INPUT, "Hidden": HIDDEN, "Output": TARGET}
 
 
 @dataclass(frozen=True)
-class Value:
+class Measurement:
     label: str
     got: npt.ArrayLike
     published: npt.ArrayLike
@@ -42,9 +42,9 @@ class Experiment:
     """One of axon's tests."""
 
     id: str
-    run: Callable[[EngineFactory, Any], Iterator[Value]]
+    run: Callable[[EngineFactory, Any], Iterator[Measurement]]
 
-    def values(self, engine: EngineFactory) -> list[Value]:
+    def values(self, engine: EngineFactory) -> list[Measurement]:
         return list(self.run(engine, json.loads((DATA / "axon.json").read_text())[self.id]))
 
     def reproduce(self, engine: EngineFactory) -> list[Finding]:
@@ -59,7 +59,7 @@ class Experiment:
         return [Finding("published values", max(shares), failures[0] if failures else None)]
 
 
-def _reference_net(units: int = UNITS, inhibition: bool = True, hidden_rl: bool = False) -> Network:
+def _axon_test_network(units: int = UNITS, inhibition: bool = True, hidden_rl: bool = False) -> Network:
     layers = tuple(
         LayerSpec(
             name, kind, units, inhibition=Inhibition(inhibition, feedback=0.5), rl_on=hidden_rl and kind == HIDDEN
@@ -81,23 +81,24 @@ def _one_hot(network: Network, unit: int) -> npt.NDArray[np.float32]:
     return network.pattern(Input=ones, Output=ones)
 
 
-def _weights(engine: EngineFactory, published: Any) -> Iterator[Value]:
-    simulation = Simulation(_reference_net(), engine)
+def _weights(engine: EngineFactory, published: Any) -> Iterator[Measurement]:
+    simulation = Simulation(_axon_test_network(), engine)
     plasticity, after = simulation.engine.read("plasticity")[:1], published["after_setting_w"]
-    yield Value("initial w", simulation.engine.read("w")[0], published["initial"]["w"])
-    yield Value("initial lw", plasticity["lw"][0], published["initial"]["lw"])
-    yield Value("sw", plasticity["sw"], after["sw"])
-    yield Value("lw after setting w", lw := inverse_contrast(np.float32(after["w"]) / plasticity["sw"]), after["lw"])
+    yield Measurement("initial w", simulation.engine.read("w")[0], published["initial"]["w"])
+    yield Measurement("initial lw", plasticity["lw"][0], published["initial"]["lw"])
+    yield Measurement("sw", plasticity["sw"], after["sw"])
+    lw = inverse_contrast(np.float32(after["w"]) / plasticity["sw"])
+    yield Measurement("lw after setting w", lw, after["lw"])
     # A weight of zero is recomputed from its linear form, so this runs the engine's own sigmoid.
     plasticity["lw"] = lw
     simulation.engine.write("plasticity", plasticity.repeat(simulation.network.synapse_count))
     simulation.engine.write("w", np.zeros(simulation.network.synapse_count))
     simulation.engine.run(learning.wt_from_dwt.name)
-    yield Value("w from that lw", simulation.engine.read("w")[0], after["w"])
+    yield Measurement("w from that lw", simulation.engine.read("w")[0], after["w"])
 
 
-def _delays(engine: EngineFactory, published: Any) -> Iterator[Value]:
-    single = _reference_net(units=1)
+def _delays(engine: EngineFactory, published: Any) -> Iterator[Measurement]:
+    single = _axon_test_network(units=1)
     for delay, expected in zip(published["delays"], published["expected"], strict=True):
         simulation = Simulation(replace(single, projections=(replace(single.projections[0], delay=delay),)), engine)
         sent = lag = np.nan
@@ -107,26 +108,26 @@ def _delays(engine: EngineFactory, published: Any) -> Iterator[Value]:
                 if simulation.neurons("Hidden")["ge"][0] > 0:
                     lag = step.cycle - sent
                     break
-        yield Value(f"cycles until a spike is felt, delay {delay}", lag, expected)
+        yield Measurement(f"cycles until a spike is felt, delay {delay}", lag, expected)
 
 
-def _activity(network: Network) -> Callable[[EngineFactory, Any], Iterator[Value]]:
-    def run(engine: EngineFactory, published: Any) -> Iterator[Value]:
+def _activity(network: Network) -> Callable[[EngineFactory, Any], Iterator[Measurement]]:
+    def run(engine: EngineFactory, published: Any) -> Iterator[Measurement]:
         simulation = Simulation(network, engine)
         readings = {(reading["trial"], reading["after_cycles"]): reading["values"] for reading in published}
         for trial in range(max(readings)[0] + 1):
             for step in simulation.stepwise(_one_hot(network, trial), learn=False):
-                due = readings.get((trial, step.cycle + 1), {}) if step.stage is phases.tick else {}
-                for layer, fields in due.items():
+                expected = readings.get((trial, step.cycle + 1), {}) if step.stage is phases.tick else {}
+                for layer, fields in expected.items():
                     for field, values in fields.items():
                         label = f"trial {trial}, after {step.cycle + 1} cycles, {layer} {field}"
-                        yield Value(label, simulation.neurons(layer)[field], values)
+                        yield Measurement(label, simulation.neurons(layer)[field], values)
 
     return run
 
 
-def _learning(network: Network) -> Callable[[EngineFactory, Any], Iterator[Value]]:
-    def run(engine: EngineFactory, published: Any) -> Iterator[Value]:
+def _learning(network: Network) -> Callable[[EngineFactory, Any], Iterator[Measurement]]:
+    def run(engine: EngineFactory, published: Any) -> Iterator[Measurement]:
         simulation = Simulation(network, engine)
         for trial in range(UNITS):
             for step in simulation.stepwise(_one_hot(network, trial)):
@@ -142,7 +143,7 @@ def _learning(network: Network) -> Callable[[EngineFactory, Any], Iterator[Value
                 # dw is proportional to rl, so where rl makes it tiny the bound shrinks with it.
                 scaled = name == "input_hidden_dw" and "hidden_rl" in published
                 scale = published["hidden_rl"][trial][trial] if scaled else 1.0
-                yield Value(f"trial {trial}, {name}", got[name], values[trial], TOLERANCE * scale)
+                yield Measurement(f"trial {trial}, {name}", got[name], values[trial], TOLERANCE * scale)
 
     return run
 
@@ -150,15 +151,15 @@ def _learning(network: Network) -> Callable[[EngineFactory, Any], Iterator[Value
 EXPERIMENTS = (
     Experiment("weights", _weights),
     Experiment("delays", _delays),
-    Experiment("activity", _activity(_reference_net())),
-    Experiment("inhibitory_projection", _activity(_reference_net(inhibition=False))),
-    Experiment("learning", _learning(_reference_net())),
-    Experiment("learning_rate", _learning(_reference_net(hidden_rl=True))),
+    Experiment("activity", _activity(_axon_test_network())),
+    Experiment("inhibitory_projection", _activity(_axon_test_network(inhibition=False))),
+    Experiment("learning", _learning(_axon_test_network())),
+    Experiment("learning_rate", _learning(_axon_test_network(hidden_rl=True))),
 )
 
 
 def reproduce_trace(engine: EngineFactory) -> list[Finding]:
-    """Four learning trials of the 5 × 25 network, recorded from an independent NumPy implementation."""
+    """Compare four learning trials of the 5 × 25 network with a recording of an independent NumPy implementation."""
     network = bench(25)
     with np.load(DATA / "trace.npz") as file:
         trace = dict(file)

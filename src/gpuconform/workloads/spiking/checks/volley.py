@@ -1,4 +1,4 @@
-"""Every neuron fires at once, which fills the spike list. The fixed-point sums are held against int64."""
+"""A volley, in which every neuron fires at once and fills the spike list. Its sums are compared with int64's."""
 
 import numpy as np
 import numpy.typing as npt
@@ -9,20 +9,24 @@ from gpuconform.workloads.spiking.engines import EngineFactory
 from gpuconform.workloads.spiking.model import inhibition, phases, spikes
 from gpuconform.workloads.spiking.model.state import FIXED_ONE, HIDDEN, INPUT
 from gpuconform.workloads.spiking.network import LayerSpec, Network, ProjectionSpec
-from gpuconform.workloads.spiking.schedule import Step
+from gpuconform.workloads.spiking.schedule import TrialStep
 from gpuconform.workloads.spiking.simulation import Simulation
 
 SENDERS, RECEIVERS = 1024, 2048
-ALL_SPIKED = np.float32(1)
-"""The feedback that a pool adds to its inhibition."""
+FULL_FEEDBACK = np.float32(1)
+"""A pool in which every neuron has spiked adds this to its inhibition."""
 
 STRENGTH = 20
-"""Brings each receiver's input to about 100, where 128 is the most that a slot and a pool's mean may hold."""
+"""This scale brings each receiver's input to about 100, where 128 is the limit of a slot and of a pool's mean."""
+
+
+def volley_network(senders: int, receivers: int) -> Network:
+    layers = (LayerSpec("Input", INPUT, senders), LayerSpec("Hidden", HIDDEN, receivers))
+    return Network("volley", layers, (ProjectionSpec("Input", "Hidden", absolute=STRENGTH, delay=0),))
 
 
 def volley_sums(engine: EngineFactory, seed: int) -> list[Finding]:
-    layers = (LayerSpec("Input", INPUT, SENDERS), LayerSpec("Hidden", HIDDEN, RECEIVERS))
-    network = Network("volley", layers, (ProjectionSpec("Input", "Hidden", absolute=STRENGTH, delay=0),))
+    network = volley_network(SENDERS, RECEIVERS)
     state = initial_state(network, seed)
     state["neurons"]["s"] = 1
     unit, weights = state["projections"]["scale"][0] * np.float32(FIXED_ONE), matrix(network, state["w"], 0)
@@ -31,11 +35,11 @@ def volley_sums(engine: EngineFactory, seed: int) -> list[Finding]:
     pooled = (arrived * np.float32(FIXED_ONE / RECEIVERS)).astype(np.int64).sum()
 
     simulation = Simulation(network, engine, state=state)
-    simulation.run([Step(stage, 0) for stage in (spikes.clear_volley, spikes.list_spikes, spikes.send_spike)])
+    simulation.run([TrialStep(stage, 0) for stage in (spikes.clear_volley, spikes.list_spikes, spikes.send_spike)])
     volley, spiking, rings = map(simulation.engine.read, ("volley", "spiking", "rings"))
-    simulation.run([Step(stage, 0) for stage in (phases.tick, spikes.gather_spikes)])
+    simulation.run([TrialStep(stage, 0) for stage in (phases.tick, spikes.gather_spikes)])
     pools = simulation.engine.read("pools")
-    simulation.run([Step(inhibition.lay_gi, 1)])
+    simulation.run([TrialStep(inhibition.lay_gi, 1)])
     fast = simulation.engine.read("pools")["fs"][1]
     return [
         _equal("length of the spike list", volley["spikes"], np.array([network.neuron_count])),
@@ -43,7 +47,7 @@ def volley_sums(engine: EngineFactory, seed: int) -> list[Finding]:
         _equal("ring slots", rings, slots),
         _equal("spikes of each pool", pools["spikes"], np.array([SENDERS, RECEIVERS])),
         _equal("excitation of each pool", pools["sum_e_raw"], np.array([0, pooled])),
-        _equal("inhibition", np.array([fast]), np.array([np.float32(pooled) / np.float32(FIXED_ONE) + ALL_SPIKED])),
+        _equal("inhibition", np.array([fast]), np.array([np.float32(pooled) / np.float32(FIXED_ONE) + FULL_FEEDBACK])),
     ]
 
 

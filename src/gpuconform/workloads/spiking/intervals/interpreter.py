@@ -1,7 +1,7 @@
 """Running translated functions on ranges, for many threads at once.
 
-A thread follows one path. Where rounding could take it either way, it does as the next bit of its `choices` says,
-so that running it again with other bits gives its other outcomes.
+A thread follows one path. Where rounding could take it either way, the next bit of its `choices` decides, so running it
+again with other bits gives its other outcomes.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gpuconform.workloads.spiking.intervals import reals
-from gpuconform.workloads.spiking.intervals.memory import Memory, Place, Writes
+from gpuconform.workloads.spiking.intervals.memory import BufferField, ThreadMemory, Writes
 from gpuconform.workloads.spiking.intervals.ranges import (
     MAX_INT,
     Column,
@@ -33,10 +33,10 @@ UNARY: dict[str, Callable[[Value], Value]] = {
 
 
 class Interpreter:
-    def __init__(self, program: p.Program, memory: Memory, choices: Column) -> None:
+    def __init__(self, program: p.Program, memory: ThreadMemory, choices: Column) -> None:
         self._functions = {function.name: function for function in program.functions}
         self._elements, self._memory, self._choices = program.buffers.elements, memory, choices
-        self._tickets: dict[str, tuple[Place, Column]] = {}
+        self._reserved_slots: dict[str, tuple[BufferField, Column]] = {}
         self.chosen, self.thresholds, self.undecided = np.zeros((3, len(choices)), np.int64)
 
     def call(self, function: p.Function, threads: Column, arguments: Sequence[Value]) -> Value:
@@ -46,112 +46,116 @@ class Interpreter:
             return merged(len(threads), frame.results)
         return frame.results[0][1] if frame.results else None
 
-    def _block(self, statements: Sequence[p.Statement], frame: Frame, at: Column) -> Column:
-        """Gives those that have not returned."""
+    def _block(self, statements: Sequence[p.Statement], frame: Frame, active: Column) -> Column:
+        """Run statements, and return the threads that have not returned."""
         for statement in statements:
-            if len(at):
-                at = self._statement(statement, frame, at)
-        return at
+            if len(active):
+                active = self._statement(statement, frame, active)
+        return active
 
-    def _statement(self, statement: p.Statement, frame: Frame, at: Column) -> Column:
+    def _statement(self, statement: p.Statement, frame: Frame, active: Column) -> Column:
         match statement:
             case p.Assign(target, value):
-                self._assign(target, self._value(value, frame, at), frame, at)
+                self._assign(target, self._value(value, frame, active), frame, active)
             case p.Unpack(targets, value):
-                for target, item in zip(targets, self._value(value, frame, at), strict=True):
-                    self._assign(target, item, frame, at)
+                for target, item in zip(targets, self._value(value, frame, active), strict=True):
+                    self._assign(target, item, frame, active)
             case p.Atomic(operation, target, value, old):
-                (place, cells), threads = self._place(target, frame, at), frame.threads[at]
-                update = Writes(*np.broadcast_arrays(threads, cells, *self._value(value, frame, at)))
+                (place, cells), threads = self._place(target, frame, active), frame.threads[active]
+                update = Writes(*np.broadcast_arrays(threads, cells, *self._value(value, frame, active)))
                 self._memory.atomics[place, operation].append(update)
                 if old:
-                    self._tickets[old.name] = place, merged(len(self.chosen), [(threads, cells)])
-                    frame.set(old.name, at, Range(np.int64(-MAX_INT - 1), np.int64(MAX_INT)))
+                    self._reserved_slots[old.name] = place, merged(len(self.chosen), [(threads, cells)])
+                    frame.set(old.name, active, Range(np.int64(-MAX_INT - 1), np.int64(MAX_INT)))
             case p.If(condition, then, otherwise):
-                holds = np.broadcast_to(self._value(condition, frame, at), at.shape)
-                left = np.concatenate([self._block(then, frame, at[holds]), self._block(otherwise, frame, at[~holds])])
-                return at if len(left) == len(at) else np.sort(left)
+                holds = np.broadcast_to(self._value(condition, frame, active), active.shape)
+                remaining = np.concatenate(
+                    [self._block(then, frame, active[holds]), self._block(otherwise, frame, active[~holds])]
+                )
+                return active if len(remaining) == len(active) else np.sort(remaining)
             case p.For():
-                return self._loop(statement, frame, at)
+                return self._loop(statement, frame, active)
             case p.Return(value):
-                frame.results += [(at, self._value(value, frame, at))] if value else []
-                return at[:0]
+                frame.results += [(active, self._value(value, frame, active))] if value else []
+                return active[:0]
             case p.Call():
-                self._value(statement, frame, at)
-        return at
+                self._value(statement, frame, active)
+        return active
 
-    def _loop(self, loop: p.For, frame: Frame, at: Column) -> Column:
-        limits = [self._value(one, frame, at).exactly("a loop's range") for one in (loop.start, loop.stop, loop.step)]
-        counter, stop, step = (np.broadcast_to(limit, at.shape).copy() for limit in limits)
-        alive = np.ones(len(at), np.bool_)
+    def _loop(self, loop: p.For, frame: Frame, active: Column) -> Column:
+        limits = [
+            self._value(one, frame, active).exactly("a loop's range") for one in (loop.start, loop.stop, loop.step)
+        ]
+        counter, stop, step = (np.broadcast_to(limit, active.shape).copy() for limit in limits)
+        not_returned = np.ones(len(active), np.bool_)
         frame.loops += 1
-        while (going := alive & (counter < stop)).any():
-            frame.set(loop.counter.name, at[going], Range(counter[going], counter[going]))
-            if len(left := self._block(loop.body, frame, at[going])) < going.sum():
-                alive &= ~going | np.isin(at, left)
+        while (running := not_returned & (counter < stop)).any():
+            frame.set(loop.counter.name, active[running], Range(counter[running], counter[running]))
+            if len(remaining := self._block(loop.body, frame, active[running])) < running.sum():
+                not_returned &= ~running | np.isin(active, remaining)
             counter += step
         frame.loops -= 1
-        return at[alive]
+        return active[not_returned]
 
-    def _assign(self, target: p.Variable | p.Element | p.Field, value: Value, frame: Frame, at: Column) -> None:
-        threads = frame.threads[at]
+    def _assign(self, target: p.Variable | p.Element | p.Field, value: Value, frame: Frame, active: Column) -> None:
+        threads = frame.threads[active]
         match target:
             case p.Variable(_, name):
-                frame.set(name, at, value)
-            case p.Element(_, _, buffer, p.Variable(_, name)) if buffer in UNORDERED and name in self._tickets:
-                counter, cells = self._tickets[name]
+                frame.set(name, active, value)
+            case p.Element(_, _, buffer, p.Variable(_, name)) if buffer in UNORDERED and name in self._reserved_slots:
+                counter, cells = self._reserved_slots[name]
                 item = Writes(*np.broadcast_arrays(threads, pick(cells, threads), *to_range(value)))
-                self._memory.appended[Place(buffer, None), counter].append(item)
+                self._memory.appended[BufferField(buffer, None), counter].append(item)
             case _:
-                place, cells = self._place(target, frame, at)
+                place, cells = self._place(target, frame, active)
                 self._memory.store(place, threads, cells, to_range(value))
 
-    def _place(self, place: p.Element | p.Field, frame: Frame, at: Column) -> tuple[Place, Column]:
+    def _place(self, place: p.Element | p.Field, frame: Frame, active: Column) -> tuple[BufferField, Column]:
         if isinstance(place, p.Element):
-            index = self._value(place.index, frame, at).exactly(f"an index of {place.buffer}")
-            return Place(place.buffer, None), self._memory.cells(place.buffer, frame.threads[at], index)
+            index = self._value(place.index, frame, active).exactly(f"an index of {place.buffer}")
+            return BufferField(place.buffer, None), self._memory.cells(place.buffer, frame.threads[active], index)
         buffer, *others = (name for name, of in self._elements if of == place.owner.type)
         if others:
             raise UnjudgeableError(f"{buffer} and {others[0]} hold the same structure")
-        return Place(buffer, place.name), self._value(place.owner, frame, at)
+        return BufferField(buffer, place.name), self._value(place.owner, frame, active)
 
-    def _value(self, expression: p.Expression, frame: Frame, at: Column) -> Value:
+    def _value(self, expression: p.Expression, frame: Frame, active: Column) -> Value:
         match expression:
             case p.Constant(of, value):
                 number = np.float64(value) if of is FLOAT else np.int64(value)
                 return from_range(of, Range(number, number))
             case p.Variable(_, name):
-                return frame.get(name, at)
+                return frame.get(name, active)
             case p.Element(of) | p.Field(of):
-                place, cells = self._place(expression, frame, at)
+                place, cells = self._place(expression, frame, active)
                 if isinstance(of, p.Struct):
                     return cells
-                return from_range(of, self._memory.load(place, frame.threads[at], cells))
+                return from_range(of, self._memory.load(place, frame.threads[active], cells))
             case p.Call(_, name, arguments):
-                values = [self._value(argument, frame, at) for argument in arguments]
-                return self.call(self._functions[name], frame.threads[at], values)
+                values = [self._value(argument, frame, active) for argument in arguments]
+                return self.call(self._functions[name], frame.threads[active], values)
             case p.Operation(_, "if", (condition, *choices)):
-                holds = np.broadcast_to(self._value(condition, frame, at), at.shape)
+                holds = np.broadcast_to(self._value(condition, frame, active), active.shape)
                 sides = zip((holds, ~holds), choices, strict=True)
-                parts = [(side, self._value(one, frame, at[side])) for side, one in sides if side.any()]
-                return merged(len(at), parts) if len(parts) > 1 else parts[0][1]
+                parts = [(side, self._value(one, frame, active[side])) for side, one in sides if side.any()]
+                return merged(len(active), parts) if len(parts) > 1 else parts[0][1]
             case p.Operation(_, "and" | "or" as operator, operands):
-                going = np.ones(len(at), np.bool_)
+                running = np.ones(len(active), np.bool_)
                 for operand in operands:
-                    if going.any():
-                        going[going.copy()] = self._value(operand, frame, at[going]) == (operator == "and")
-                return going == (operator == "and")
-        return self._operation(expression, frame, at)
+                    if running.any():
+                        running[running.copy()] = self._value(operand, frame, active[running]) == (operator == "and")
+                return running == (operator == "and")
+        return self._operation(expression, frame, active)
 
-    def _operation(self, operation: p.Operation, frame: Frame, at: Column) -> Value:
-        values = [self._value(operand, frame, at) for operand in operation.operands]
+    def _operation(self, operation: p.Operation, frame: Frame, active: Column) -> Value:
+        values = [self._value(operand, frame, active) for operand in operation.operands]
         match operation.operator:
             case "tuple":
                 return values
             case "not":
                 return ~values[0]
             case "<" | "<=" | ">" | ">=" | "==" | "!=":
-                return self._compare(operation, *map(to_range, values), frame=frame, at=at)
+                return self._compare(operation, *map(to_range, values), frame=frame, active=active)
             case operator if operator in UNARY:
                 return UNARY[operator](values[0])
             case _ if operation.type is FLOAT:
@@ -159,10 +163,10 @@ class Interpreter:
             case "neg":
                 return integer_operation("-", Range(np.int64(0), np.int64(0)), *values)
             case "&" if np.any(values[0].low != values[0].high):
-                return self._low_bits(values[0], values[1].exactly("a mask"), frame.threads[at])
+                return self._low_bits(values[0], values[1].exactly("a mask"), frame.threads[active])
         return integer_operation(operation.operator, *values)
 
-    def _compare(self, comparison: p.Operation, a: Range, b: Range, *, frame: Frame, at: Column) -> Column:
+    def _compare(self, comparison: p.Operation, a: Range, b: Range, *, frame: Frame, active: Column) -> Column:
         operator, operands = comparison.operator, comparison.operands
         if operator in ("==", "!="):
             surely, possibly = (a.low == b.high) & (a.high == b.low), (a.low <= b.high) & (b.low <= a.high)
@@ -170,21 +174,21 @@ class Interpreter:
             if operator in (">", "<="):
                 a, b, operands = b, a, operands[::-1]
             surely, possibly = a.high < b.low, a.low < b.high
-        undecided = np.broadcast_to(surely != possibly, at.shape)
-        holds = surely | self._choose(undecided, frame.threads[at])
+        undecided = np.broadcast_to(surely != possibly, active.shape)
+        holds = surely | self._choose(undecided, frame.threads[active])
         if operands[0].type is FLOAT:
-            self.thresholds[frame.threads[at]] += 1
-            self.undecided[frame.threads[at]] += undecided
+            self.thresholds[frame.threads[active]] += 1
+            self.undecided[frame.threads[active]] += undecided
             if undecided.any() and operator not in ("==", "!="):
                 for operand, limits in zip(operands, reals.limits_if_less(holds, a, b), strict=True):
-                    self._narrow(operand, Range(*(end[undecided] for end in limits)), frame, at[undecided])
+                    self._narrow(operand, Range(*(end[undecided] for end in limits)), frame, active[undecided])
         return ~holds if operator in ("!=", ">=", "<=") else holds
 
-    def _narrow(self, operand: p.Expression, limits: Range, frame: Frame, at: Column) -> None:
-        """So that a stored value must agree with the branch that was taken on it."""
+    def _narrow(self, operand: p.Expression, limits: Range, frame: Frame, active: Column) -> None:
+        """Narrow a stored operand, so that its value must agree with the branch that was taken on it."""
         if isinstance(operand, p.Element | p.Field):
-            place, cells = self._place(operand, frame, at)
-            self._memory.narrow(place, frame.threads[at], cells, limits)
+            place, cells = self._place(operand, frame, active)
+            self._memory.narrow(place, frame.threads[active], cells, limits)
 
     def _low_bits(self, a: Range, mask: Column, threads: Column) -> Range:
         """A range that crosses a multiple of the mask's period has two outcomes, one at either end."""
@@ -196,9 +200,9 @@ class Interpreter:
         return Range(low, np.where(beyond | (crossings == 0), a.high & mask, mask))
 
     def _choose(self, undecided: Column, threads: Column) -> Column:
-        answers, asking = np.zeros(len(threads), np.bool_), threads[undecided]
-        answers[undecided] = self._choices[asking] >> self.chosen[asking] & 1
-        self.chosen[asking] += 1
+        answers, deciding = np.zeros(len(threads), np.bool_), threads[undecided]
+        answers[undecided] = self._choices[deciding] >> self.chosen[deciding] & 1
+        self.chosen[deciding] += 1
         return answers
 
 
@@ -209,7 +213,7 @@ def _is_literal(expression: p.Expression) -> bool:
 
 
 def _real_operation(operation: p.Operation, values: list[reals.Real]) -> reals.Real:
-    # The translator works these out itself.
+    # The translator folds these itself.
     if _is_literal(operation):
         number = np.float64(FOLDED[operation.operator](*(np.float32(value.centre) for value in values)))
         return reals.operand(number, number)

@@ -1,7 +1,7 @@
-"""The buffers as threads see them: what was there before the launch, under what each has itself stored.
+"""The buffers as a thread sees them: their content before the launch, overlaid with its own stores.
 
-Many launches are evaluated at once, so a buffer is those of all their starting states end to end, and a cell is an
-index into that.
+Many launches are evaluated at once, so each buffer is concatenated over their starting states. A cell is an index into
+that concatenation.
 """
 
 from collections import defaultdict
@@ -16,7 +16,7 @@ from gpuconform.workloads.spiking.intervals.ranges import Column, Range, Unjudge
 CELL_BITS = 32
 
 
-class Place(NamedTuple):
+class BufferField(NamedTuple):
     buffer: str
     field: str | None
 
@@ -25,6 +25,8 @@ class Place(NamedTuple):
 
 
 class Writes(NamedTuple):
+    """Parallel arrays that say which thread wrote which range to which cell."""
+
     thread: Column
     cell: Column
     low: Column
@@ -34,39 +36,40 @@ class Writes(NamedTuple):
         return Writes(*(column[at] for column in self))
 
 
-def joined(parts: Sequence[Writes]) -> Writes:
+def concatenated(parts: Sequence[Writes]) -> Writes:
     return Writes(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def paired(thread: Column, cell: Column) -> Column:
+def cell_keys(thread: Column, cell: Column) -> Column:
+    """Pack each thread and cell into one sortable integer."""
     return thread << CELL_BITS | cell
 
 
-class Stack:
-    """Several states of one network."""
+class StateBatch:
+    """Several states of one network, whose buffers are concatenated on demand."""
 
     def __init__(self, states: Sequence[State]) -> None:
         self.states = states
-        self._joined: State = {}
+        self._concatenated: State = {}
 
     def count(self, buffer: str) -> int:
         return len(self.states[0][buffer])
 
-    def __getitem__(self, place: Place) -> Buffer:
-        if place.buffer not in self._joined:
+    def __getitem__(self, place: BufferField) -> Buffer:
+        if place.buffer not in self._concatenated:
             words = np.concatenate([state[place.buffer].view(np.int32) for state in self.states])
-            self._joined[place.buffer] = words.view(self.states[0][place.buffer].dtype)
-        return self._joined[place.buffer][place.field] if place.field else self._joined[place.buffer]
+            self._concatenated[place.buffer] = words.view(self.states[0][place.buffer].dtype)
+        return self._concatenated[place.buffer][place.field] if place.field else self._concatenated[place.buffer]
 
 
-class Memory:
-    """`launch` says for each thread which of the stack's states it starts from."""
+class ThreadMemory:
+    """The loads and stores of many threads. `launch` says which state of the batch each thread starts from."""
 
-    def __init__(self, before: Stack, launch: Column) -> None:
+    def __init__(self, before: StateBatch, launch: Column) -> None:
         self._before, self._launch = before, launch
-        self.stores: dict[Place, Writes] = {}
-        self.atomics: dict[tuple[Place, str], list[Writes]] = defaultdict(list)
-        self.appended: dict[tuple[Place, Place], list[Writes]] = defaultdict(list)
+        self.stores: dict[BufferField, Writes] = {}
+        self.atomics: dict[tuple[BufferField, str], list[Writes]] = defaultdict(list)
+        self.appended: dict[tuple[BufferField, BufferField], list[Writes]] = defaultdict(list)
 
     def cells(self, buffer: str, threads: Column, index: Column) -> Column:
         count = self._before.count(buffer)
@@ -74,7 +77,7 @@ class Memory:
             raise UnjudgeableError(f"an index of {buffer} is outside its {count:,} elements")
         return self._launch[threads] * count + index
 
-    def load(self, place: Place, threads: Column, cells: Column) -> Range:
+    def load(self, place: BufferField, threads: Column, cells: Column) -> Range:
         values = self._before[place][cells]
         low = high = values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
         if place in self.stores:
@@ -82,19 +85,19 @@ class Memory:
             low, high = np.where(found, stores.low[at], low), np.where(found, stores.high[at], high)
         return Range(low, high)
 
-    def store(self, place: Place, threads: Column, cells: Column, value: Range) -> None:
+    def store(self, place: BufferField, threads: Column, cells: Column, value: Range) -> None:
         writes = Writes(*np.broadcast_arrays(threads, cells, *value))
-        writes = joined([writes, self.stores[place]] if place in self.stores else [writes])
-        self.stores[place] = writes.at(np.unique(paired(writes.thread, writes.cell), return_index=True)[1])
+        writes = concatenated([writes, self.stores[place]] if place in self.stores else [writes])
+        self.stores[place] = writes.at(np.unique(cell_keys(writes.thread, writes.cell), return_index=True)[1])
 
-    def narrow(self, place: Place, threads: Column, cells: Column, limits: Range) -> None:
-        """Hold what these threads stored there, if anything, to what a comparison has found."""
+    def narrow(self, place: BufferField, threads: Column, cells: Column, limits: Range) -> None:
+        """Narrow what these threads have stored there, if anything, to what a comparison has established."""
         if place in self.stores:
             stores, (found, at) = self.stores[place], self._find(place, threads, cells)
             stores.low[at[found]] = np.maximum(stores.low[at], limits.low)[found]
             stores.high[at[found]] = np.minimum(stores.high[at], limits.high)[found]
 
-    def _find(self, place: Place, threads: Column, cells: Column) -> tuple[Column, Column]:
-        stored, wanted = paired(*self.stores[place][:2]), paired(threads, cells)
+    def _find(self, place: BufferField, threads: Column, cells: Column) -> tuple[Column, Column]:
+        stored, wanted = cell_keys(*self.stores[place][:2]), cell_keys(threads, cells)
         at = np.minimum(np.searchsorted(stored, wanted), len(stored) - 1)
         return stored[at] == wanted, at

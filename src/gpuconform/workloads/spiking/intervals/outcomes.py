@@ -1,4 +1,4 @@
-"""Every way in which the threads of a launch may end."""
+"""Enumerating every result that rounding allows the threads of a launch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,28 +7,28 @@ from typing import Any
 import numpy as np
 
 from gpuconform.workloads.spiking.intervals.interpreter import Interpreter
-from gpuconform.workloads.spiking.intervals.memory import Memory, Place, Stack, Writes
+from gpuconform.workloads.spiking.intervals.memory import BufferField, StateBatch, ThreadMemory, Writes
 from gpuconform.workloads.spiking.intervals.ranges import Column, Range, UnjudgeableError
 from gpuconform.workloads.spiking.translate.program import Launch, Program, Task
 from gpuconform.workloads.spiking.translate.subset import Order
 
 MAX_CHOICES = 12
-"""Of one thread. Each doubles its outcomes."""
+"""One thread may meet this many undecided comparisons. Each doubles its outcomes."""
 
-THREADS_AT_A_TIME = 2**14
+THREADS_PER_BATCH = 2**14
 
 
 class Outcomes:
-    """Here the `thread` of a write numbers an outcome, and `owners` says whose each is."""
+    """The writes of every possible path. A write's `thread` numbers an outcome, and `owners` maps that to a thread."""
 
     def __init__(self) -> None:
         self.owners: list[Column] = [np.zeros(0, np.int64)]
-        self.stores: dict[Place, list[Writes]] = defaultdict(list)
-        self.atomics: dict[tuple[Place, str], list[Writes]] = defaultdict(list)
-        self.appended: dict[tuple[Place, Place], list[Writes]] = defaultdict(list)
+        self.stores: dict[BufferField, list[Writes]] = defaultdict(list)
+        self.atomics: dict[tuple[BufferField, str], list[Writes]] = defaultdict(list)
+        self.appended: dict[tuple[BufferField, BufferField], list[Writes]] = defaultdict(list)
         self.thresholds = self.undecided = 0
 
-    def add(self, owners: Column, memory: Memory) -> None:
+    def add(self, owners: Column, memory: ThreadMemory) -> None:
         first = sum(map(len, self.owners))
         self.owners.append(owners)
         stores = {place: [writes] for place, writes in memory.stores.items()}
@@ -38,20 +38,20 @@ class Outcomes:
                 kept[key] += [writes._replace(thread=writes.thread + first) for writes in parts]
 
 
-def outcomes_of(program: Program, launch: Launch, before: Stack, lanes: int) -> Outcomes:
-    """For a launch from each of several states. A fusion is its stages composed, in the order that it claims."""
+def outcomes_of(program: Program, launch: Launch, before: StateBatch, lanes: int) -> Outcomes:
+    """Interpret a launch from each of several states. A fusion's stages are composed in the order that it claims."""
     outcomes, first = Outcomes(), 0
     with np.errstate(all="ignore"):
         for tasks in [[task] for task in launch.tasks] if launch.order is Order.ANY else [list(launch.tasks)]:
             serial = launch.order is Order.ONE_BLOCK
-            counts = np.ones(len(before.states), np.int64) if serial else _indexes(program, tasks[0], before)
+            counts = np.ones(len(before.states), np.int64) if serial else _index_counts(program, tasks[0], before)
             width = lanes if tasks[0].function.takes_lanes else 1
             state = np.repeat(np.arange(len(counts)), counts * width)
             index, lane = np.divmod(np.arange(len(state)) - np.searchsorted(state, state), width)
             pending = _in_batches(np.arange(len(state)) * np.array([[1], [0], [0]]))
             while pending:
                 owners, choices, fixed = pending.pop()
-                memory = Memory(before, state[owners])
+                memory = ThreadMemory(before, state[owners])
                 interpreter = Interpreter(program, memory, choices)
                 _run(interpreter, tasks, before, None if serial else index[owners], [lane[owners], np.int64(width)])
                 outcomes.add(first + owners, memory)
@@ -62,16 +62,18 @@ def outcomes_of(program: Program, launch: Launch, before: Stack, lanes: int) -> 
     return outcomes
 
 
-def _indexes(program: Program, task: Task, before: Stack) -> Column:
+def _index_counts(program: Program, task: Task, before: StateBatch) -> Column:
     states = np.arange(len(before.states))
-    if task.first is None:
+    if task.limit is None:
         return np.full(len(states), before.count(task.over))
-    first = Interpreter(program, Memory(before, states), 0 * states).call(task.first, states, [None])
-    return np.broadcast_to(first.exactly("a number of indexes"), states.shape)
+    limit = Interpreter(program, ThreadMemory(before, states), 0 * states).call(task.limit, states, [None])
+    return np.broadcast_to(limit.exactly("a number of indexes"), states.shape)
 
 
-def _run(interpreter: Interpreter, tasks: Sequence[Task], before: Stack, index: Column, lanes: list[Column]) -> None:
-    """Without an `index`, a thread takes all in turn, and so sees what each stage left for the next."""
+def _run(
+    interpreter: Interpreter, tasks: Sequence[Task], before: StateBatch, index: Column, lanes: list[Column]
+) -> None:
+    """Run the tasks. Without an `index`, one thread takes all, and so sees what each stage left for the next."""
     threads = np.arange(len(interpreter.chosen))
     for task in tasks:
         for one in np.arange(before.count(task.over)) if index is None else [index]:
@@ -80,13 +82,17 @@ def _run(interpreter: Interpreter, tasks: Sequence[Task], before: Stack, index: 
 
 
 def _other_choices(owners: Column, choices: Column, fixed: Column, chosen: Column) -> Column:
-    """A run answered no to all but its first `fixed` questions. Each such no starts another run, as a yes."""
+    """Return the runs that are still to do.
+
+    A run took its first `fixed` undecided comparisons from `choices`, and the rest as false. Each of those starts
+    another run, in which it is true.
+    """
     if chosen.max() > MAX_CHOICES:
         raise UnjudgeableError(f"one thread meets more than {MAX_CHOICES} undecided comparisons")
-    turns = np.arange(chosen.max())
-    run, turn = np.nonzero((fixed[:, None] <= turns) & (turns < chosen[:, None]))
-    return np.stack([owners[run], choices[run] | 1 << turn, turn + 1])
+    positions = np.arange(chosen.max())
+    run, position = np.nonzero((fixed[:, None] <= positions) & (positions < chosen[:, None]))
+    return np.stack([owners[run], choices[run] | 1 << position, position + 1])
 
 
 def _in_batches(runs: Column) -> list[Column]:
-    return [runs[:, first : first + THREADS_AT_A_TIME] for first in range(0, runs.shape[1], THREADS_AT_A_TIME)]
+    return [runs[:, first : first + THREADS_PER_BATCH] for first in range(0, runs.shape[1], THREADS_PER_BATCH)]

@@ -1,11 +1,11 @@
-"""Closed ranges, a pair of ends for each thread, and int32 arithmetic on them."""
+"""Closed ranges, with a pair of ends for each thread, and int32 arithmetic on them."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Column = Any
-"""An array with an entry for each thread, or one NumPy scalar for all."""
+"""A column is an array with an entry for each thread, or one NumPy scalar for all."""
 
 MIN_INT, MAX_INT = -(2**31), 2**31 - 1
 
@@ -15,7 +15,7 @@ class UnjudgeableError(ValueError):
 
 
 class Range(NamedTuple):
-    """The ends are float64 for reals, and int64 for integers."""
+    """A closed range for each thread. The ends are float64 for floats, and int64 for integers."""
 
     low: Column
     high: Column
@@ -51,9 +51,9 @@ def integer_operation(operator: str, a: Range, b: Range) -> Range:
 
 
 def wrapped(low: Column, high: Column) -> Range:
-    """Modulo 2³². A range that this would cut in two becomes all integers."""
+    """Reduce a range modulo 2³². One that this would cut in two becomes the range of all int32."""
     if np.min(low, initial=0) >= MIN_INT and np.max(high, initial=0) <= MAX_INT:
         return Range(low, high)
-    turns = (low - MIN_INT) >> 32
-    whole = turns == (high - MIN_INT) >> 32
-    return Range(np.where(whole, low - (turns << 32), MIN_INT), np.where(whole, high - (turns << 32), MAX_INT))
+    wraps = (low - MIN_INT) >> 32
+    unbroken = wraps == (high - MIN_INT) >> 32
+    return Range(np.where(unbroken, low - (wraps << 32), MIN_INT), np.where(unbroken, high - (wraps << 32), MAX_INT))

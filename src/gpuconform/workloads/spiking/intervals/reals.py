@@ -15,100 +15,102 @@ import numpy as np
 from gpuconform.workloads.spiking.intervals.ranges import MAX_INT, MIN_INT, Column, Range, pick
 
 ULP = 2.0**-23
-"""Relative, at most. A correctly rounded result is either neighbour, so a whole one is lost, not half."""
+"""An ULP is at most this fraction of a value. WGSL may round to either neighbour, so a rounding costs a whole ULP."""
 
 DIVISION_ULPS = 3
-"""WGSL's 2.5. `bounds` spends one on rounding outward, which just below a power of two gains only half."""
+"""WGSL allows 2.5. `bounds` spends one on rounding outward, which just below a power of two gains only half."""
 
-MIN_NORMAL, MIN_SUBNORMAL, LARGEST = 2.0**-126, 2.0**-149, float(np.finfo(np.float32).max)
+MIN_NORMAL, MIN_SUBNORMAL, MAX_FINITE = 2.0**-126, 2.0**-149, float(np.finfo(np.float32).max)
 MAX_DIVISOR = 2.0**126
 HIGHER_ORDERS = 1 / (1 - 2**13 * ULP)
-"""The errors of errors, for up to 2¹³ roundings of one product."""
+"""This factor covers the errors of errors, for up to 2¹³ roundings of one product."""
 
 FLOAT64_ERROR = 2.0**-48
 SPARE_BITS = 2**29 - 1
-"""Those of a float64's significand that an f32 lacks."""
+"""This masks the bits of a float64's significand that an f32 lacks."""
 
 
 @dataclass(frozen=True)
 class Real:
-    """The exact value is `centre`, plus each of `doubts` times its own unknown in [−1, 1], within `rest`.
+    """A float expression in affine arithmetic, with the counts that bound its rounding errors.
 
-    An uncertain operand that comes twice has one unknown, so that `x - rate * x` shrinks the doubt about x.
+    Its exact value is within `remainder` of `centre` plus each `noise` coefficient times its own symbol in [−1, 1].
+    An uncertain operand that occurs twice has one symbol, so `x - rate * x` shrinks the uncertainty of x.
     """
 
     centre: Column
-    doubts: dict[object, Column]
-    rest: Column
-    size: Column  # the sum of the products' magnitudes
-    roundings: Column  # the same, with each times the roundings within it
-    products: Column  # that are not zero
+    noise: dict[object, Column]
+    remainder: Column
+    magnitude: Column  # the sum of the products' magnitudes
+    roundings: Column  # the same sum, with each product weighted by the roundings within it
+    products: Column  # the number of products that are not zero
     operations: Column
-    flushes: Column  # in least normals, at least what flushing any intermediates can cost
+    flushes: Column  # a bound on what flushing intermediates can cost, in units of MIN_NORMAL
 
     @property
     def radius(self) -> Column:
-        return sum(map(np.abs, self.doubts.values()), self.rest)
+        return sum(map(np.abs, self.noise.values()), self.remainder)
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        return self.rest, self.size, self.roundings, self.products, self.operations, self.flushes
+        return self.remainder, self.magnitude, self.roundings, self.products, self.operations, self.flushes
 
     def at(self, at: Column) -> "Real":
-        doubts = {unknown: pick(doubt, at) for unknown, doubt in self.doubts.items()}
-        return Real(pick(self.centre, at), doubts, *(pick(column, at) for column in self.columns))
+        noise = {symbol: pick(term, at) for symbol, term in self.noise.items()}
+        return Real(pick(self.centre, at), noise, *(pick(column, at) for column in self.columns))
 
 
 ZERO = np.float64(0)
 
 
 def operand(low: Column, high: Column) -> Real:
-    """An f32 in this range, which may be flushed."""
+    """Return an f32 that lies in this range, and may be flushed if it is subnormal."""
     return _between(*_flushable(low, high))
 
 
 def _between(low: Column, high: Column) -> Real:
-    centre, doubts, size = low, {}, np.maximum(np.abs(low), np.abs(high))
+    centre, noise, magnitude = low, {}, np.maximum(np.abs(low), np.abs(high))
     if np.any(low != high):
         centre, radius = (low + high) / 2, (high - low) / 2
         short = (centre - radius > low) | (centre + radius < high)
-        doubts = {object(): radius * (1 + FLOAT64_ERROR * short)}
-    return Real(centre, doubts, ZERO, size, ZERO, np.sign(size), ZERO, size + 2)
+        noise = {object(): radius * (1 + FLOAT64_ERROR * short)}
+    return Real(centre, noise, ZERO, magnitude, ZERO, np.sign(magnitude), ZERO, magnitude + 2)
 
 
 def combined(parts: Sequence[Real], combine: Callable[[Sequence[Column]], Column]) -> Real:
-    """One value from those that different threads have."""
-    unknowns = dict.fromkeys(unknown for part in parts for unknown in part.doubts)
-    doubts = {unknown: combine([part.doubts.get(unknown, ZERO) for part in parts]) for unknown in unknowns}
+    """Assemble one value from those that different threads hold."""
+    symbols = dict.fromkeys(symbol for part in parts for symbol in part.noise)
+    noise = {symbol: combine([part.noise.get(symbol, ZERO) for part in parts]) for symbol in symbols}
     others = map(combine, zip(*(part.columns for part in parts), strict=True))
-    return Real(combine([part.centre for part in parts]), doubts, *others)
+    return Real(combine([part.centre for part in parts]), noise, *others)
 
 
 def negated(a: Real) -> Real:
-    return Real(-a.centre, {unknown: -doubt for unknown, doubt in a.doubts.items()}, *a.columns)
+    return Real(-a.centre, {symbol: -term for symbol, term in a.noise.items()}, *a.columns)
 
 
 def add(a: Real, b: Real) -> Real:
     centre = a.centre + b.centre
     # float64 may swallow a tiny addend, which could still tip the rounding.
     inexact = (centre - a.centre != b.centre) | (centre - b.centre != a.centre)
-    rest, size, roundings, products, operations, flushes = map(np.add, a.columns, b.columns)
-    rest = rest + FLOAT64_ERROR * size * inexact
-    operations = operations + ((a.size > 0) & (b.size > 0))  # adding zero neither rounds nor makes a new subnormal
-    return Real(centre, _summed(a.doubts, b.doubts), rest, size, roundings, products, operations, flushes)
+    remainder, magnitude, roundings, products, operations, flushes = map(np.add, a.columns, b.columns)
+    remainder = remainder + FLOAT64_ERROR * magnitude * inexact
+    # Adding zero neither rounds nor makes a new subnormal.
+    operations = operations + ((a.magnitude > 0) & (b.magnitude > 0))
+    return Real(centre, _summed(a.noise, b.noise), remainder, magnitude, roundings, products, operations, flushes)
 
 
 def multiply(a: Real, b: Real, ulps: int | None = None) -> Real:
     if ulps is None:
         ulps = 0 if _is_power_of_two(a) or _is_power_of_two(b) else 1
-    doubts = _summed(*({key: doubt * y.centre for key, doubt in x.doubts.items()} for x, y in ((a, b), (b, a))))
-    size = a.size * b.size
+    noise = _summed(*({key: term * y.centre for key, term in x.noise.items()} for x, y in ((a, b), (b, a))))
+    magnitude = a.magnitude * b.magnitude
     return Real(
         a.centre * b.centre,
-        doubts,
-        a.radius * b.radius + np.abs(a.centre) * b.rest + np.abs(b.centre) * a.rest,
-        size,
-        a.roundings * b.size + b.roundings * a.size + ulps * size,
+        noise,
+        a.radius * b.radius + np.abs(a.centre) * b.remainder + np.abs(b.centre) * a.remainder,
+        magnitude,
+        a.roundings * b.magnitude + b.roundings * a.magnitude + ulps * magnitude,
         a.products * b.products,
         a.operations + b.operations + 1,
         a.flushes * b.flushes,
@@ -118,13 +120,13 @@ def multiply(a: Real, b: Real, ulps: int | None = None) -> Real:
 def divide(a: Real, b: Real) -> Real:
     """WGSL promises nothing for a divisor that is not normal, or whose reciprocal is not."""
     low, high = bounds(b)
-    sound = ((low >= MIN_NORMAL) | (high <= -MIN_NORMAL)) & (np.maximum(-low, high) <= MAX_DIVISOR)
-    reciprocal = _between(np.where(sound, 1 / high, -np.inf)[()], np.where(sound, 1 / low, np.inf)[()])
+    valid = ((low >= MIN_NORMAL) | (high <= -MIN_NORMAL)) & (np.maximum(-low, high) <= MAX_DIVISOR)
+    reciprocal = _between(np.where(valid, 1 / high, -np.inf)[()], np.where(valid, 1 / low, np.inf)[()])
     return multiply(a, reciprocal, DIVISION_ULPS)
 
 
 def extreme(operator: str, a: Real, b: Real) -> Real:
-    """min or max, which of two subnormals may give either."""
+    """Return the min or the max. Of two subnormals, WGSL allows either."""
     x, y, choose = bounds(a), bounds(b), np.minimum if operator == "min" else np.maximum
     low, high = choose(x.low, y.low), choose(x.high, y.high)
     either = functools.reduce(np.logical_and, [(r.low < MIN_NORMAL) & (r.high > -MIN_NORMAL) for r in (x, y)])
@@ -151,24 +153,24 @@ def from_integer(a: Range) -> Real:
 
 def from_bits(a: Range) -> Real:
     ends = [np.asarray(end).astype(np.int32).view(np.float32).astype(np.float64) for end in a]
-    sound = ((a.low < 0) == (a.high < 0)) & np.isfinite(ends[0]) & np.isfinite(ends[1])
-    return operand(np.where(sound, np.minimum(*ends), -np.inf), np.where(sound, np.maximum(*ends), np.inf))
+    valid = ((a.low < 0) == (a.high < 0)) & np.isfinite(ends[0]) & np.isfinite(ends[1])
+    return operand(np.where(valid, np.minimum(*ends), -np.inf), np.where(valid, np.maximum(*ends), np.inf))
 
 
-def settled(a: Real) -> Real:
-    """As an f32, whose operands no later reordering can reach."""
-    return operand(*bounds(a)) if np.any(a.operations) or len(a.doubts) > 1 else a
+def materialized(a: Real) -> Real:
+    """Round an expression to an f32, whose operands no later reordering can reach."""
+    return operand(*bounds(a)) if np.any(a.operations) or len(a.noise) > 1 else a
 
 
 def as_factor(a: Real) -> Real:
-    """Settled where it is a sum."""
+    """Materialize the threads in which `a` is a sum, so that it is not multiplied out."""
     if not np.any(sums := a.products > 1):
         return a
-    return settled(a) if np.all(sums) else combined([settled(a), a], lambda pair: np.where(sums, *pair))
+    return materialized(a) if np.all(sums) else combined([materialized(a), a], lambda pair: np.where(sums, *pair))
 
 
 def limits_if_less(less: Column, a: Range, b: Range) -> tuple[Range, Range]:
-    """What follows for two f32 from whether a < b. The comparison may have seen a subnormal as zero."""
+    """Return the limits on a and on b that follow from whether a < b. A subnormal may have been compared as zero."""
     below_b, above_a = _down(np.nextafter(b.high, -np.inf)), -_down(np.nextafter(-a.low, -np.inf))
     of_a = Range(np.where(less, -np.inf, b.low), np.where(less, below_b, np.inf))
     of_b = Range(np.where(less, above_a, -np.inf), np.where(less, np.inf, a.high))
@@ -181,26 +183,29 @@ def _past_subnormals(a: Range) -> Range:
 
 
 def bounds(a: Real) -> Range:
-    """The last operation rounds to either neighbour, so it is left out of the count and the ends go outward."""
+    """Return the range of f32 values that an expression may give.
+
+    The last operation rounds to either neighbour, so it is left out of the count and the ends are rounded outward.
+    """
     radius = a.radius
     if not np.any(a.operations):
         return _finite(a.centre - radius, a.centre + radius)
     # Taking a factor out, as in x - r * x = x * (1 - r), gives a product a multiplication that it did not have.
     factored = (a.products > 1) & (a.roundings > 0)
-    inner = np.maximum(a.roundings + (a.products - 2 + factored) * a.size, 0)
-    error = HIGHER_ORDERS * ULP * inner + FLOAT64_ERROR * a.size * ((radius > 0) & (a.operations > 0))
-    radius = radius + error + MIN_NORMAL * a.flushes * ((a.operations > 1) & (a.size > 0))
+    inner = np.maximum(a.roundings + (a.products - 2 + factored) * a.magnitude, 0)
+    error = HIGHER_ORDERS * ULP * inner + FLOAT64_ERROR * a.magnitude * ((radius > 0) & (a.operations > 0))
+    radius = radius + error + MIN_NORMAL * a.flushes * ((a.operations > 1) & (a.magnitude > 0))
     return _finite(*_flushable(_down(a.centre - radius), -_down(-a.centre - radius)))
 
 
 def _finite(low: Column, high: Column) -> Range:
     """After an overflow WGSL allows any value."""
-    finite = (low >= -LARGEST) & (high <= LARGEST)
+    finite = (low >= -MAX_FINITE) & (high <= MAX_FINITE)
     return Range(low, high) if np.all(finite) else Range(np.where(finite, low, -np.inf), np.where(finite, high, np.inf))
 
 
 def _down(x: Column) -> Column:
-    """The largest f32 that is not above x."""
+    """Return the largest f32 that is not above x."""
     rounded = ((x.view(np.int64) + SPARE_BITS * (x < 0)) & ~SPARE_BITS).view(np.float64)
     subnormal = (np.abs(x) < MIN_NORMAL) & (x != 0)
     if np.any(subnormal):
@@ -213,8 +218,8 @@ def _flushable(low: Column, high: Column) -> Range:
 
 
 def _summed(a: dict[object, Column], b: dict[object, Column]) -> dict[object, Column]:
-    return a | b | {unknown: a[unknown] + b[unknown] for unknown in a if unknown in b}
+    return a | b | {symbol: a[symbol] + b[symbol] for symbol in a if symbol in b}
 
 
 def _is_power_of_two(a: Real) -> bool:
-    return not (np.ndim(a.centre) or a.doubts or a.operations) and abs(np.frexp(a.centre)[0]) == 0.5
+    return not (np.ndim(a.centre) or a.noise or a.operations) and abs(np.frexp(a.centre)[0]) == 0.5

@@ -1,4 +1,4 @@
-"""What a variable holds for many threads: a `Real`, a `Range` of integers, or a column of truths or of cells."""
+"""What a variable holds for many threads: a `Real`, a `Range` of integers, or a column of bools or of cells."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -25,22 +25,22 @@ def to_range(value: Value) -> Range:
     return value if isinstance(value, Range) else Range(np.int64(value), np.int64(value))
 
 
-def taken(value: Value, at: Column) -> Value:
+def select(value: Value, active: Column) -> Value:
     if isinstance(value, reals.Real):
-        return value.at(at)
-    return Range(*(pick(end, at) for end in value)) if isinstance(value, Range) else pick(value, at)
+        return value.at(active)
+    return Range(*(pick(end, active) for end in value)) if isinstance(value, Range) else pick(value, active)
 
 
 def merged(count: int, parts: Sequence[tuple[Column, Value]]) -> Value:
-    """A value for `count` threads, from pairs of some of them and their value. Later pairs win."""
+    """Assemble a value for `count` threads from pairs of some threads and their value. Later pairs win."""
 
     def combine(columns: Sequence[Column]) -> Column:
         if not any(np.ndim(column) or column != columns[0] for column in columns):
             return columns[0]
-        whole = np.zeros(count, np.result_type(*columns))
-        for (at, _), column in zip(parts, columns, strict=True):
-            whole[at] = column
-        return whole
+        result = np.zeros(count, np.result_type(*columns))
+        for (active, _), column in zip(parts, columns, strict=True):
+            result[active] = column
+        return result
 
     values = [value for _, value in parts]
     match values[0]:
@@ -49,24 +49,24 @@ def merged(count: int, parts: Sequence[tuple[Column, Value]]) -> Value:
         case Range():
             return Range(*map(combine, zip(*values, strict=True)))
         case list():
-            return [merged(count, [(at, items[i]) for at, items in parts]) for i in range(len(values[0]))]
+            return [merged(count, [(active, items[i]) for active, items in parts]) for i in range(len(values[0]))]
     return combine(values)
 
 
 @dataclass
 class Frame:
-    """One call of a function. `at`, here and elsewhere, holds the ascending positions of those still running."""
+    """One call of a function by `threads`. `active` holds the ascending positions of those that run a statement."""
 
     threads: Column
     variables: dict[str, Value]
     results: list[tuple[Column, Value]] = field(default_factory=list)
     loops: int = 0
 
-    def get(self, name: str, at: Column) -> Value:
-        return self.variables[name] if len(at) == len(self.threads) else taken(self.variables[name], at)
+    def get(self, name: str, active: Column) -> Value:
+        return self.variables[name] if len(active) == len(self.threads) else select(self.variables[name], active)
 
-    def set(self, name: str, at: Column, value: Value) -> None:
-        if len(at) < len(self.threads):
+    def set(self, name: str, active: Column, value: Value) -> None:
+        if len(active) < len(self.threads):
             earlier = [(slice(None), self.variables[name])] if name in self.variables else []
-            value = merged(len(self.threads), [*earlier, (at, value)])
-        self.variables[name] = reals.settled(value) if self.loops and isinstance(value, reals.Real) else value
+            value = merged(len(self.threads), [*earlier, (active, value)])
+        self.variables[name] = reals.materialized(value) if self.loops and isinstance(value, reals.Real) else value

@@ -4,6 +4,7 @@ from gpuconform.workloads.spiking.translate.subset import float_from_bits
 
 
 def relax(x: float, toward: float, rate: float) -> float:
+    """Move x toward a value by the fraction `rate` of the distance."""
     return x + rate * (toward - x)
 
 
@@ -35,6 +36,7 @@ def ghk(u: float) -> float:
 
 
 def gate_rate(z: float) -> float:
+    """Return z / (exp(z) - 1), the form of a Hodgkin-Huxley rate constant."""
     if abs(z) < 1e-4:
         return 1 - 0.5 * z
     return z / (exp(z) - 1)

@@ -42,12 +42,13 @@ def inhibit(pool: Pool) -> None:
 
 @stage(over="layers")
 def lay_gi(net: Net, layer: int) -> None:
+    """Compute each layer's inhibition. The stages keep axon's names, in which gi is the inhibitory conductance."""
     inhibit(net.pools[layer])
 
 
 @stage(over="layers")
 def between_gi(net: Net, layer: int) -> None:
-    """Rivals are read before any is raised, so a chain of them does not depend on the order of threads."""
+    """Raise a layer's inhibition to its rivals'. It reads `g_alone`, so the order of threads does not matter."""
     pool = net.pools[layer]
     for link in range(net.layers[layer].first_rival, net.layers[layer].end_of_links):
         pool.g = max(pool.g, net.pools[net.links[link]].g_alone)
@@ -55,6 +56,7 @@ def between_gi(net: Net, layer: int) -> None:
 
 @stage(over="pools")
 def pool_gi(net: Net, index: int) -> None:
+    """Compute each sub-pool's inhibition, which is at least its layer's."""
     pool = net.pools[index]
     if pool.layer != index:
         inhibit(pool)

@@ -20,7 +20,7 @@ def four_idle_cycles(m: float, p: float, d: float) -> tuple[float, float, float]
 
 
 def aged(calcium: Calcium, idle_cycles: int) -> tuple[float, float, float]:
-    """A synapse's cascade as it would be after some cycles without a spike."""
+    """Return a synapse's calcium cascade as it would be after some cycles without a spike."""
     if idle_cycles > 100:
         return 0, 0, 0
     m = calcium.y_m
@@ -41,8 +41,9 @@ def note_spike(calcium: Calcium, spiking: Signal, other: Signal, t: int) -> None
         calcium.tu = t
 
 
-@stage(over="spiking", first=listed_spikes)
+@stage(over="spiking", limit=listed_spikes)
 def syn_ca_send(net: Net, spike: int, lane: int, lanes: int) -> None:
+    """Update the calcium of the synapses that a spiking neuron sends."""
     index = net.spiking[spike]
     if not net.signals[index].live:
         return
@@ -56,9 +57,12 @@ def syn_ca_send(net: Net, spike: int, lane: int, lanes: int) -> None:
             note_spike(net.calcium[synapse], net.signals[index], other, net.volley[0].t)
 
 
-@stage(over="spiking", first=listed_spikes)
+@stage(over="spiking", limit=listed_spikes)
 def syn_ca_recv(net: Net, spike: int, lane: int, lanes: int) -> None:
-    """A synapse whose two neurons both spike is left to the sender, so the two stages never meet at one."""
+    """Update the calcium of the synapses that a spiking neuron receives.
+
+    A synapse whose two neurons both spike is left to the sender, so the two stages never write the same one.
+    """
     index = net.spiking[spike]
     if not net.signals[index].live:
         return
@@ -94,6 +98,7 @@ def dwt(net: Net, index: int, lane: int, lanes: int) -> None:
 
 @stage(over="w")
 def wt_from_dwt(net: Net, synapse: int) -> None:
+    """Apply a synapse's pending change to its weight."""
     plasticity = net.plasticity[synapse]
     plasticity.dsw += plasticity.dw
     if plasticity.dw != 0:

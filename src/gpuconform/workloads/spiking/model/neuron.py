@@ -69,7 +69,7 @@ def vgcc_availability(u: float) -> float:
 
 
 def potassium(n: Neuron, u: float) -> None:
-    """The M-type, A-type, slow after-hyperpolarization and sodium-gated channels."""
+    """Update the M-type, A-type, slow after-hyperpolarization and sodium-gated potassium channels."""
     offset = millivolts(n.v) + 30
     opening = 1 / 1000 * 9 * gate_rate(-offset / 9)
     closing = 1 / 1000 * 9 * gate_rate(offset / 9)
@@ -97,7 +97,7 @@ def push(v: float, rate: float, current: float) -> float:
 
 
 def integrate(n: Neuron, v: float, rate: float, leak: float, inhibition: float) -> float:
-    """Two half steps of the membrane equation."""
+    """Take two half steps of the membrane equation."""
     for _ in range(2):
         current = n.ge * (1 - v) + leak * (REST - v) + inhibition * (0.1 - v) + n.gk * (0.1 - v)
         v = push(v, rate * 0.5, clip(current, -CAPACITANCE, CAPACITANCE))
@@ -140,6 +140,7 @@ def spike(n: Neuron) -> None:
 
 
 def cascades(n: Neuron, nmda_calcium: float) -> None:
+    """Update the chains of low-pass filters that turn spikes and NMDA current into calcium signals."""
     n.ca_syn = relax(n.ca_syn, 8 * n.s, 1 / 30)
     n.s_m = relax(n.s_m, 8 * n.s, 1 / 5)
     n.s_p = relax(n.s_p, n.s_m, 1 / 39)

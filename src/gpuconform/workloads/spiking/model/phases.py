@@ -8,6 +8,7 @@ from gpuconform.workloads.spiking.translate.subset import stage
 
 @stage(over="neurons")
 def apply_exts(net: Net, index: int) -> None:
+    """Take each neuron's external input or target from the pattern."""
     n = net.neurons[index]
     value = net.pattern[index]
     n.has_ext = value >= 0 and net.layers[n.layer].kind == INPUT
@@ -30,7 +31,7 @@ def new_state_pools(net: Net, index: int) -> None:
 
 @stage(over="neurons")
 def new_state(net: Net, index: int) -> None:
-    """After-hyperpolarization, sodium-gated potassium and all calcium carry over from the last trial."""
+    """Decay a neuron for a new trial. After-hyperpolarization, sodium-gated potassium and all calcium carry over."""
     n = net.neurons[index]
     n.s = 0
     n.e_ext = 0

@@ -9,6 +9,7 @@ from gpuconform.workloads.spiking.translate.subset import atomic_add, stage
 
 @stage(over="neurons")
 def gather_spikes(net: Net, index: int) -> None:
+    """Turn the input that arrives in this cycle into conductances, and add the neuron to its pools' sums."""
     n = net.neurons[index]
     layer = net.layers[n.layer]
     unit = index - layer.first_neuron
@@ -43,7 +44,7 @@ def clear_volley(net: Net, index: int) -> None:
 
 @stage(over="neurons")
 def list_spikes(net: Net, index: int) -> None:
-    """Few neurons spike in a cycle. With a list of them, all threads can work on their synapses."""
+    """List the neurons that spiked. They are few, and with a list all threads can work on their synapses."""
     n = net.neurons[index]
     n.act_int = relax(n.act_int, n.act, 1 / 40 * 3 if net.clock[0].plus_phase else 1 / 40)
     signal = net.signals[index]
@@ -59,7 +60,7 @@ def listed_spikes(net: Net) -> int:
     return net.volley[0].spikes
 
 
-@stage(over="spiking", first=listed_spikes)
+@stage(over="spiking", limit=listed_spikes)
 def send_spike(net: Net, spike: int, lane: int, lanes: int) -> None:
     """Fill the slot that gather_spikes has just emptied, so a spike in cycle t is felt in t + delay + 1."""
     index = net.spiking[spike]

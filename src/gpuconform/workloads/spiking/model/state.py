@@ -1,6 +1,7 @@
 """All state of a network, as flat buffers reached by index. One cycle is 1 ms; voltage 0.3 is −70 mV.
 
 Fields named `pad` fill each structure up to a multiple of 16 bytes.
+Snapshots depend on the names of buffers and fields.
 """
 
 from typing import Final
@@ -16,7 +17,7 @@ FIXED_ONE: Final = 16777216.0
 
 
 UNORDERED: Final = ("spiking",)
-"""Buffers whose content depends on the order of threads. Nothing else does."""
+"""Only these buffers' content depends on the order of threads."""
 
 
 class Clock:
@@ -27,9 +28,9 @@ class Clock:
 
 
 class Volley:
-    """This cycle's spikes. It has a time of its own, so that the clock can tick while they are sent."""
+    """The spikes of one cycle. It has its own copy of the time, so that the clock can tick while they are sent."""
 
-    spikes: int  # the first so many of `spiking`
+    spikes: int  # the length of the list in `spiking`
     t: int
     pad0: int
     pad1: int
@@ -39,7 +40,7 @@ class Signal:
     """What a synapse needs to know of either neuron, packed so that neighbouring lanes read neighbouring bytes."""
 
     ca_syn: float
-    live: bool  # active enough of late for its synapses to learn
+    live: bool  # recently active enough for its synapses to learn
     spiked: bool
     pad: int
 
@@ -61,7 +62,7 @@ class Layer:
 
 
 class Projection:
-    """Its synapses are stored by sender, then by receiver. Unless it is `listed`, it joins all pairs."""
+    """The synapses between two layers, stored by sender, then by receiver. Unless `listed`, they join all pairs."""
 
     receiver: int  # the layer
     first_sender: int
@@ -69,20 +70,20 @@ class Projection:
     first_receiver: int
     receivers: int
     listed: bool
-    first_start: int  # of `starts`
-    first_entry: int  # of `targets` and `sources`
+    first_start: int  # an index into `starts`
+    first_entry: int  # an index into `targets` and `sources`
     inhibitory: bool
     scale: float
     lrate: float
     slots: int  # delay + 1
     first_synapse: int
     first_g_syn: int
-    first_slot: int  # of the rings, stored by slot, then by receiver
+    first_slot: int  # an index into `rings`, which is ordered by slot, then by receiver
     pad: int
 
 
 class Pool:
-    """Pool i is the whole of layer i; sub-pools follow those."""
+    """Neurons that inhibit each other. Pool i is the whole of layer i, and the sub-pools follow those."""
 
     layer: int
     size: int
@@ -172,7 +173,7 @@ class Calcium:
 
 
 class Net:
-    """A synapse is spread over w, tr, plasticity and calcium, so that each stage reads only what it needs."""
+    """All buffers. A synapse is spread over w, tr, plasticity and calcium, so that a stage reads only what it needs."""
 
     clock: Array[Clock]
     volley: Array[Volley]

@@ -1,4 +1,4 @@
-"""Who is joined to whom. `unit` is a neuron's place in its layer, and `k` counts its synapses in a projection.
+"""Finding a neuron's synapses. `unit` is its index in its layer, and `k` counts its synapses in a projection.
 
 A listed projection has three lists, which cost 6 bytes a synapse:
 
@@ -28,7 +28,7 @@ def length_at(net: Net, start: int) -> int:
 
 
 def outgoing(net: Net, p: Projection, unit: int, k: int) -> tuple[int, int]:
-    """The k-th synapse that a sender has in p, and the unit that it reaches."""
+    """Return a sender's k-th synapse in p, and the unit that it reaches."""
     if not p.listed:
         return p.first_synapse + unit * p.receivers + k, k
     place = net.starts[p.first_start + unit] + k
@@ -37,7 +37,7 @@ def outgoing(net: Net, p: Projection, unit: int, k: int) -> tuple[int, int]:
 
 
 def incoming(net: Net, p: Projection, unit: int, k: int) -> tuple[int, int]:
-    """The k-th synapse that a receiver has in p, and the unit that it comes from."""
+    """Return a receiver's k-th synapse in p, and the unit that it comes from."""
     if not p.listed:
         return p.first_synapse + k * p.receivers + unit, k
     source = net.sources[p.first_entry + net.starts[p.first_start + p.senders + 1 + unit] + k]
@@ -46,5 +46,5 @@ def incoming(net: Net, p: Projection, unit: int, k: int) -> tuple[int, int]:
 
 
 def slots_at(p: Projection, t: int) -> int:
-    """Where the slots of p's rings for cycle t begin."""
+    """Return the index in `rings` at which p's slots for cycle t begin."""
     return p.first_slot + t % p.slots * p.receivers

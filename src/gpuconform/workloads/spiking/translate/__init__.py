@@ -1,1 +1,1 @@
-"""The translator: a typed subset of Python in, CUDA and Numba source out."""
+"""The translator from a typed subset of Python to CUDA, WGSL and Numba source."""

@@ -26,7 +26,7 @@ PREFIX = {
 
 
 def emit_cuda(program: p.Program) -> str:
-    """The text must be compiled without fused multiply-adds and with subnormals kept."""
+    """Return the CUDA source. It must be compiled without fused multiply-adds and with subnormals kept."""
     lines = [Path(__file__).with_name("prelude.cuh").read_text()]
     for struct in program.buffers.structs.values():
         # Aligned, a structure's neighbouring fields move in one instruction.
@@ -52,26 +52,26 @@ def kernel_name(launch: str) -> str:
 
 
 def _kernel(launch: p.Launch) -> Iterator[str]:
-    """grid.py says which thread takes what."""
+    """Emit a launch's body, which divides the work as grid.py describes."""
     if launch.order is Order.BY_INDEX:
         yield f"const int index = blockIdx.x * {THREADS} + threadIdx.x;"
-        yield from (f"if (index < grid.shares[0].length) {stage}_(buffers, index);" for stage in launch.stages)
+        yield from (f"if (index < grid.stages[0].length) {stage}_(buffers, index);" for stage in launch.stages)
         return
     for number, task in enumerate(launch.tasks):
-        share, call = f"grid.shares[{number}]", f"{task.function.name}_(buffers, "
+        grid, call = f"grid.stages[{number}]", f"{task.function.name}_(buffers, "
         if launch.order is Order.ONE_BLOCK:
             yield from ["__syncthreads();"] * (number > 0)
-            yield f"for (int index = threadIdx.x; index < {share}.length; index += blockDim.x) {call}index);"
+            yield f"for (int index = threadIdx.x; index < {grid}.length; index += blockDim.x) {call}index);"
             continue
-        yield f"if (const int block = blockIdx.x - {share}.first_block; 0 <= block && block < {share}.blocks) {{"
-        if task.first:
-            yield f"  const int parts = {share}.parts, items = {task.first.name}_(buffers) * parts;"
-            yield f"  for (int item = block; item < items; item += {share}.blocks)"
+        yield f"if (const int block = blockIdx.x - {grid}.first_block; 0 <= block && block < {grid}.blocks) {{"
+        if task.limit:
+            yield f"  const int parts = {grid}.parts, items = {task.limit.name}_(buffers) * parts;"
+            yield f"  for (int item = block; item < items; item += {grid}.blocks)"
             yield f"    {call}item / parts, item % parts * {THREADS} + threadIdx.x, parts * {THREADS});"
         elif task.function.takes_lanes:
             yield f"  {call}block, threadIdx.x, {THREADS});"
         else:
-            yield f"  if (const int index = block * {THREADS} + threadIdx.x; index < {share}.length) {call}index);"
+            yield f"  if (const int index = block * {THREADS} + threadIdx.x; index < {grid}.length) {call}index);"
         yield "}"
 
 

@@ -1,4 +1,4 @@
-"""Typing the expressions of one function. Nothing converts by itself, but a whole literal may stand for a float."""
+"""Parsing and typing the expressions of one function. The only implicit conversion is of an int literal to float."""
 
 import ast
 import builtins
@@ -23,7 +23,7 @@ from gpuconform.workloads.spiking.translate.program import (
     Type,
     Variable,
 )
-from gpuconform.workloads.spiking.translate.source import SCALARS, Definition, describe
+from gpuconform.workloads.spiking.translate.source import SCALARS, SourceTree, describe
 
 FLOAT, INT, BOOL = Scalar.FLOAT, Scalar.INT, Scalar.BOOL
 NUMBERS = (FLOAT, INT)
@@ -60,13 +60,13 @@ BUILT_INS: dict[object, tuple[int, tuple[Scalar, ...], Scalar | None]] = {
     subset.float_from_bits: (1, (INT,), FLOAT),
 }
 
-Translate = Callable[[Callable[..., Any], Definition, ast.AST], Function]
+Translate = Callable[[Callable[..., Any], SourceTree, ast.AST], Function]
 
 
-class Expressions:
-    """`variables` holds every local seen so far, and `assigned` those that have a value on every path to here."""
+class ExpressionParser:
+    """The scope of one function. `variables` holds every local so far, and `assigned` those set on every path."""
 
-    def __init__(self, function: Callable[..., Any], definition: Definition, translate: Translate) -> None:
+    def __init__(self, function: Callable[..., Any], definition: SourceTree, translate: Translate) -> None:
         self.error = definition.error
         self.variables: dict[str, Variable] = {}
         self.assigned: set[str] = set()
@@ -98,7 +98,7 @@ class Expressions:
             case ast.Compare():
                 return self._comparison(node)
             case ast.IfExp(test, body, otherwise):
-                choices = self._alike([self.read(body), self.read(otherwise)], tuple(Scalar), "if-else", node)
+                choices = self._same_type([self.read(body), self.read(otherwise)], tuple(Scalar), "if-else", node)
                 return Operation(choices[0].type, "if", (self.typed(test, BOOL), *choices))
             case ast.Call():
                 return self._call(node)
@@ -111,7 +111,7 @@ class Expressions:
 
     def coerce(self, value: Expression, expected: Type, node: ast.AST) -> Expression:
         if expected is FLOAT:
-            value = _whole_literal_as_float(value)
+            value = _int_literal_as_float(value)
         if value.type != expected:
             raise self.error(node, f"expected {describe(expected)}, found {describe(value.type)}")
         return value
@@ -137,11 +137,11 @@ class Expressions:
         if type(operator) not in OPERATORS:
             raise self.error(node, f"the operator {type(operator).__name__} is outside the translatable subset")
         spelling, allowed = OPERATORS[type(operator)]
-        alike = self._alike(operands, allowed, spelling, node)
-        return Operation(alike[0].type, spelling, alike)
+        typed = self._same_type(operands, allowed, spelling, node)
+        return Operation(typed[0].type, spelling, typed)
 
     def resolve(self, node: ast.expr) -> Any:
-        """The Python object behind a name that is not local."""
+        """Return the Python object behind a name that is not local."""
         if not isinstance(node, ast.Name) or node.id in self._local_names:
             raise self.error(node, f"`{ast.unparse(node)}` must be the plain name of a function")
         if node.id not in self._globals:
@@ -156,11 +156,11 @@ class Expressions:
             raise self.error(node, f"{value} does not fit a 32-bit {scalar}")
         return Constant(scalar, float(np.float32(value)) if scalar is FLOAT else value)
 
-    def _alike(
+    def _same_type(
         self, operands: Sequence[Expression], allowed: tuple[Scalar, ...], what: str, node: ast.AST
     ) -> tuple[Expression, ...]:
         if allowed == (FLOAT,) or any(operand.type is FLOAT for operand in operands):
-            operands = [_whole_literal_as_float(operand) for operand in operands]
+            operands = [_int_literal_as_float(operand) for operand in operands]
         if operands[0].type not in allowed or any(operand.type != operands[0].type for operand in operands):
             found = " and ".join(describe(operand.type) for operand in operands)
             raise self.error(node, f"'{what}' needs operands all {' or all '.join(allowed)}, found {found}")
@@ -173,7 +173,7 @@ class Expressions:
                 raise self.error(node, f"the operator {type(operator).__name__} is outside the translatable subset")
             spelling = COMPARISONS[type(operator)]
             links.append(
-                Operation(BOOL, spelling, self._alike(sides[position : position + 2], NUMBERS, spelling, node))
+                Operation(BOOL, spelling, self._same_type(sides[position : position + 2], NUMBERS, spelling, node))
             )
         return links[0] if len(links) == 1 else Operation(BOOL, "and", tuple(links))
 
@@ -181,7 +181,7 @@ class Expressions:
         callee, name = self.resolve(node.func), ast.unparse(node.func)
         if callable(callee) and callee in BUILT_INS:
             count, allowed, result = BUILT_INS[callee]
-            operands = self._alike([self.read(a) for a in self.arguments(node, count)], allowed, name, node)
+            operands = self._same_type([self.read(a) for a in self.arguments(node, count)], allowed, name, node)
             return Operation(result or operands[0].type, callee.__name__, operands)
         if not inspect.isfunction(callee) or callee.__module__ == subset.__name__:
             raise self.error(node, f"'{name}' cannot be called here: it is outside the translatable subset")
@@ -196,8 +196,8 @@ class Expressions:
         return node.args
 
 
-def _whole_literal_as_float(value: Expression) -> Expression:
+def _int_literal_as_float(value: Expression) -> Expression:
     match value:
-        case Constant(Scalar.INT, whole):
-            return Constant(FLOAT, float(np.float32(whole)))
+        case Constant(Scalar.INT, integer):
+            return Constant(FLOAT, float(np.float32(integer)))
     return value

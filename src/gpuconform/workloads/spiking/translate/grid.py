@@ -1,13 +1,16 @@
-"""How a GPU's threads share out a launch, the same for every back end.
+"""How a launch is divided among a GPU's threads, alike for CUDA and Vulkan.
 
-| Launch or stage | Threads |
+| Launch | Division |
 |---|---|
-| fused by index | A thread takes one index through all stages. |
-| fused in one block | Each thread takes every `threads_of`-th index of a stage, and then all meet. |
-| any other | Each stage has `blocks` blocks of its own, from `first_block` on, and in them: |
-| no lanes | a thread takes an index; |
-| lanes | a block takes an index; |
-| only the first indexes | `parts` blocks share an index, and each block takes every `blocks`-th of those parts. |
+| Fused by index | A thread takes one index through all stages. |
+| Fused in one block | The block's threads stride over each stage's indexes, with a barrier between stages. |
+| Any other | Each stage has `blocks` blocks of its own, from `first_block` on, which divide it as below. |
+
+| Stage | Division |
+|---|---|
+| Without lanes | A thread takes an index. |
+| With lanes | A block takes an index. |
+| With a limit | Each index is split into `parts` parts, and the blocks stride over all the parts. |
 """
 
 from collections.abc import Mapping
@@ -18,11 +21,11 @@ from gpuconform.workloads.spiking.translate.program import Launch
 from gpuconform.workloads.spiking.translate.subset import Order
 
 THREADS = 128
-THREADS_OF_ONE_BLOCK = 256
+SINGLE_BLOCK_THREADS = 256
 
 
-class Share(NamedTuple):
-    """`length` is that of the buffer that the stage is over."""
+class StageGrid(NamedTuple):
+    """One stage's blocks within a launch. `length` is that of the buffer that the stage is over."""
 
     length: int
     first_block: int
@@ -31,23 +34,23 @@ class Share(NamedTuple):
 
 
 def threads_of(launch: Launch) -> int:
-    return THREADS_OF_ONE_BLOCK if launch.order is Order.ONE_BLOCK else THREADS
+    return SINGLE_BLOCK_THREADS if launch.order is Order.ONE_BLOCK else THREADS
 
 
-def shares_of(launch: Launch, counts: Mapping[str, int], lanes: int, most_blocks: int) -> tuple[int, list[Share]]:
-    """The launch's blocks, and each stage's share of them.
+def grid_of(launch: Launch, counts: Mapping[str, int], lanes: int, max_blocks: int) -> tuple[int, list[StageGrid]]:
+    """Return the number of blocks of a launch, and each stage's part of them.
 
-    The host cannot know how many the first indexes are, so they get `most_blocks` at most, and `lanes` threads each.
+    Only the device knows a stage's limit, so such a stage gets up to `max_blocks` blocks, and `lanes` threads an index.
     """
-    shares: list[Share] = []
+    stages: list[StageGrid] = []
     for task in launch.tasks:
-        count, parts = counts[task.over], blocks_for(lanes, THREADS) if task.first else 1
+        count, parts = counts[task.over], blocks_for(lanes, THREADS) if task.limit else 1
         if launch.order is Order.ONE_BLOCK:
             blocks = 1
-        elif task.first:
-            blocks = min(count * parts, most_blocks)
+        elif task.limit:
+            blocks = min(count * parts, max_blocks)
         else:
             blocks = count if task.function.takes_lanes else blocks_for(count, THREADS)
-        first_block = sum(share.blocks for share in shares) if launch.order is Order.ANY else 0
-        shares.append(Share(count, first_block, blocks, parts))
-    return shares[-1].first_block + shares[-1].blocks, shares
+        first_block = sum(stage.blocks for stage in stages) if launch.order is Order.ANY else 0
+        stages.append(StageGrid(count, first_block, blocks, parts))
+    return stages[-1].first_block + stages[-1].blocks, stages

@@ -16,11 +16,11 @@ from gpuconform.workloads.spiking.translate.intrinsics import *
 
 compiled = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """
-INDEXES_AT_A_TIME = 32
+CHUNK_INDEXES = 32
 
 
 def emit_host(program: p.Program) -> str:
-    """A module with `run(buffers, stage, count, thread, threads)`, which does one thread's share of a stage."""
+    """Return a module with `run(buffers, stage, count, thread, threads)`, which does one thread's part of a stage."""
     emitter, lines = _Emitter(program.buffers), [HEADER]
     for function in program.functions:
         lines += ["@compiled", f"def {function.name}_({', '.join(f'{v.name}_' for v in function.parameters)}):"]
@@ -31,8 +31,8 @@ def emit_host(program: p.Program) -> str:
     ]
     for number, task in enumerate(program.stages.values()):
         lanes = ", int32(0), int32(1)" if task.function.takes_lanes else ""
-        # The first few indexes are dealt out singly, since each is much work.
-        count, run = (f"{task.first.name}_(buffers)", 1) if task.first else ("count", INDEXES_AT_A_TIME)
+        # A stage with a limit has few indexes and much work in each, so threads take them one at a time.
+        count, run = (f"{task.limit.name}_(buffers)", 1) if task.limit else ("count", CHUNK_INDEXES)
         lines += [
             f"    if stage == {number}:",
             f"        for first in range(thread * {run}, {count}, threads * {run}):",

@@ -1,4 +1,4 @@
-"""From stages, and every function that they call, to a typed program."""
+"""Parsing stages, and every function that they call, into a typed program."""
 
 import ast
 import typing
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpuconform.workloads.spiking.translate import subset
-from gpuconform.workloads.spiking.translate.expressions import BOOL, INT, Expressions, Translate
+from gpuconform.workloads.spiking.translate.expressions import BOOL, INT, ExpressionParser, Translate
 from gpuconform.workloads.spiking.translate.program import (
     Assign,
     Atomic,
@@ -30,17 +30,17 @@ from gpuconform.workloads.spiking.translate.program import (
     Unpack,
     Variable,
 )
-from gpuconform.workloads.spiking.translate.source import Definition, describe
+from gpuconform.workloads.spiking.translate.source import SourceTree, describe
 
 ATOMICS = ((subset.atomic_add, "add"), (subset.atomic_max, "max"))
 
 
 def parse(stages: Sequence[subset.Stage], fusions: Sequence[subset.Fusion] = ()) -> Program:
-    """Raises TranslationError, with file and line, for code outside the subset."""
+    """Build the program. Raise TranslationError, with file and line, for code outside the subset."""
     done: dict[Callable[..., Any], Function] = {}
     started: dict[str, Callable[..., Any]] = {}
 
-    def translate(function: Callable[..., Any], caller: Definition, call: ast.AST) -> Function:
+    def translate(function: Callable[..., Any], caller: SourceTree, call: ast.AST) -> Function:
         if function not in done:
             if function.__name__ in started:
                 clash = "calls itself" if started[function.__name__] is function else "is the name of two functions"
@@ -51,7 +51,7 @@ def parse(stages: Sequence[subset.Stage], fusions: Sequence[subset.Fusion] = ())
 
     buffers, tasks = None, {}
     for stage in stages:
-        definition = Definition(stage.function)
+        definition = SourceTree(stage.function)
         function = translate(stage.function, definition, definition.node)
         types = [parameter.type for parameter in function.parameters]
         buffers = buffers or next((of for of in types if isinstance(of, Buffers)), None)
@@ -59,10 +59,10 @@ def parse(stages: Sequence[subset.Stage], fusions: Sequence[subset.Fusion] = ())
             raise definition.error(definition.node, "a stage takes (buffers, index) or (buffers, index, lane, lanes)")
         if stage.over not in dict(buffers.elements):
             raise definition.error(definition.node, f"{buffers.name} has no buffer '{stage.over}' to be over")
-        first = translate(stage.first, definition, definition.node) if stage.first else None
-        if first and (first.result, [one.type for one in first.parameters], len(types)) != (INT, [buffers], 4):
-            raise definition.error(definition.node, "`first` is from the buffers to an int, for a stage with lanes")
-        tasks[stage.name] = Task(function, stage.over, first)
+        limit = translate(stage.limit, definition, definition.node) if stage.limit else None
+        if limit and (limit.result, [one.type for one in limit.parameters], len(types)) != (INT, [buffers], 4):
+            raise definition.error(definition.node, "`limit` must map the buffers to an int, in a stage with lanes")
+        tasks[stage.name] = Task(function, stage.over, limit)
     assert buffers is not None
     launches = {name: Launch(subset.Order.ANY, (task,)) for name, task in tasks.items()}
     launches |= {fusion.name: _fused(fusion, tasks) for fusion in fusions}
@@ -71,7 +71,7 @@ def parse(stages: Sequence[subset.Stage], fusions: Sequence[subset.Fusion] = ())
 
 def _fused(fusion: subset.Fusion, tasks: dict[str, Task]) -> Launch:
     for stage in fusion.stages:
-        definition = Definition(stage.function)
+        definition = SourceTree(stage.function)
         if fusion.order is not subset.Order.ANY and tasks[stage.name].function.takes_lanes:
             raise definition.error(definition.node, f"'{stage.name}' takes lanes, so it fuses only in any order")
         if fusion.order is subset.Order.BY_INDEX and stage.over != fusion.stages[0].over:
@@ -81,9 +81,9 @@ def _fused(fusion: subset.Fusion, tasks: dict[str, Task]) -> Launch:
 
 class _FunctionParser:
     def __init__(self, function: Callable[..., Any], translate: Translate) -> None:
-        self._definition = Definition(function)
+        self._definition = SourceTree(function)
         self._hints = typing.get_type_hints(function)
-        self._scope = Expressions(function, self._definition, translate)
+        self._scope = ExpressionParser(function, self._definition, translate)
         self._error = self._definition.error
         self._counters: set[str] = set()
         self._result: Type = None
@@ -114,7 +114,7 @@ class _FunctionParser:
         return self._definition.type_of(self._hints[name], node)
 
     def _block(self, nodes: Sequence[ast.stmt]) -> tuple[Statement, ...]:
-        return tuple(self._statement(node) for node in nodes if not _is_inert(node))
+        return tuple(self._statement(node) for node in nodes if not _is_no_op(node))
 
     def _statement(self, node: ast.stmt) -> Statement:
         scope = self._scope
@@ -215,14 +215,14 @@ class _FunctionParser:
         return place
 
     def _declare(self, name: str, of: Type, node: ast.AST) -> Variable:
-        """A variable keeps the type of its first value."""
+        """A variable keeps the type of its limit value."""
         if of is None or isinstance(of, tuple):
             raise self._error(node, f"'{name}' cannot hold {describe(of)}")
         self._scope.assigned.add(name)
         return self._scope.variables.setdefault(name, Variable(of, name))
 
 
-def _is_inert(node: ast.stmt) -> bool:
+def _is_no_op(node: ast.stmt) -> bool:
     return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 

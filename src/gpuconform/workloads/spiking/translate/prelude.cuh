@@ -12,16 +12,16 @@ __device__ inline int floor_divide(int a, int b) { return a / b - (a % b != 0 &&
 
 __device__ inline int floor_modulo(int a, int b) { return a - floor_divide(a, b) * b; }
 
-// The `Share` of grid.py, for each stage of a launch.
+// The `StageGrid` of grid.py, for each stage of a launch.
 template <int STAGES>
 struct Grid {
   struct {
     int length, first_block, blocks, parts;
-  } shares[STAGES];
+  } stages[STAGES];
 };
 
 // Neighbouring threads mostly update one structure's field, and atomics on one address run one after the other.
-// So the lanes that name the same place combine their values, and the first of them makes the update.
+// So the lanes that name the same address combine their values, and the first of them makes the update.
 #if __CUDA_ARCH__ >= 800
 #define AS_A_WARP(combine, update)                                                  \
   const unsigned peers = __match_any_sync(__activemask(), (unsigned long long)place); \

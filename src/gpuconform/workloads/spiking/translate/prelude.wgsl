@@ -17,5 +17,5 @@ fn at_run_time_float(a: f32) -> f32 { return a; }
 
 fn at_run_time_int(a: i32) -> i32 { return a; }
 
-// The `Share` of grid.py.
-struct Share { length: i32, first_block: i32, blocks: i32, parts: i32 }
+// The `StageGrid` of grid.py.
+struct StageGrid { length: i32, first_block: i32, blocks: i32, parts: i32 }

@@ -47,7 +47,7 @@ class Buffers:
 
     @property
     def structs(self) -> dict[str, Struct]:
-        """By the buffer that holds each. Every emitter takes a structure's layout from here."""
+        """The structure that each buffer of structures holds. Every emitter takes layouts from here."""
         return {name: of for name, of in self.elements if isinstance(of, Struct)}
 
 
@@ -146,7 +146,7 @@ Statement = Assign | Unpack | Atomic | If | For | Return | Call
 
 @dataclass(frozen=True)
 class Function:
-    """`writes` holds the names of the scalar buffers and of the structures that it or its callees store to."""
+    """A translated function. `writes` names the scalar buffers and structures that it or its callees store to."""
 
     name: str
     parameters: tuple[Variable, ...]
@@ -157,21 +157,23 @@ class Function:
 
     @property
     def takes_lanes(self) -> bool:
-        """For a stage: whether several threads may share one index."""
+        """Whether this stage lets several threads share one index."""
         return len(self.parameters) > 2
 
 
 @dataclass(frozen=True)
 class Task:
-    """A stage's function, the buffer that it is over, and the function that limits it to the first indexes."""
+    """A translated `subset.Stage`."""
 
     function: Function
     over: str
-    first: Function | None
+    limit: Function | None
 
 
 @dataclass(frozen=True)
 class Launch:
+    """One kernel launch, of a single stage or of a fusion."""
+
     order: Order
     tasks: tuple[Task, ...]
 
@@ -182,9 +184,10 @@ class Launch:
 
 @dataclass(frozen=True)
 class Program:
-    """`functions` has every callee before its callers, and includes the stages.
+    """Everything that an emitter needs.
 
-    `launches` has each stage alone under its own name, and then the fusions.
+    `functions` includes the stages, and has every callee before its callers. `launches` has each stage alone under its
+    own name, and then the fusions.
     """
 
     buffers: Buffers

@@ -14,14 +14,14 @@ SCALARS: dict[object, Scalar] = {float: Scalar.FLOAT, int: Scalar.INT, bool: Sca
 
 
 class TranslationError(Exception):
-    """Code outside the translatable subset."""
+    """Some code is outside the translatable subset."""
 
     def __init__(self, file: str, line: int, problem: str) -> None:
         super().__init__(f"{file}:{line}: {problem}")
 
 
-class Definition:
-    """The syntax tree of a function or class, numbered as its file is."""
+class SourceTree:
+    """The syntax tree of a function or class, with the line numbers of its file."""
 
     def __init__(self, defined: Callable[..., Any]) -> None:
         lines, first_line = inspect.getsourcelines(defined)
@@ -57,11 +57,11 @@ _records: dict[type, Struct | Buffers] = {}
 
 
 def _read_record(record: type) -> Struct | Buffers:
-    definition, hints = Definition(record), typing.get_type_hints(record)
+    definition, hints = SourceTree(record), typing.get_type_hints(record)
     nodes = {ast.unparse(node.target): node for node in ast.walk(definition.node) if isinstance(node, ast.AnnAssign)}
     holds_buffers = any(typing.get_origin(hint) is Array for hint in hints.values())
     fields: list[Any] = []
-    homes: dict[str, str] = {}
+    buffer_of: dict[str, str] = {}
     for name, hint in hints.items():
         node, of = nodes.get(name, definition.node), SCALARS.get(hint)
         if not holds_buffers and of is None:
@@ -69,10 +69,10 @@ def _read_record(record: type) -> Struct | Buffers:
         element = definition.type_of(typing.get_args(hint)[0], node) if typing.get_origin(hint) is Array else None
         if holds_buffers and not isinstance(element, Scalar | Struct):
             raise definition.error(node, f"buffer '{name}' must be an Array of float, int, bool or a structure")
-        if isinstance(element, Struct) and (twin := homes.setdefault(element.name, name)) != name:
+        if isinstance(element, Struct) and (other := buffer_of.setdefault(element.name, name)) != name:
             # WGSL cannot point into either of two buffers, so a structure is known by its name and index alone.
             raise definition.error(
-                node, f"buffer '{name}' holds {element.name}, as '{twin}' does; give each its own class"
+                node, f"buffer '{name}' holds {element.name}, as '{other}' does; give each its own class"
             )
         fields.append((name, element or of))
     if not holds_buffers and (missing := -len(fields) * FIELD_BYTES % STRUCT_ALIGNMENT):

@@ -24,13 +24,13 @@ class Stage:
     """A function that runs once for each index of the buffer `over`, in no particular order.
 
     It takes `(buffers, index)`, or `(buffers, index, lane, lanes)` to let a device give each index to
-    several threads, which must then share the work out by `lane`. One with lanes may be limited to the `first`
-    indexes, whose number a translated function of the buffers gives.
+    several threads, which must then share the work out by `lane`. A stage with lanes may have a `limit`, a
+    translated function of the buffers, and then runs only for the indexes below its result.
     """
 
     function: Callable[..., None]
     over: str
-    first: Callable[..., int] | None = None
+    limit: Callable[..., int] | None = None
 
     @property
     def name(self) -> str:
@@ -38,7 +38,7 @@ class Stage:
 
 
 class Order(Enum):
-    """Why several stages give the same result in one launch as one after the other."""
+    """The reason why several stages give the same result in one launch as one after the other."""
 
     BY_INDEX = "An index needs only what the earlier stages did at that index. All are over one buffer."
     ONE_BLOCK = "They are so small that one block of threads does all, with a barrier after each."
@@ -54,20 +54,20 @@ class Fusion:
     stages: tuple[Stage, ...]
 
 
-def stage(over: str, first: Callable[..., int] | None = None) -> Callable[[Callable[..., None]], Stage]:
-    return lambda function: Stage(function, over, first)
+def stage(over: str, limit: Callable[..., int] | None = None) -> Callable[[Callable[..., None]], Stage]:
+    return lambda function: Stage(function, over, limit)
 
 
 def atomic_add(place: int, value: int) -> int:
-    """Add to an int in a buffer, whatever other threads do to it meanwhile. A variable may take what it held."""
+    """Add atomically to an int in a buffer. The old value may be assigned to a variable."""
     raise TypeError("atomic_add has a meaning only in translated code")
 
 
 def atomic_max(place: int, value: int) -> None:
-    """Raise an int in a buffer to `value`, whatever other threads do to it meanwhile."""
+    """Raise an int in a buffer atomically to at least `value`."""
     raise TypeError("atomic_max has a meaning only in translated code")
 
 
 def float_from_bits(bits: int) -> float:
-    """The binary32 number with this bit pattern."""
+    """Return the binary32 number with this bit pattern."""
     raise TypeError("float_from_bits has a meaning only in translated code")

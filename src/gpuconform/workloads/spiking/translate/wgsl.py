@@ -9,8 +9,8 @@ from pathlib import Path
 
 from gpuconform.workloads.spiking.translate import program as p
 from gpuconform.workloads.spiking.translate.grid import THREADS, threads_of
-from gpuconform.workloads.spiking.translate.reach import functions_of
 from gpuconform.workloads.spiking.translate.subset import Order
+from gpuconform.workloads.spiking.translate.walk import functions_of
 from gpuconform.workloads.spiking.translate.wgsl_functions import FunctionEmitter
 
 ENTRY_POINT = "main"
@@ -18,7 +18,7 @@ ENTRY_POINT = "main"
 
 @dataclass(frozen=True)
 class Shader:
-    """Binding 0 is the launch's shares, as a uniform. `buffers` are bound from 1 on; the rest of them are only read."""
+    """A WGSL module. Binding 0 is the grid, and `buffers` follow from 1 on, read-only unless `written`."""
 
     text: str
     buffers: tuple[str, ...]
@@ -34,7 +34,7 @@ def emit_wgsl(program: p.Program, launch_name: str) -> Shader:
     written = frozenset(name for stage in launch.stages for name in program.buffers_written_by(stage))
     lines = [
         Path(__file__).with_name("prelude.wgsl").read_text(),
-        f"@group(0) @binding(0) var<uniform> shares: array<Share, {len(launch.tasks)}>;",
+        f"@group(0) @binding(0) var<uniform> stages: array<StageGrid, {len(launch.tasks)}>;",
     ]
     for binding, (name, of) in enumerate(used.items(), 1):
         if isinstance(of, p.Struct):
@@ -48,7 +48,7 @@ def emit_wgsl(program: p.Program, launch_name: str) -> Shader:
 
 
 def _entry_point(launch: p.Launch) -> Iterator[str]:
-    """A dimension holds only so many workgroups, so the blocks come in rows, and the last row may have spare ones."""
+    """Emit `main`. A dimension holds few workgroups, so blocks come in rows, and the last row may have spare ones."""
     yield f"@compute @workgroup_size({threads_of(launch)})"
     yield f"fn {ENTRY_POINT}(@builtin(workgroup_id) group: vec3<u32>, @builtin(num_workgroups) groups: vec3<u32>,"
     yield "        @builtin(local_invocation_index) invocation: u32) {"
@@ -59,29 +59,29 @@ def _entry_point(launch: p.Launch) -> Iterator[str]:
 
 
 def _kernel(launch: p.Launch) -> Iterator[str]:
-    """grid.py says which thread takes what."""
+    """Emit a launch's body, which divides the work as grid.py describes."""
     if launch.order is Order.BY_INDEX:
         yield f"let index = launch_block * {THREADS} + thread;"
-        yield from (f"if (index < shares[0].length) {{ f_{stage}(index); }}" for stage in launch.stages)
+        yield from (f"if (index < stages[0].length) {{ f_{stage}(index); }}" for stage in launch.stages)
         return
     for number, task in enumerate(launch.tasks):
-        share, call = f"shares[{number}]", f"f_{task.function.name}("
+        grid, call = f"stages[{number}]", f"f_{task.function.name}("
         if launch.order is Order.ONE_BLOCK:
             # Every thread must reach a barrier, so it stands outside all conditions.
             yield from ["storageBarrier();"] * (number > 0)
-            yield f"for (var index = thread; index < {share}.length; index += {threads_of(launch)}) {{ {call}index); }}"
+            yield f"for (var index = thread; index < {grid}.length; index += {threads_of(launch)}) {{ {call}index); }}"
             continue
-        yield f"if ({share}.first_block <= launch_block && launch_block < {share}.first_block + {share}.blocks) {{"
-        yield f"  let block = launch_block - {share}.first_block;"
-        if task.first:
-            yield f"  let parts = {share}.parts;"
-            yield f"  let items = f_{task.first.name}() * parts;"
-            yield f"  for (var item = block; item < items; item += {share}.blocks) {{"
+        yield f"if ({grid}.first_block <= launch_block && launch_block < {grid}.first_block + {grid}.blocks) {{"
+        yield f"  let block = launch_block - {grid}.first_block;"
+        if task.limit:
+            yield f"  let parts = {grid}.parts;"
+            yield f"  let items = f_{task.limit.name}() * parts;"
+            yield f"  for (var item = block; item < items; item += {grid}.blocks) {{"
             yield f"    {call}item / parts, item % parts * {THREADS} + thread, parts * {THREADS});"
             yield "  }"
         elif task.function.takes_lanes:
             yield f"  {call}block, thread, {THREADS});"
         else:
             yield f"  let index = block * {THREADS} + thread;"
-            yield f"  if (index < {share}.length) {{ {call}index); }}"
+            yield f"  if (index < {grid}.length) {{ {call}index); }}"
         yield "}"

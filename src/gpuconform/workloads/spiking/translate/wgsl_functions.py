@@ -1,4 +1,4 @@
-"""The functions of a WGSL module.
+"""Emitting the functions of a WGSL module.
 
 The buffers are globals, and a structure is its index in the one buffer that holds its kind. Every name from the source
 gets a prefix for what it is, so none can be one of WGSL's many reserved words, or hide another.
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpuconform.workloads.spiking.translate import program as p
-from gpuconform.workloads.spiking.translate.reach import nodes
+from gpuconform.workloads.spiking.translate.walk import nodes
 
 SCALARS = {p.Scalar.FLOAT: "f32", p.Scalar.INT: "i32", p.Scalar.BOOL: "bool"}
 INFIX = {"and": "&&", "or": "||"}
@@ -30,16 +30,16 @@ FOLDED: dict[str, np.ufunc] = {"+": np.add, "-": np.subtract, "*": np.multiply, 
 
 
 class FunctionEmitter:
-    """As it emits, it collects the buffers `used` and the `declarations` that the functions need."""
+    """Emits functions, and meanwhile collects the buffers `used` and the `declarations` that they need."""
 
     def __init__(self, buffers: p.Buffers, functions: Sequence[p.Function]) -> None:
-        self._homes = {struct.name: buffer for buffer, struct in buffers.structs.items()}
+        self._buffer_of = {struct.name: buffer for buffer, struct in buffers.structs.items()}
         self._atomic = {self._key(n.place) for f in functions for n in nodes(f.body) if isinstance(n, p.Atomic)}
         self.used: set[str] = set()
         self.declarations: list[str] = []
 
     def stored(self, of: p.Scalar, buffer: str, field: str | None = None) -> str:
-        """The type in memory. What any function updates atomically, all must load and store atomically."""
+        """Return a value's type in memory. If any function updates it atomically, every access must be atomic."""
         return "atomic<i32>" if (buffer, field) in self._atomic else "f32" if of is p.Scalar.FLOAT else "i32"
 
     def function(self, function: p.Function) -> list[str]:
@@ -76,7 +76,7 @@ class FunctionEmitter:
                 stores = " ".join(self._store(target, f"parts.item{i}") for i, target in enumerate(targets))
                 yield f"{{ let parts = {self._expression(value)}; {stores} }}"
             case p.Atomic(operation, p.Field() as place, value, None):
-                # Neighbouring threads mostly update one structure's field, one after the other. Many change nothing.
+                # Atomics on one field are serialized, so those that would change nothing are skipped.
                 pointer = f"&{self._place(place)}"
                 changes = "value != 0" if operation == "add" else f"value > atomicLoad({pointer})"
                 update = f"atomic{operation.title()}({pointer}, value);"
@@ -100,7 +100,7 @@ class FunctionEmitter:
         if isinstance(place, p.Element):
             return place.buffer, None
         assert isinstance(place.owner.type, p.Struct)
-        return self._homes[place.owner.type.name], place.name
+        return self._buffer_of[place.owner.type.name], place.name
 
     def _place(self, place: p.Element | p.Field) -> str:
         buffer, field = self._key(place)
@@ -153,7 +153,7 @@ class FunctionEmitter:
         return f"({f' {INFIX.get(operator, operator)} '.join(parts)})"
 
     def _choice(self, choice: p.Operation) -> str:
-        """WGSL's `select` works out both sides, so a conditional becomes a function of the variables in it."""
+        """WGSL's `select` evaluates both sides, so a conditional becomes a function of the variables in it."""
         read = (node for node in nodes(choice) if isinstance(node, p.Variable) and not isinstance(node.type, p.Buffers))
         variables = {f"v_{variable.name}": self._type(variable.type) for variable in read}
         body = "if ({}) {{ return {}; }} return {};".format(*map(self._expression, choice.operands))
@@ -163,7 +163,7 @@ class FunctionEmitter:
 
 
 def _folded(expression: p.Expression) -> p.Expression:
-    """Arithmetic on float constants is done here, correctly rounded, which WGSL's division need not be."""
+    """Fold arithmetic on float constants, correctly rounded, which WGSL's division need not be."""
     if not isinstance(expression, p.Operation):
         return expression
     operands = tuple(map(_folded, expression.operands))

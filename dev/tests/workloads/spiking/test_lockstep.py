@@ -1,4 +1,4 @@
-"""Judging the whole model in lock step: what WGSL allows passes, and small faults are named."""
+"""Judging the whole model in lockstep: what WGSL allows passes, and small faults are named."""
 
 import ctypes
 import functools
@@ -15,8 +15,8 @@ from system_programs import software_adapter
 from gpuconform.mutants.spiking_vulkan import VARIANTS, with_body
 from gpuconform.workloads.spiking.engines import HostEngine
 from gpuconform.workloads.spiking.intervals.cases import submission_equals_its_launches
-from gpuconform.workloads.spiking.intervals.judge import Judge, check_in_lockstep, sampled_launches
-from gpuconform.workloads.spiking.intervals.memory import Place
+from gpuconform.workloads.spiking.intervals.lockstep import LockstepChecker, check_in_lockstep, sampled_launches
+from gpuconform.workloads.spiking.intervals.memory import BufferField
 from gpuconform.workloads.spiking.network import bench, pooled
 from gpuconform.workloads.spiking.simulation import Simulation
 from gpuconform.workloads.spiking.vulkan import VulkanEngine
@@ -29,31 +29,31 @@ def judged():
     simulation = Simulation(pooled(72), HostEngine)
     samples = list(sampled_launches(simulation, seed=0, every=61))
 
-    def judge_of(subject, *launches):
-        judge = Judge(subject, simulation.engine, samples[0][1])
+    def checker_after(subject, *launches):
+        checker = LockstepChecker(subject, simulation.engine, samples[0][1])
         for sample in (sample for sample in samples if sample[0] in launches or not launches):
-            judge.launch(*sample)
-        return judge
+            checker.launch(*sample)
+        return checker
 
-    return judge_of
+    return checker_after
 
 
 def mesa(*arguments):
     return VulkanEngine(*arguments, software_adapter())
 
 
-def host_within(surroundings):
+def host_wrapped_in(context):
     class Engine(HostEngine):
         def run(self, launch):
             self.threads = 1
-            with surroundings(self):
+            with context(self):
                 super().run(launch)
 
     return Engine
 
 
-def then(buffer, edit):
-    """The CPU, and after it an edit of a buffer that is also given what the buffer held before."""
+def host_then_edit(buffer, edit):
+    """Make a CPU engine that calls `edit(values, before)` on a buffer after each launch."""
 
     @contextmanager
     def editing(engine):
@@ -62,7 +62,7 @@ def then(buffer, edit):
         edit(values := engine.read(buffer), before)
         engine.write(buffer, values)
 
-    return host_within(editing)
+    return host_wrapped_in(editing)
 
 
 @contextmanager
@@ -77,10 +77,10 @@ def arithmetic(rounding, flush, engine):
 
 @pytest.mark.parametrize(("rounding", "flush"), [(UPWARD, False), (DOWNWARD, True)], ids=["up", "down-and-flushed"])
 def test_directed_rounding_and_flushing_conform(judged, rounding, flush):
-    judge = judged(host_within(functools.partial(arithmetic, rounding, flush)))
-    finding = judge.finding()
+    checker = judged(host_wrapped_in(functools.partial(arithmetic, rounding, flush)))
+    finding = checker.finding()
     assert (finding.failure, 0 < finding.share <= 1) == (None, True)
-    assert [finding.failure for finding in judge.sharpness()] == [None, None]
+    assert [finding.failure for finding in checker.tightness()] == [None, None]
 
 
 def test_fused_and_reordered_arithmetic_conforms(judged):
@@ -107,7 +107,7 @@ def test_a_failure_names_its_place_and_range_and_the_range_is_the_limit(judged):
         def edit(neurons, before):
             neurons["v"][80] = value
 
-        return re.search(named, judged(then("neurons", edit), "cycle").finding().failure)
+        return re.search(named, judged(host_then_edit("neurons", edit), "cycle").finding().failure)
 
     named = (
         r"cycle (\d+) \(trial 0\), stage cycle: field neurons.v, index 80: got \S+ \(0x\w{8}\), allowed \[(.*), (.*)\]"
@@ -153,8 +153,8 @@ def list_one_twice(spiking, before):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_fault_in_what_is_left_is_named(judged, launch, buffer, edit, named):
-    assert named in judged(then(buffer, edit), launch).finding().failure
+def test_a_wrong_buffer_is_named(judged, launch, buffer, edit, named):
+    assert named in judged(host_then_edit(buffer, edit), launch).finding().failure
 
 
 def test_a_delay_off_by_one_is_caught(judged):
@@ -167,7 +167,7 @@ def test_a_delay_off_by_one_is_caught(judged):
         yield
         engine.write("volley", volley)
 
-    assert "stage send_spike: field rings" in judged(host_within(late), "send_spike").finding().failure
+    assert "stage send_spike: field rings" in judged(host_wrapped_in(late), "send_spike").finding().failure
 
 
 def test_spikes_may_be_listed_in_any_order(judged):
@@ -181,19 +181,19 @@ def test_spikes_may_be_listed_in_any_order(judged):
         reversals.append(count > 1)
         engine.write("spiking", spiking)
 
-    assert (judged(host_within(reversing), "list_spikes").finding().failure, any(reversals)) == (None, True)
+    assert (judged(host_wrapped_in(reversing), "list_spikes").finding().failure, any(reversals)) == (None, True)
 
 
 def test_a_judgement_that_proves_little_fails(judged):
-    judge = judged(HostEngine, "tick")
-    assert judge.finding().failure is None
-    assert all(finding.failure for finding in judge.sharpness())
-    judge = judged(HostEngine, "plus_phase")
-    assert not any(finding.failure for finding in (judge.finding(), *judge.sharpness()))
-    judge.tally.undecided = judge.tally.thresholds // 50
-    rl = Place("neurons", "rl")
-    judge.tally.loose[rl] = judge.tally.reals[rl]
-    undecided, loose = judge.sharpness()
+    checker = judged(HostEngine, "tick")
+    assert checker.finding().failure is None
+    assert all(finding.failure for finding in checker.tightness())
+    checker = judged(HostEngine, "plus_phase")
+    assert not any(finding.failure for finding in (checker.finding(), *checker.tightness()))
+    checker.statistics.undecided = checker.statistics.thresholds // 50
+    rl = BufferField("neurons", "rl")
+    checker.statistics.loose[rl] = checker.statistics.reals[rl]
+    undecided, loose = checker.tightness()
     assert ("either way" in undecided.failure, "100% of the values of neurons.rl" in loose.failure) == (True, True)
 
 
@@ -205,11 +205,11 @@ def test_a_silent_network_fails():
 
 
 def test_a_submission_that_is_not_its_launches_fails():
-    class Hasty(HostEngine):
+    class DropsALaunch(HostEngine):
         def submit(self, launches):
             super().submit(launches[:-1])
 
-    assert "field" in submission_equals_its_launches(bench(9), Hasty, seed=0).failure
+    assert "field" in submission_equals_its_launches(bench(9), DropsALaunch, seed=0).failure
 
 
 def test_sampling_needs_a_cycle_of_each_trial():

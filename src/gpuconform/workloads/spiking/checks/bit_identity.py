@@ -1,4 +1,4 @@
-"""Running one network on two engines, and naming the first bit in which they part."""
+"""Running one network on two engines, and finding the first bit in which they differ."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -16,12 +16,14 @@ from gpuconform.workloads.spiking.simulation import Simulation
 
 TRIALS = 2
 RUNAWAY_HZ = 50
+"""A hidden layer whose mean rate reaches this has lost its inhibition. Sound ones fire several times more slowly."""
+
 SYNAPSE_BUFFERS = ("w", "tr", "plasticity", "calcium")
-REAL_BUFFERS = ("neurons", "pools", "w")
+FLOAT_BUFFERS = ("neurons", "pools", "w")
 """A value that is not finite anywhere else in the state reaches one of these."""
 
 LARGE_BUFFERS = (*SYNAPSE_BUFFERS, "targets", "sources", "raster")
-"""A replay compares these only after the stages that write them."""
+"""The search for the first difference compares these only after the stages that write them."""
 
 
 def bit_identical(network: Network, subject: EngineFactory, reference: EngineFactory, seed: int) -> list[Finding]:
@@ -33,14 +35,14 @@ def bit_identical(network: Network, subject: EngineFactory, reference: EngineFac
         # The count of overflows is state too, and the comparison says where it began.
         with contextlib.suppress(OverflowError):
             got.trial(pattern)
-        if found := difference(got, expected, state):
+        if found := state_difference(got, expected, state):
             replay = (Simulation(network, engine, seed, state) for engine in (subject, reference))
             failure = _first_difference(*replay, patterns=patterns[: trial + 1]) or (
                 f"after trial {trial}, {found}. A replay stage by stage agreed throughout, "
                 "so the fault comes and goes, as with a race or failing hardware, or needs fused launches"
             )
             return [Finding("bit-identical", failure=failure)]
-    return [Finding("bit-identical"), alive(expected, state)]
+    return [Finding("bit-identical"), fires_and_learns(expected, state)]
 
 
 def _first_difference(got: Simulation, expected: Simulation, *, patterns: Sequence[Pattern]) -> str | None:
@@ -48,22 +50,23 @@ def _first_difference(got: Simulation, expected: Simulation, *, patterns: Sequen
     for trial, pattern in enumerate(patterns):
         for step, _ in zip(got.stepwise(pattern), expected.stepwise(pattern), strict=True):
             written = expected.engine.program.buffers_written_by(step.stage.name)
-            if found := difference(got, expected, dict.fromkeys([*written, *small])):
+            if found := state_difference(got, expected, dict.fromkeys([*written, *small])):
                 cycle = trial * TRIAL_CYCLES + step.cycle
                 return f"first difference in cycle {cycle} (trial {trial}), stage {step.stage.name}: {found}"
     return None
 
 
-def difference(got: Simulation, expected: Simulation, buffers: Iterable[str]) -> str | None:
+def state_difference(got: Simulation, expected: Simulation, buffers: Iterable[str]) -> str | None:
+    """Describe the first of these buffers in which two simulations differ, if any."""
     for name in (name for name in buffers if name not in UNORDERED):
         if not _same_words(got.engine, expected.engine, name):
-            found = first_unequal(name, got.engine.read(name), expected.engine.read(name))
+            found = buffer_difference(name, got.engine.read(name), expected.engine.read(name))
             return found or f"{name} differed, and agreed when it was read again"
     return None
 
 
-def first_unequal(name: str, got: Buffer, expected: Buffer) -> str | None:
-    """Of two buffers, bit by bit."""
+def buffer_difference(name: str, got: Buffer, expected: Buffer) -> str | None:
+    """Describe the first word in which two buffers differ, if any."""
     differing = np.flatnonzero(got.view(np.int32) != expected.view(np.int32))
     if not len(differing):
         return None
@@ -78,7 +81,7 @@ def first_unequal(name: str, got: Buffer, expected: Buffer) -> str | None:
 
 
 def _same_words(got: Engine, expected: Engine, name: str) -> bool:
-    """Where the engines hold tensors, without copying them to new arrays."""
+    """Compare one buffer of two engines, without copies if the engines hold tensors."""
     words = [
         engine.words[name] if isinstance(engine, TorchEngine) else torch.from_numpy(engine.read(name).view(np.int32))
         for engine in (got, expected)
@@ -86,10 +89,10 @@ def _same_words(got: Engine, expected: Engine, name: str) -> bool:
     return torch.equal(words[0], words[1].to(words[0].device))
 
 
-def alive(simulation: Simulation, start: State) -> Finding:
-    """Two silent networks would agree too, and prove nothing. So would two that hold the same NaN."""
-    if spoiled := _not_finite(simulation.engine.read_many(REAL_BUFFERS)):
-        return Finding("fires and learns", failure=f"NaN or infinity in {', '.join(spoiled)}")
+def fires_and_learns(simulation: Simulation, start: State) -> Finding:
+    """Check that a comparison was worth making: two silent networks would agree too, as would two full of NaN."""
+    if not_finite := _not_finite(simulation.engine.read_many(FLOAT_BUFFERS)):
+        return Finding("fires and learns", failure=f"NaN or infinity in {', '.join(not_finite)}")
     rates = simulation.rates_hz()
     hidden = [rates[layer.name] for layer in simulation.network.layers if layer.kind == HIDDEN]
     learned = int((simulation.engine.read("w") != start["w"]).sum())
@@ -102,7 +105,7 @@ def alive(simulation: Simulation, start: State) -> Finding:
 
 
 def _not_finite(state: State) -> list[str]:
-    """The names of the fields that hold NaN or infinity."""
+    """List the fields that hold NaN or infinity."""
     return [
         f"{name}.{field}" if field else name
         for name, values in state.items()

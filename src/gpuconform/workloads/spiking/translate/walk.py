@@ -1,4 +1,4 @@
-"""What a part of a program reaches: the nodes under it, and the functions that a launch calls."""
+"""Walking a program: the nodes under a statement, and the functions that a launch calls."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from gpuconform.workloads.spiking.translate import program as p
 
 
 def nodes(root: object) -> Iterator[p.Statement | p.Expression]:
-    """Every statement and expression in a statement, an expression or a tuple of them."""
+    """Yield every statement and expression in a statement, an expression or a tuple of them."""
     if isinstance(root, tuple):
         for part in root:
             yield from nodes(part)
@@ -18,8 +18,8 @@ def nodes(root: object) -> Iterator[p.Statement | p.Expression]:
 
 
 def functions_of(program: p.Program, launch: p.Launch) -> list[p.Function]:
-    """In the program's order, callees first."""
-    needed = {function.name for task in launch.tasks for function in (task.function, task.first) if function}
+    """List the functions that a launch calls, directly or not, with callees before callers."""
+    needed = {function.name for task in launch.tasks for function in (task.function, task.limit) if function}
     for function in reversed(program.functions):
         if function.name in needed:
             needed |= {node.function for node in nodes(function.body) if isinstance(node, p.Call)}
