@@ -8,18 +8,18 @@ static void merge(Clock& into, const Clock& from) {
 }
 
 // What those who have arrived know, and what they knew when the last round was complete.
-struct Barrier {
+struct Rendezvous {
   Clock gathered, published;
 
   void release() { merge(gathered, known[thread()]), gathered[thread()] = ++now; }
   void acquire() const { merge(known[thread()], published); }
 };
 
-struct Team : Barrier {
+struct Team : Rendezvous {
   Barrier barrier = {128};
 };
 
-struct Mbarrier : Barrier {
+struct Mbarrier : Rendezvous {
   int arrivals, missing, bytes, round;
 };
 
