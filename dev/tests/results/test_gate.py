@@ -99,7 +99,7 @@ def test_a_time_that_is_no_number_fails(gate, samples):
 
 def test_a_missing_or_outdated_entry_is_not_judged(gate, h100):
     with pytest.raises(NoBaseline, match=r"lost.* REMEDY"):
-        gate_with(h100, absence=lambda key: MissingBaseline("lost", required=True)).latency("work", timings(100))
+        gate_with(h100, why_missing=lambda key: MissingBaseline("lost", required=True)).latency("work", timings(100))
     with pytest.raises(NoBaseline, match="since changed"):
         gate.latency("other work", timings(100))
     with pytest.raises(NoBaseline, match="REMEDY --pin"):

@@ -35,7 +35,7 @@ def test_a_recorded_failure_is_excused_and_no_other_is(cli, tmp_path):
 
     assert add(tmp_path, "--reason=x", "--dry-run").exit_code == 0
     assert not (tmp_path / "kept" / FILE_NAME).exists()
-    reason = 'Pointwise "filters" are 1% off \\ [see #3]\nünïcode'
+    reason = 'Pointwise "filters" are 1% off \\ [see #3]\n\tünïcode\x1b'
     assert add(tmp_path, f"--reason={reason}", "--name=pointwise").exit_code == 0
     faults = read_known_faults([tmp_path / "kept"])
     assert faults["pointwise"].reason == reason
@@ -52,7 +52,7 @@ def test_a_recorded_failure_is_excused_and_no_other_is(cli, tmp_path):
     before = (tmp_path / "kept" / FILE_NAME).read_bytes()
     for change, options, message in [
         ({}, ["--name=pointwise"], "already"),
-        ({}, ["--reason= "], "--reason must say"),
+        ({}, ["--reason= "], "--reason is empty"),
         ({}, ["-k", "nothing_like_it"], "no failed test"),
         ({}, ["--library=blas"], "no version of 'blas'"),
         ({"suspect": "card"}, [], "points to the card"),

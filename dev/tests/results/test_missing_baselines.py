@@ -46,7 +46,7 @@ def judge(tmp_path):
 
     def record(device, measure=None, name="a", workload="toy", stack=None, named=False, required=False, **kind):
         baselines = DeviceBaselines([tmp_path], device, STACK | (stack or {}), named, required)
-        gate = Gate(workload, name, device, baselines.expected, "REMEDY", False, absence=baselines.absence)
+        gate = Gate(workload, name, device, baselines.expected, "REMEDY", False, why_missing=baselines.why_missing)
         try:
             reason = gate.latency("case", measure or steady(800.0), **kind).failure
             verdict = Verdict.FAILED if reason else Verdict.CONFORMS

@@ -48,7 +48,7 @@ def test_a_card_that_none_is_of_misses_no_baseline(tmp_path):
     for stored in SHIPPED:
         merge_into(tmp_path, stored)
     card = Device("cuda", Hardware("Tesla T4", None, 70), 0, "GPU-0", "sm_75")
-    assert not DeviceBaselines([tmp_path], card, {}).absence(next(iter(SHIPPED[0].entries))).required
+    assert not DeviceBaselines([tmp_path], card, {}).why_missing(next(iter(SHIPPED[0].entries))).required
 
 
 @each_shipped

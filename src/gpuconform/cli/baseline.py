@@ -62,47 +62,46 @@ def refresh(
     from gpuconform.device.discovery import find_device_refs
     from gpuconform.device.processes import interrupted_by_termination
     from gpuconform.report.terminal.baselines import print_changes, print_entries, print_problems
-    from gpuconform.results.baselines.acceptance import require_reason
     from gpuconform.results.baselines.entries import with_earlier_cards
-    from gpuconform.results.baselines.pooling import pool, unmeasured
+    from gpuconform.results.baselines.pooling import orphaned_entries, pool
     from gpuconform.results.baselines.storage import merge_into, stored_baseline, stored_entries
-    from gpuconform.results.baselines.vetting import too_noisy
+    from gpuconform.results.baselines.vetting import noisy_entries
     from gpuconform.runner.refresh import list_measuring_tests, measure
 
     click.get_current_context().with_resource(interrupted_by_termination())
     if reason is not None:
-        require_reason(reason)
+        options.require_reason(reason)
     if pin and add_cards:
         raise FatalError("--pin contradicts --pool; drop one of them")
     if (pin or add_cards) and not find_device_refs(device, gpus)[0].uuid:
         raise FatalError(f"--{'pin' if pin else 'pool'} needs a GPU: cards are told apart by their UUIDs")
-    # An unusable folder should show before the measuring. So does an unreadable file, when the first process starts.
+    # Fail on an unusable folder before measuring. An unreadable file stops the first process as it starts.
     folders = baseline_folders(baselines, must_exist=False)
     if not dry_run:
         make_folder(folders[-1])
-    suite = _spelled(("--device", device), ("--gpus", gpus), *(("--kernels", source) for source in kernels))
-    selection = _spelled(("--level", level), ("--baselines", baselines), ("-k", keyword))
+    suite = _as_arguments(("--device", device), ("--gpus", gpus), *(("--kernels", source) for source in kernels))
+    selection = _as_arguments(("--level", level), ("--baselines", baselines), ("-k", keyword))
     runs = measure(suite + selection, processes or (PINNED_PROCESSES if pin else PROCESSES))
     # Minutes of measuring are kept even if the tests cannot be listed.
     try:
-        listed, unlisted = list_measuring_tests(suite), None
-    except FatalError as stop:
-        listed, unlisted = [], stop
+        listed, listing_error = list_measuring_tests(suite), None
+    except FatalError as error:
+        listed, listing_error = [], error
 
     prune = prune or prune_unloaded
     revise = partial(with_earlier_cards, folders) if add_cards else None
     built_in_only = bool(listed) and not kernels and all(test.built_in for test in listed)
     steady, refused, worse = [], 0, 0
     for pooled in pool(runs, built_in_only, pin, reason and reason.strip()):
-        noisy = too_noisy(pooled, runs)
+        noisy = noisy_entries(pooled, runs)
         new = replace(pooled, entries={key: entry for key, entry in pooled.entries.items() if key not in noisy})
         revised = revise(new) if revise else new
         print_changes(stored_entries(folders, new.hardware, new.card), revised)
         print_problems(TOO_NOISY, noisy)
-        setbacks = _worse_than_stored(revised, runs[0], folders, named=baselines is not None)
-        print_problems("Worse than the stored value by more than its tolerance:", setbacks)
+        regressions = _worse_than_stored(revised, runs[0], folders, named=baselines is not None)
+        print_problems("Worse than the stored value by more than its tolerance:", regressions)
         steady += [new] if new.entries else []
-        refused, worse = refused + len(noisy), worse + len(setbacks)
+        refused, worse = refused + len(noisy), worse + len(regressions)
     if worse and reason is None:
         problem = f"{worse} values got worse; look for a busy host or a sick card, or pass --reason=TEXT if it is meant"
         if not dry_run:
@@ -113,7 +112,7 @@ def refresh(
         devices = {found.id for found in runs[0].devices if found.hardware == new.hardware}
         tests = [test for test in listed if test.device in devices]
         stored = stored_baseline(folders[-1], new.hardware, new.card)
-        orphaned, unloaded = unmeasured(stored, tests) if tests else ({}, {})
+        orphaned, unloaded = orphaned_entries(stored, tests) if tests else ({}, {})
         print_entries(f"Orphaned, since no test measures them{'' if prune else '; --prune removes them'}:", orphaned)
         advice = "" if prune_unloaded else "; they stay unless you pass --prune-unloaded"
         print_entries(f"Of subjects that are not loaded, such as those of --kernels{advice}:", unloaded)
@@ -123,36 +122,36 @@ def refresh(
         else:
             path = merge_into(folders[-1], new, removed, revise)
             click.echo(f"{len(new.entries)} entries merged into {path}" + (f"; {len(removed)} pruned" if prune else ""))
-            _say_where_kept(stored, new, bool(removed), path)
+            _name_backup(stored, new, bool(removed), path)
     for found in runs[0].devices:
         if not pin and found.uuid and (pinned := stored_entries(folders, found.hardware, found.uuid)):
             click.echo(f"Note: {len(pinned)} times stay pinned to {found.uuid}; refresh those with --pin.")
-    if unlisted and prune:
-        raise unlisted
-    if unlisted:
-        click.echo(f"gpuconform: {unlisted}", err=True)
+    if listing_error and prune:
+        raise listing_error
+    if listing_error:
+        click.echo(f"gpuconform: {listing_error}", err=True)
     if refused and not dry_run:
         advice = "measure them again with -k on a quiet machine, or with more --processes"
         raise FatalError(f"{refused} entries were too noisy and were not written; {advice}", ExitCode.NOT_JUDGED)
 
 
 def _worse_than_stored(new: "Baseline", run: "RunRecord", folders: Sequence[Path], named: bool) -> dict[str, str]:
-    """A card's first pinned times are held to its model's, or pinning would hide a card that is slow already."""
+    """Find values that got worse. A card's first pinned times meet its model's, or pinning would hide a slow card."""
     from gpuconform.results.baselines.lookup import DeviceBaselines
-    from gpuconform.results.baselines.vetting import devices_of, worse
+    from gpuconform.results.baselines.vetting import devices_of, worse_entries
 
     problems: dict[str, str] = {}
     for device in devices_of(run, new):
-        held_to = DeviceBaselines(folders, replace(device, uuid=new.card), run.stack, named).expected
-        problems |= worse(new, device, held_to)
+        expected = DeviceBaselines(folders, replace(device, uuid=new.card), run.stack, named).expected
+        problems |= worse_entries(new, device, expected)
     return problems
 
 
-def _say_where_kept(old: "Baseline", new: "Baseline", pruned: bool, path: Path) -> None:
-    from gpuconform.results.baselines.storage import PREVIOUS
+def _name_backup(old: "Baseline", new: "Baseline", pruned: bool, path: Path) -> None:
+    from gpuconform.results.baselines.storage import PREVIOUS_FOLDER
 
     if pruned or old.entries.keys() & new.entries.keys():
-        click.echo(f"The file as it was is in the newest folder of {path.parent / PREVIOUS}")
+        click.echo(f"The file as it was is in the newest folder of {path.parent / PREVIOUS_FOLDER}")
 
 
 @baseline.command()
@@ -166,25 +165,25 @@ def _say_where_kept(old: "Baseline", new: "Baseline", pruned: bool, path: Path) 
 def accept(run: Path, keyword: str | None, reason: str, dry_run: bool, baselines: Path | None) -> None:
     """Take a reviewed change in from RUN, a results.json or the folder that holds one. Needs no GPU."""
     from gpuconform.report.terminal.baselines import print_changes, print_problems
-    from gpuconform.results.baselines.acceptance import accepted, differing, is_noisy, require_reason
+    from gpuconform.results.baselines.acceptance import accepted_baselines, differing_tests, is_noisy
     from gpuconform.results.baselines.storage import merge_into, stored_baseline, stored_entries
     from gpuconform.results.record import read_run
     from gpuconform.runner.refresh import matching
 
-    require_reason(reason)
+    options.require_reason(reason)
     record, folders = read_run(run), baseline_folders(baselines, must_exist=False)
-    selected = differing(record) if keyword is None else matching(record, keyword)
+    selected = differing_tests(record) if keyword is None else matching(record, keyword)
     if not selected:
         wanted = "differs from its baseline" if keyword is None else f"matches -k {keyword!r}"
         raise FatalError(f"nothing was written: no test of {run} {wanted}", ExitCode.NOTHING_CHECKED)
-    for new in accepted(record, selected, reason, lambda target: stored_entries(folders, *target)):
+    for new in accepted_baselines(record, selected, reason, lambda baseline_id: stored_entries(folders, *baseline_id)):
         print_changes(stored_entries(folders, new.hardware, new.card), new)
         if dry_run:
             click.echo(f"Dry run: {len(new.entries)} entries would be accepted, nothing written.")
         else:
             stored, path = stored_baseline(folders[-1], new.hardware, new.card), merge_into(folders[-1], new)
             click.echo(f"{len(new.entries)} entries accepted into {path}")
-            _say_where_kept(stored, new, False, path)
+            _name_backup(stored, new, False, path)
     noisy = {test.id: "its samples scatter by more than the tolerance" for test in selected if is_noisy(test)}
     print_problems(TOO_NOISY, noisy)
     if noisy and not dry_run:
@@ -198,7 +197,7 @@ def ship(file: Path) -> None:
     """For maintainers: mark the entries of FILE as ones that come with gpuconform, and are no user's own."""
     from gpuconform.core.files import write_json
     from gpuconform.report.terminal.baselines import print_entries
-    from gpuconform.results.baselines.storage import keep_previous, read_baseline
+    from gpuconform.results.baselines.storage import back_up, read_baseline
     from gpuconform.results.baselines.vetting import shippable
 
     stored = read_baseline(file)
@@ -206,7 +205,7 @@ def ship(file: Path) -> None:
     left_out = {key: entry for key, entry in stored.entries.items() if key not in shipped.entries}
     print_entries("Left out, since other cards need a steadier figure:", left_out)
     if left_out:
-        keep_previous(file)
+        back_up(file)
     write_json(file, shipped)
     click.echo(f"{len(shipped.entries)} entries of {file} are marked as shipped")
 
@@ -230,5 +229,5 @@ def show(files: tuple[Path, ...], baselines: Path | None) -> None:
         print_baseline(stored)
 
 
-def _spelled(*given: tuple[str, object]) -> list[str]:
+def _as_arguments(*given: tuple[str, object]) -> list[str]:
     return [f"{option}={value}" for option, value in given if value]

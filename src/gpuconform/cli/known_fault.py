@@ -9,8 +9,6 @@ from gpuconform.cli import options
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict, escaped
 from gpuconform.runner.suite import ROOT, baseline_folders
 
-MAX_REASON_LENGTH = 2000
-
 
 @click.group("known-fault")
 def known_fault() -> None:
@@ -39,8 +37,7 @@ def add(
     from gpuconform.results.record import read_run
     from gpuconform.runner.refresh import matching
 
-    if not reason.strip() or len(reason) > MAX_REASON_LENGTH or not reason.replace("\n", "").isprintable():
-        raise FatalError(f"--reason must say what is wrong, in up to {MAX_REASON_LENGTH:,} printable characters")
+    options.require_reason(reason)
     if name is not None and not re.fullmatch(r"[\w.-]{1,64}", name):
         raise FatalError(f"--name={escaped(name)}: use up to 64 letters, digits and '_.-'")
     record, folder = read_run(run), baseline_folders(baselines, must_exist=False)[-1]

@@ -2,8 +2,11 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import filelock
 import pydantic
 
 from gpuconform.core.outcomes import FatalError
@@ -34,6 +37,17 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a file's lock while it is read and rewritten, so that two commands cannot lose each other's changes."""
+    make_folder(path.parent)
+    try:
+        with filelock.FileLock(path.with_suffix(".lock")):
+            yield
+    except OSError as error:
+        raise FatalError(f"{path}: cannot be written: {error.strerror}") from error
 
 
 def clear_path(path: Path) -> Path:

@@ -109,7 +109,7 @@ def _baselines(machine: Machine) -> Iterator[Symptom]:
         try:
             baselines = DeviceBaselines(baseline_folders(None), device, machine.told("stack"))
             if not baselines.expected:
-                lacking.setdefault(baselines.absence("any test"), []).append(str(device.index))
+                lacking.setdefault(baselines.why_missing("any test"), []).append(str(device.index))
         except FatalError as stop:
             yield Symptom("critical", str(stop), "Restore that file, or move it away and record it anew.")
     for absence, indexes in lacking.items():

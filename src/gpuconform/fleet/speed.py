@@ -11,8 +11,8 @@ from scipy import special
 from gpuconform.core.outcomes import ExitCode
 from gpuconform.fleet.findings import FleetFinding
 from gpuconform.fleet.members import Member, table_of
-from gpuconform.results.baselines.entries import MAD_TO_DEVIATION
-from gpuconform.results.baselines.latency import CHANCE_OF_NOISE, MODEL_FLOOR
+from gpuconform.results.baselines.entries import MAD_TO_STDEV
+from gpuconform.results.baselines.latency import FALSE_ALARM_RATE, MODEL_FLOOR
 
 WHOLE_CARD_FLOOR = 0.08
 """For the median over a card's tests, which no single pick of cuDNN's moves. Healthy cards differ by about 5%."""
@@ -47,7 +47,7 @@ def odd_speeds(members: Sequence[Member], fleet_size: int) -> tuple[list[FleetFi
     if not table.names:
         return [], 0
     # Half of the chance of a false alarm goes to single tests, and half to whole cards.
-    chance = CHANCE_OF_NOISE / 2 / fleet_size
+    chance = FALSE_ALARM_RATE / 2 / fleet_size
     logs = np.log(np.where(table.held, table.values, np.nan))
     floors = np.array([TRANSFER_FLOOR if name.startswith(TRANSFERS) else MODEL_FLOOR for name in table.names])
     tests = _standing(logs, table.votes, floors, chance / len(table.names))
@@ -86,7 +86,7 @@ def _standing(
     """A suspect is slow by enough to matter, among too few cards to know their spread."""
     counts = np.isfinite(logs[votes]).sum(axis=0)
     excess = logs - _low_median(logs[votes])
-    spread = np.fmax(max(MIN_SPREAD, _noise(excess[votes])), MAD_TO_DEVIATION * _low_median(abs(excess[votes])))
+    spread = np.fmax(max(MIN_SPREAD, _noise(excess[votes])), MAD_TO_STDEV * _low_median(abs(excess[votes])))
     effect, evidence = np.log1p(floor), -special.stdtrit(WORTH_IN_CARDS + MAD_EFFICIENCY * counts, chance) * spread
     limit = np.where(counts < MIN_TO_BLAME, np.inf, np.maximum(effect, evidence))
     return _Standing(excess, excess > limit, excess > np.where(counts < MIN_TO_CLEAR, effect, limit), excess < -limit)
@@ -98,7 +98,7 @@ def _noise(excess: NDArray[np.float64]) -> float:
     residuals = excess - np.nansum(excess, axis=0) / np.maximum(cards, 1)
     residuals -= _low_median(residuals.T)[:, None]
     residuals *= np.sqrt(cards / np.maximum(cards - 1, 1))
-    return MAD_TO_DEVIATION * float(np.nan_to_num(_low_median(abs(residuals).reshape(-1, 1))[0]))
+    return MAD_TO_STDEV * float(np.nan_to_num(_low_median(abs(residuals).reshape(-1, 1))[0]))
 
 
 def _low_median(values: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -13,7 +13,7 @@ from _pytest.mark.expression import Expression
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device.processes import as_child, run_captured, run_child
-from gpuconform.results.baselines.pooling import MeasuringTest, require_sound
+from gpuconform.results.baselines.pooling import MeasuringTest, require_clean_run
 from gpuconform.results.record import FILE_NAME, CheckRecord, RunRecord, read_run
 from gpuconform.runner.collection import claim_of, measures, spellable
 
@@ -36,7 +36,7 @@ def measure(arguments: Sequence[str], processes: int) -> list[RunRecord]:
                     f"nothing was written: process {number} ended with status {status} and no results", code
                 )
             runs.append(read_run(Path(folder, FILE_NAME)))
-        require_sound(runs[-1])
+        require_clean_run(runs[-1])
     return runs
 
 

@@ -14,16 +14,16 @@ from gpuconform.results.baselines.storage import Baseline, Entry, Provenance, st
 from gpuconform.results.formatting import format_value
 from gpuconform.results.record import Measurement
 
-MAD_TO_DEVIATION = 1.4826
+MAD_TO_STDEV = 1.4826
 
 ByCard = dict[str, list[Measurement]]
 
 
-def entry_of(by_card: ByCard, provenance: str, pinned: bool = False, least_spread: float = 0.0) -> Entry:
-    """Medians, so that one disturbed process can neither move the value nor blind the gate."""
+def entry_of(by_card: ByCard, provenance: str, pinned: bool = False, min_spread: float = 0.0) -> Entry:
+    """Make an entry from medians, so that one disturbed process can neither move its value nor widen its tolerance."""
     values = {card: round(statistics.median(m.value for m in measured), 3) for card, measured in by_card.items()}
     value = statistics.median(values.values())
-    spread = max(least_spread, statistics.median(_spread([m.value for m in ms]) for ms in by_card.values()))
+    spread = max(min_spread, statistics.median(_spread([m.value for m in ms]) for ms in by_card.values()))
     everything = [m for measured in by_card.values() for m in measured]
     typical = min(everything, key=lambda m: abs(m.value - value))
     floor = typical.floor if typical.unit != "us" else (CARD_FLOOR if pinned else MODEL_FLOOR) * value
@@ -42,14 +42,14 @@ def entry_of(by_card: ByCard, provenance: str, pinned: bool = False, least_sprea
 
 
 def with_earlier_cards(folders: Sequence[Path], new: Baseline) -> Baseline:
-    """Pools a refresh with the cards that the stored entries came from. A card that is in both counts anew."""
+    """Pool a refresh with the cards that the stored entries came from. A card that is in both has its new value."""
     ((started, source),) = new.provenance.items()
     stored = [stored_baseline(folder, new.hardware) for folder in folders]
     earlier = {key: (entry, old.provenance[entry.provenance]) for old in stored for key, entry in old.entries.items()}
     entries, all_cards = dict(new.entries), dict.fromkeys(source.cards)
     for key, entry in new.entries.items():
         if key not in earlier or earlier[key][0].case_hash != entry.case_hash or is_too_loose(earlier[key][0]):
-            entries[key] = replace(entry, cards=_cards(entry, source))
+            entries[key] = replace(entry, cards=_values_by_card(entry, source))
             continue
         old, old_source = earlier[key]
         if differing := [name for name in KERNEL_LIBRARIES if old_source.stack.get(name) != source.stack.get(name)]:
@@ -61,7 +61,7 @@ def with_earlier_cards(folders: Sequence[Path], new: Baseline) -> Baseline:
             raise FatalError(
                 f"nothing was written: a card that is off must not be pooled, and {problem}", ExitCode.FAILED
             )
-        cards = _cards(old, old_source) | _cards(entry, source)
+        cards = _values_by_card(old, old_source) | _values_by_card(entry, source)
         value, spread = statistics.median(cards.values()), max(old.spread, entry.spread)
         tolerance = (
             _tolerance(MODEL_FLOOR * value, spread) if entry.unit == "us" else max(old.tolerance, entry.tolerance)
@@ -71,18 +71,18 @@ def with_earlier_cards(folders: Sequence[Path], new: Baseline) -> Baseline:
     return replace(new, entries=entries, provenance={started: replace(source, cards=tuple(sorted(all_cards)))})
 
 
-def _cards(entry: Entry, source: Provenance) -> dict[str, float]:
+def _values_by_card(entry: Entry, source: Provenance) -> dict[str, float]:
     return entry.cards or dict.fromkeys(source.cards, entry.value)
 
 
 def _spread(values: Sequence[float]) -> float:
-    """As a standard deviation. The median deviation alone would overlook a second mode that a third of them take."""
-    middle = statistics.median(values)
-    nearest = sorted(values, key=lambda value: abs(value - middle))[:-1]
-    but_one = statistics.stdev(nearest) if len(nearest) > 1 else 0.0
-    return max(but_one, MAD_TO_DEVIATION * statistics.median(abs(value - middle) for value in values))
+    """Estimate a robust standard deviation. The MAD alone would overlook a second mode with a third of the values."""
+    median = statistics.median(values)
+    nearest = sorted(values, key=lambda value: abs(value - median))[:-1]
+    without_outlier = statistics.stdev(nearest) if len(nearest) > 1 else 0.0
+    return max(without_outlier, MAD_TO_STDEV * statistics.median(abs(value - median) for value in values))
 
 
 def _tolerance(floor: float, spread: float) -> float:
-    """Differences between cards and between processes are independent, so they add in quadrature."""
+    """Add the differences between cards and between processes in quadrature, since they are independent."""
     return round(math.hypot(floor, SPREADS_IN_TOLERANCE * spread), 3)

@@ -9,24 +9,24 @@ from gpuconform.results.baselines.storage import Expected
 from gpuconform.results.record import Comparison, RunRecord
 
 MODEL_FLOOR = 0.12
-"""Healthy cards of one model differ by up to 5% on a fixed kernel, and by up to 11% through cuDNN."""
+"""The least tolerance of a model's time. Healthy cards differ by up to 5% on a fixed kernel, and 11% through cuDNN."""
 
 CARD_FLOOR = 0.02
-"""For a baseline that is pinned to one card, on which nine times in ten spread by less than 0.6%."""
+"""The least tolerance of a time that is pinned to one card, on which nine times in ten spread by less than 0.6%."""
 
-CHANCE_OF_NOISE = 0.01
-"""That any of a run's unchanged times passes for slower in one process, if the noise is normal."""
+FALSE_ALARM_RATE = 0.01
+"""The chance that any of a run's unchanged times looks slower in one process, if the noise is normal."""
 
 
 def smallest_change_us(expected: Expected, tests: int) -> float:
-    """A slowdown must be large enough to matter, and too large to be the noise of any one among so many tests."""
-    deviations = statistics.NormalDist().inv_cdf(1 - CHANCE_OF_NOISE / max(tests, 1))
+    """Return the least slowdown that fails: large enough to matter, and too large to be noise in so many `tests`."""
+    deviations = statistics.NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / max(tests, 1))
     noise_us = deviations * expected.entry.spread * math.sqrt(1 + 1 / expected.processes)
     return max(expected.entry.tolerance, noise_us)
 
 
-def outcome(attempts: Sequence[Timing], expected: Expected, tests: int) -> Comparison:
-    """Of a test's measurements so far. All but the last were above the tolerance."""
+def classify(attempts: Sequence[Timing], expected: Expected, tests: int) -> Comparison:
+    """Compare a test's attempts so far with its baseline. All but the last were above the tolerance."""
     value_us, tolerance_us = expected.entry.value, expected.entry.tolerance
     if attempts[-1].median_us <= value_us + tolerance_us:
         return "faster" if attempts[-1].median_us < value_us - tolerance_us else "same"
@@ -37,7 +37,7 @@ def outcome(attempts: Sequence[Timing], expected: Expected, tests: int) -> Compa
 
 
 def sensitivities(run: RunRecord) -> list[tuple[float, str]]:
-    """Of each judged time, the least slowdown that would have shown, as a part of its baseline, and its key."""
+    """List the least slowdown that each judged time would have shown, as a fraction of its baseline, with its key."""
     judged = (m for test in run.tests if (m := test.measurement) and m.comparison in ("same", "faster", "slower"))
-    parts = ((m.tolerance / m.baseline, m.key) for m in judged if m.unit == "us" and m.baseline and m.tolerance)
-    return sorted(part for part in parts if math.isfinite(part[0]))
+    fractions = ((m.tolerance / m.baseline, m.key) for m in judged if m.unit == "us" and m.baseline and m.tolerance)
+    return sorted(fraction for fraction in fractions if math.isfinite(fraction[0]))

@@ -1,4 +1,4 @@
-"""Which stored entries a device is held to, and what it means that a test has none."""
+"""Which stored entries apply to a device, and what it means that a test has none."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from gpuconform.results.baselines.storage import Baseline, Expected, expected_en
 from gpuconform.results.record import CheckRecord, RunRecord
 
 KERNEL_LIBRARIES = ("torch", "cudnn", "cublas", "cufft", "nvrtc")
-"""Their versions decide which kernels run."""
+"""The libraries whose versions decide which kernels run."""
 
 MAX_HARDWARE_NAMED = 3
 
@@ -26,9 +26,10 @@ class MissingBaseline:
 
 
 class DeviceBaselines:
-    """The entries of one device. The user may have `named` the folder, or `required` an entry for every test.
+    """The entries that apply to one device.
 
-    Otherwise nobody asked for the shipped entries, and they hold only on the stack that they were measured on.
+    Shipped entries apply only on the stack that they were measured on, unless the user asked for them: by having
+    `named` their folder, or `required` an entry for every test.
     """
 
     def __init__(
@@ -41,32 +42,32 @@ class DeviceBaselines:
     ) -> None:
         self._folders, self._device, self._named, self._required = folders, device, named, required
         self.expected: dict[str, Expected] = {}
-        self._other_versions: dict[str, str] = {}
+        self._outdated: dict[str, str] = {}
         for key, found in expected_entries(folders, device).items():
             if named or required:
                 self.expected[key] = replace(found, shipped=False)
-            elif found.shipped and (others := other_versions(key, found.stack, stack)):
-                self._other_versions |= others
+            elif found.shipped and (others := _outdated_versions(key, found.stack, stack)):
+                self._outdated |= others
             else:
                 self.expected[key] = found
 
-    def absence(self, key: str) -> MissingBaseline:
+    def why_missing(self, key: str) -> MissingBaseline:
         reason = f"no baseline for {self._device.hardware}"
         # Another power limit or thread count must not switch the user's gates off in silence.
-        if elsewhere := [name for name, keys in self._of_other_hardware.items() if key in keys or not self.expected]:
+        if elsewhere := [name for name, keys in self._recorded_elsewhere.items() if key in keys or not self.expected]:
             more = ["others"] if len(elsewhere) > MAX_HARDWARE_NAMED else []
             names = " and ".join(elsewhere[:MAX_HARDWARE_NAMED] + more)
             return MissingBaseline(escaped(f"{reason}: yours are for {names}"), required=True)
         if self._named and not self.expected:
             return MissingBaseline(escaped(f"{reason} in {self._folders[-1]}"), required=True)
-        if self._other_versions:
-            versions = ", ".join(f"{name} {version}" for name, version in self._other_versions.items())
+        if self._outdated:
+            versions = ", ".join(f"{name} {version}" for name, version in self._outdated.items())
             reason += f" on this stack: the shipped one is of {versions}"
         return MissingBaseline(reason, self._required)
 
     @cached_property
-    def _of_other_hardware(self) -> dict[str, set[str]]:
-        """The keys that the user recorded on other GPUs if this is one, or else on other CPUs."""
+    def _recorded_elsewhere(self) -> dict[str, set[str]]:
+        """The keys that the user recorded, by hardware: of GPUs if this device is one, and otherwise of CPUs."""
         recorded: dict[str, set[str]] = {}
         for stored in _readable_baselines(self._folders):
             name = str(stored.hardware) + (f" (pinned to {stored.card})" if stored.card else "")
@@ -78,13 +79,13 @@ class DeviceBaselines:
 
 
 def without_baseline(run: RunRecord) -> list[CheckRecord]:
-    """The tests that measured a GPU, and were let off for want of a baseline."""
+    """List the tests that measured a GPU and needed no verdict, since it has no baseline."""
     gpus = {device.id for device in run.devices if device.is_gpu}
     return [t for t in run.tests if t.verdict is Verdict.NOT_APPLICABLE and t.measurement and t.device in gpus]
 
 
-def other_versions(key: str, then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
-    """The versions that an entry was measured on, where they bear on it and are no longer the same."""
+def _outdated_versions(key: str, then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    """Return the versions that an entry was measured on, where they affect it and have since changed."""
 
     def release(name: str, stack: Mapping[str, str]) -> str:
         version = stack.get(name, "unknown")
@@ -96,7 +97,7 @@ def other_versions(key: str, then: Mapping[str, str], now: Mapping[str, str]) ->
 
 
 def _readable_baselines(folders: Sequence[Path]) -> Iterator[Baseline]:
-    """The folder may hold other JSON. This device's own file has been read by now, with any error reported."""
+    """Skip files that are not baselines. An error in this device's own file has been reported by now."""
     for path in (path for folder in folders for path in sorted(folder.glob("*.json")) if path.is_file()):
         with suppress(FatalError):
             yield read_baseline(path)

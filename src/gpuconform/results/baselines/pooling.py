@@ -1,6 +1,5 @@
 """From the runs of a refresh to baseline entries, and to the entries that no test measures any more."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,16 +12,16 @@ from gpuconform.results.baselines.gate import MEASURED_ON_HOST
 from gpuconform.results.baselines.storage import Baseline, Entry, Provenance
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord
 
-NAMED_IN_A_REFUSAL = 5
+MAX_TESTS_NAMED = 5
 PRECISIONS = {*DTYPE_NAMES.values(), "tf32"}
 
-Target = tuple[Hardware, str | None]
-"""Names a baseline's file: the hardware, and the card that it is pinned to."""
+BaselineId = tuple[Hardware, str | None]
+"""What identifies a baseline file: the hardware, and the UUID of the card that it is pinned to."""
 
 
 @dataclass(frozen=True)
 class MeasuringTest:
-    """A measuring test that the suite has. `case` ends the key of its entry, and begins with any `subject`."""
+    """A test that measures time or memory. `case` is the end of its entry's key, and begins with any `subject`."""
 
     device: str
     workload: str
@@ -31,13 +30,13 @@ class MeasuringTest:
     built_in: bool = True
 
 
-def require_sound(run: RunRecord) -> None:
-    """Refuse a run whose figures must not become what later runs are held to."""
-    unusable = [t for t in run.tests if t.measurement and not is_number(t.measurement)]
-    refuse(unusable, "measured something that is not a number", ExitCode.FAILED)
-    refuse([test for test in run.tests if test.verdict is Verdict.FAILED], "failed", ExitCode.FAILED)
+def require_clean_run(run: RunRecord) -> None:
+    """Refuse a run whose figures must not become a baseline."""
+    unusable = [t for t in run.tests if t.measurement and not t.measurement.is_valid]
+    refuse_if_any(unusable, "measured something that is not a number", ExitCode.FAILED)
+    refuse_if_any([test for test in run.tests if test.verdict is Verdict.FAILED], "failed", ExitCode.FAILED)
     code = run.exit_code or ExitCode.NOT_JUDGED
-    refuse([test for test in run.tests if test.verdict.unjudged], "got no verdict", code)
+    refuse_if_any([test for test in run.tests if test.verdict.unjudged], "got no verdict", code)
     if run.exit_code not in (ExitCode.CONFORMS, ExitCode.NOTHING_CHECKED):
         raise FatalError(f"nothing was written: the run ended with exit code {run.exit_code}", run.exit_code)
     if not _measured(run):
@@ -49,12 +48,12 @@ def require_sound(run: RunRecord) -> None:
 def pool(
     runs: Sequence[RunRecord], built_in_only: bool = False, pin: bool = False, reason: str | None = None
 ) -> list[Baseline]:
-    """One baseline for each kind of hardware, over all its cards. With `pin`, one of each card's times."""
+    """Make one baseline for each kind of hardware, over all its cards. With `pin`, make one of each card's times."""
     first = runs[0]
-    pooled: dict[Target, dict[str, ByCard]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    pooled: dict[BaselineId, dict[str, ByCard]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for run in runs:
-        require_sound(run)
-        if different := (_measured(run).keys() ^ _measured(first).keys()) - _left_to(first, run):
+        require_clean_run(run)
+        if different := (_measured(run).keys() ^ _measured(first).keys()) - _first_process_only(first, run):
             raise FatalError(
                 f"nothing was written: not every process measured {min(different)[1]}", ExitCode.NOT_JUDGED
             )
@@ -77,8 +76,8 @@ def pool(
     return baselines
 
 
-def unmeasured(stored: Baseline, tests: Sequence[MeasuringTest]) -> tuple[dict[str, Entry], dict[str, Entry]]:
-    """The entries that none of this hardware's tests has: orphans, and those that may be of a user's other kernels."""
+def orphaned_entries(stored: Baseline, tests: Sequence[MeasuringTest]) -> tuple[dict[str, Entry], dict[str, Entry]]:
+    """Split the entries that no test measures into sure orphans, and those that may be of a user's unloaded kernels."""
     live = {(test.workload, test.case) for test in tests}
     subjects = {(test.workload, test.subject) for test in tests}
     orphaned: dict[str, Entry] = {}
@@ -91,17 +90,13 @@ def unmeasured(stored: Baseline, tests: Sequence[MeasuringTest]) -> tuple[dict[s
     return orphaned, unloaded
 
 
-def is_number(measurement: Measurement) -> bool:
-    """No time is zero or less. A part of memory can be."""
-    given = (measurement.value, measurement.floor, measurement.baseline, measurement.tolerance, *measurement.samples)
-    finite = all(math.isfinite(figure) for figure in given if figure is not None)
-    return finite and (measurement.unit != "us" or min((measurement.value, *measurement.samples)) > 0)
-
-
-def refuse(tests: Sequence[CheckRecord], problem: str, code: ExitCode, among: str = "the selected tests") -> None:
+def refuse_if_any(
+    tests: Sequence[CheckRecord], problem: str, code: ExitCode, among: str = "the selected tests"
+) -> None:
+    """End the command if there are any `tests`, and name the first few."""
     if tests:
         # repr keeps the control characters of a user's message away from the terminal.
-        lines = (repr(f"{test.id}: {test.reason or test.verdict}")[1:-1] for test in tests[:NAMED_IN_A_REFUSAL])
+        lines = (repr(f"{test.id}: {test.reason or test.verdict}")[1:-1] for test in tests[:MAX_TESTS_NAMED])
         raise FatalError("\n  ".join((f"nothing was written: {len(tests)} of {among} {problem}", *lines)), code)
 
 
@@ -110,15 +105,15 @@ def _measured(run: RunRecord) -> dict[tuple[str, str], Measurement]:
     return {(test.device, test.measurement.key): test.measurement for test in passed if test.measurement}
 
 
-def _left_to(first: RunRecord, later: RunRecord) -> set[tuple[str, str]]:
-    """Memory that repeats is read by the first process alone, so a later one does not have those tests at all."""
+def _first_process_only(first: RunRecord, later: RunRecord) -> set[tuple[str, str]]:
+    """Return the memory measurements that a later process leaves out, since they repeat exactly."""
     had = {test.id for test in later.tests}
     others = (test for test in first.tests if test.id not in had)
     return {(t.device, t.measurement.key) for t in others if t.measurement and t.measurement.unit != "us"}
 
 
 def _subject_of(case: str) -> str | None:
-    """A subject's id ends in its precision. Its name may hold one too, so "fft-fp32-v2-fp32" is not "fft-fp32"."""
+    """Cut a case after its last precision, which ends a subject's id: "fft-fp32-v2-fp32" is not "fft-fp32"."""
     words = case.split("-")
-    ends = [place for place, word in enumerate(words, 1) if word in PRECISIONS]
+    ends = [index for index, word in enumerate(words, 1) if word in PRECISIONS]
     return "-".join(words[: ends[-1]]) if ends else None

@@ -7,45 +7,45 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
-import filelock
 import pydantic
 
-from gpuconform.core.files import make_folder, write_bytes, write_json
+from gpuconform.core.files import locked, make_folder, write_bytes, write_json
 from gpuconform.core.outcomes import FatalError
 from gpuconform.core.reading import read_versioned
 from gpuconform.device.discovery import Device, Hardware
 from gpuconform.results.record import Unit
 
 FORMAT_VERSION = 1
-PREVIOUS = "previous"
+PREVIOUS_FOLDER = "previous"
 
 Finite = Annotated[float, pydantic.Field(allow_inf_nan=False)]
-Size = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """All figures are in `unit`. `spread` is that between processes; `provenance` is a key of the file's table.
+    """The expected time or memory of one test. All figures are in `unit`.
 
-    `cards` holds each card's own value by its UUID, where several are pooled. A `host_dependent` time, such as that of
-    a transfer, says nothing of a card that did not give it.
+    `spread` is the standard deviation between processes, and `provenance` is a key of the file's table. Where several
+    cards are pooled, `cards` holds the value of each by its UUID. A `host_dependent` time, such as that of a transfer,
+    applies only to the cards that it was measured on.
     """
 
     value: Finite
-    spread: Size
-    tolerance: Size
+    spread: NonNegative
+    tolerance: NonNegative
     unit: Unit
     case_hash: str
     provenance: str
     cards: dict[str, Finite] = field(default_factory=dict)
     kernels: tuple[str, ...] = ()
-    first_call_us: Size | None = None
+    first_call_us: NonNegative | None = None
     host_dependent: bool = False
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """The refresh that measured some entries, or the run that they were accepted from, and any `reason` given.
+    """Where some entries came from: a refresh or an accepted run, with any `reason` that the user gave.
 
     `built_in_only` says that no subject of a user's can be among them. `shipped` entries come with gpuconform, and all
     others are the user's: in a checkout, one file may hold both.
@@ -63,7 +63,7 @@ class Provenance:
 @pydantic.with_config(pydantic.ConfigDict(strict=True, extra="forbid"))
 @dataclass(frozen=True)
 class Baseline:
-    """`card` is the UUID that it is pinned to."""
+    """The content of one baseline file. `card` is the UUID that it is pinned to, if any."""
 
     hardware: Hardware
     entries: dict[str, Entry]
@@ -74,7 +74,7 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Expected:
-    """What a test is held against: an entry, whether it is one card's alone, and what its provenance says of it."""
+    """The entry that a test is compared with, along with its provenance and whether it is pinned to the card."""
 
     entry: Entry
     processes: int
@@ -83,8 +83,8 @@ class Expected:
     cards: tuple[str, ...] = ()
     stack: dict[str, str] = field(default_factory=dict)
 
-    def on_own_host(self, device: Device) -> "Expected | None":
-        """For a time that depends on the host: the card's own value, if the user measured it."""
+    def for_card(self, device: Device) -> "Expected | None":
+        """Narrow a time that depends on the host to this card's own value. Return None if the user measured none."""
         if device.uuid and (self.shipped or device.uuid not in (self.entry.cards or self.cards)):
             return None
         value = self.entry.cards.get(device.uuid or "", self.entry.value)
@@ -110,12 +110,12 @@ def read_baseline(path: Path) -> Baseline:
 
 
 def stored_entries(folders: Sequence[Path], hardware: Hardware, card: str | None = None) -> dict[str, Entry]:
-    """The entries for this hardware, or those pinned to one card of it. Those of a later folder take precedence."""
+    """Read the entries of this hardware, or those pinned to one card of it. A later folder takes precedence."""
     return {key: entry for folder in folders for key, entry in stored_baseline(folder, hardware, card).entries.items()}
 
 
 def expected_entries(folders: Sequence[Path], device: Device) -> dict[str, Expected]:
-    """An entry that is pinned to the card takes precedence over its model's."""
+    """Read all entries that apply to a device. One that is pinned to the card takes precedence over its model's."""
     expected = {}
     for card in dict.fromkeys((None, device.uuid)):
         for stored in (stored_baseline(folder, device.hardware, card) for folder in folders):
@@ -135,30 +135,26 @@ def merge_into(
 ) -> Path:
     """Replace and add entries, and keep all others. A file that does not read is never overwritten.
 
-    If a stored entry changes, the file as it was is kept in the subfolder PREVIOUS.
+    If a stored entry changes, the file as it was is kept in PREVIOUS_FOLDER.
 
     An entry of `prune` is removed, unless another process has recorded it anew meanwhile. `revise` is for new entries
     that depend on the stored ones: it is called under the file's lock, and its result takes their place.
     """
-    make_folder(folder)
     path = folder / file_name(new.hardware, new.card)
-    try:
-        with filelock.FileLock(path.with_suffix(".lock")):
-            old = stored_baseline(folder, new.hardware, new.card)
-            new = _with_free_keys(revise(new) if revise else new, old.provenance)
-            entries = {key: e for key, e in old.entries.items() if e != (prune or {}).get(key)} | new.entries
-            used = {entry.provenance for entry in entries.values()}
-            provenance = {key: value for key, value in (old.provenance | new.provenance).items() if key in used}
-            if any(entries.get(key) != entry for key, entry in old.entries.items()):
-                keep_previous(path)
-            write_json(path, replace(new, entries=entries, provenance=provenance))
-    except OSError as error:
-        raise FatalError(f"{path}: cannot be written: {error.strerror}") from error
+    with locked(path):
+        old = stored_baseline(folder, new.hardware, new.card)
+        new = _with_unique_provenance(revise(new) if revise else new, old.provenance)
+        entries = {key: e for key, e in old.entries.items() if e != (prune or {}).get(key)} | new.entries
+        used = {entry.provenance for entry in entries.values()}
+        provenance = {key: value for key, value in (old.provenance | new.provenance).items() if key in used}
+        if any(entries.get(key) != entry for key, entry in old.entries.items()):
+            back_up(path)
+        write_json(path, replace(new, entries=entries, provenance=provenance))
     return path
 
 
 def stored_baseline(folder: Path, hardware: Hardware, card: str | None = None) -> Baseline:
-    """An empty one where the folder has no such file."""
+    """Read a folder's baseline of this hardware or card, or return an empty one if there is no such file."""
     path = folder / file_name(hardware, card)
     if not path.exists() and not path.is_symlink():
         return Baseline(hardware, {}, {}, card)
@@ -172,15 +168,15 @@ def stored_baseline(folder: Path, hardware: Hardware, card: str | None = None) -
     return baseline
 
 
-def keep_previous(path: Path) -> None:
-    """Under its own name, so that the copy's folder works as `--baselines`."""
-    folder = path.parent / PREVIOUS / datetime.now(UTC).strftime("%Y-%m-%dT%H%M%S.%fZ")
+def back_up(path: Path) -> None:
+    """Copy a file to a new folder in PREVIOUS_FOLDER. It keeps its name, so that the folder works as `--baselines`."""
+    folder = path.parent / PREVIOUS_FOLDER / datetime.now(UTC).strftime("%Y-%m-%dT%H%M%S.%fZ")
     make_folder(folder)
     write_bytes(folder / path.name, path.read_bytes())
 
 
-def _with_free_keys(new: Baseline, taken: Mapping[str, Provenance]) -> Baseline:
-    """Entries may be accepted from one run for several reasons, and each must keep its own."""
+def _with_unique_provenance(new: Baseline, taken: Mapping[str, Provenance]) -> Baseline:
+    """Rename provenance keys that are taken. One run may be accepted twice, and each time keeps its own reason."""
     keys = {}
     for key, source in new.provenance.items():
         candidates = (key, *(f"{key} #{number}" for number in range(2, len(taken) + 2)))

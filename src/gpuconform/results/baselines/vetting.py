@@ -13,21 +13,21 @@ from gpuconform.results.formatting import format_value
 from gpuconform.results.record import Measurement, RunRecord
 
 MAX_SHIPPED_SPREAD = 0.03
-"""With no more, an entry fails a slowdown of a sixth, however many tests the run times."""
+"""An entry with no more spread than this fails a slowdown of a sixth, however many tests the run times."""
 
 
 def devices_of(run: RunRecord, baseline: Baseline) -> list[Device]:
     return [d for d in run.devices if d.hardware == baseline.hardware and baseline.card in (None, d.uuid)]
 
 
-def scatters(measurement: Measurement) -> bool:
-    """Whether half of its samples are farther from its value than any tolerance need reach."""
+def samples_scatter(measurement: Measurement) -> bool:
+    """Whether half of the samples are farther from the measured value than the least tolerance."""
     deviations = [abs(sample - measurement.value) for sample in measurement.samples]
     return bool(deviations) and not statistics.median(deviations) <= measurement.floor
 
 
-def too_noisy(new: Baseline, runs: Sequence[RunRecord]) -> dict[str, str]:
-    """The keys of such entries, each with what was seen."""
+def noisy_entries(new: Baseline, runs: Sequence[RunRecord]) -> dict[str, str]:
+    """Map the key of each entry that is too noisy to a description of its noise."""
     ids = {device.id for device in devices_of(runs[0], new)}
     measured: dict[str, dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
     for test in (test for run in runs for test in run.tests if test.device in ids):
@@ -37,13 +37,13 @@ def too_noisy(new: Baseline, runs: Sequence[RunRecord]) -> dict[str, str]:
     return {key: problem for key, problem in problems.items() if problem}
 
 
-def worse(new: Baseline, device: Device, held_to: Mapping[str, Expected]) -> dict[str, str]:
-    """The keys of the entries that a run on this device would have failed, each with the two values."""
+def worse_entries(new: Baseline, device: Device, expected: Mapping[str, Expected]) -> dict[str, str]:
+    """Map the key of each entry that would have failed a run on this device to its new and its old value."""
     problems = {}
     for key, entry in sorted(new.entries.items()):
-        found, value = held_to.get(key), entry.value
+        found, value = expected.get(key), entry.value
         if found and entry.host_dependent:
-            found, value = found.on_own_host(device), entry.cards.get(device.uuid or "", value)
+            found, value = found.for_card(device), entry.cards.get(device.uuid or "", value)
         if found and (old := found.entry).case_hash == entry.case_hash and value > old.value + old.tolerance:
             change = f" ({value / old.value - 1:+.1%})" if old.value > 0 else ""
             problems[key] = f"{format_value(value, entry.unit)} against {format_value(old.value, old.unit)}{change}"
@@ -51,7 +51,7 @@ def worse(new: Baseline, device: Device, held_to: Mapping[str, Expected]) -> dic
 
 
 def shippable(stored: Baseline) -> Baseline:
-    """Its steady entries, marked as shipped."""
+    """Keep the steady entries of a baseline, and mark them as shipped."""
     if stored.card or not all(source.cards for source in stored.provenance.values()):
         raise FatalError("only the baseline of a GPU model can be shipped, and not that of a CPU or of a pinned card")
     entries = {k: e for k, e in stored.entries.items() if e.unit != "us" or e.spread <= MAX_SHIPPED_SPREAD * e.value}
@@ -71,6 +71,6 @@ def _noise_in(entry: Entry, by_card: Sequence[Sequence[Measurement]]) -> str | N
         values = [m.value for m in measured]
         if statistics.median(values) > (1 + MAX_TIME_TOLERANCE) * min(values):
             return f"from {low} to {high}, and the median is far above the fastest"
-    if 2 * sum(map(scatters, everything)) >= len(everything):
+    if 2 * sum(map(samples_scatter, everything)) >= len(everything):
         return "the samples within a process scatter by more than the tolerance"
     return None

@@ -7,20 +7,19 @@ from enum import Enum, auto
 from typing import Literal
 
 from gpuconform.core.outcomes import ABORTED, ExitCode, Verdict
-from gpuconform.results.baselines.pooling import is_number
-from gpuconform.results.comparison.pairing import Pair, pair_tests
+from gpuconform.results.comparison.pairing import RecordPair, pair_tests
 from gpuconform.results.formatting import changed_kernels, format_value
 from gpuconform.results.record import CheckRecord, HealthFinding, Measurement, RunRecord, critical
 
-ERROR_FACTOR = 2
+MIN_ERROR_RATIO = 2
 """An error has changed once it has doubled or halved, which is one bit of accuracy."""
 
-MIN_SHARE = 0.05
+MIN_SHARE_DIFFERENCE = 0.05
 """Errors within this share of the bound from each other are equal: near zero, a ratio says nothing."""
 
-RANKS = {Verdict.CONFORMS: 0, Verdict.KNOWN_FAULT: 1, Verdict.FAILED: 2}
+VERDICT_RANKS = {Verdict.CONFORMS: 0, Verdict.KNOWN_FAULT: 1, Verdict.FAILED: 2}
 UNGATED = (Verdict.NO_BASELINE, Verdict.NOT_APPLICABLE)
-"""The verdicts of a measurement that was held against no baseline."""
+"""The verdicts of a measurement that had no baseline."""
 
 Topic = Literal["verdict", "health", "error", "memory", "time", "kernels", "bits"]
 
@@ -31,12 +30,12 @@ class Direction(Enum):
     NOT_JUDGED = auto()
     STILL_FAILING = auto()
     CHANGED = auto()
-    """Shown, with no bearing on the exit code."""
+    """Such a change is shown, but does not affect the exit code."""
 
 
 @dataclass(frozen=True)
 class Change:
-    """`size` orders the changes of one topic, the largest first."""
+    """One difference between two runs. `size` orders the changes of a topic, the largest first."""
 
     topic: Topic
     direction: Direction
@@ -49,7 +48,11 @@ class Change:
 
 @dataclass(frozen=True)
 class RunComparison:
-    """Both runs have an answer for `compared` tests, and only NEW for `added`. Both have a digest of `outputs`."""
+    """The changes between two runs.
+
+    `compared` counts the tests that both judged, `added` those that only the new one judged, and `outputs` the outputs
+    of which both have a digest.
+    """
 
     old: RunRecord
     new: RunRecord
@@ -82,15 +85,19 @@ def compare_runs(old: RunRecord, new: RunRecord) -> RunComparison:
     old_cards, new_cards = ({device.id: device.uuid for device in run.devices} for run in (old, new))
     for pair in pair_tests(old, new):
         before, after = pair.old, pair.new
-        changes += _verdict(pair)
+        changes += _verdict_change(pair)
         if after is not None:
-            added += after.verdict in RANKS and not (before and (before.verdict in RANKS or _comparable(before, after)))
+            added += after.verdict in VERDICT_RANKS and not (
+                before and (before.verdict in VERDICT_RANKS or _comparable(before, after))
+            )
             same_card = before is not None and old_cards.get(before.device) == new_cards.get(after.device)
-            changes += _measurement(pair.name, before, after, same_card)
-            changes += _errors(pair.name, before, after, same_inputs=(old.seed, old.level) == (new.seed, new.level))
+            changes += _measurement_change(pair.name, before, after, same_card)
+            changes += _error_changes(
+                pair.name, before, after, same_inputs=(old.seed, old.level) == (new.seed, new.level)
+            )
         if before is None or after is None:
             continue
-        compared += {before.verdict, after.verdict} <= RANKS.keys() or _comparable(before, after)
+        compared += {before.verdict, after.verdict} <= VERDICT_RANKS.keys() or _comparable(before, after)
         if old.seed == new.seed:
             was, now = _digests(before), _digests(after)
             outputs += len(both := [check for check in now if check in was])
@@ -99,7 +106,7 @@ def compare_runs(old: RunRecord, new: RunRecord) -> RunComparison:
 
 
 def _unexplained_end(run: RunRecord) -> Iterator[Change]:
-    """A run can end badly outside all of its tests, as when a worker never starts."""
+    """Report a run that ended badly outside all of its tests, as when a worker never starts."""
     verdicts = {test.verdict for test in run.tests}
     ended = ("the run", "-", f"exit code {run.exit_code}", "none of its tests says why; see its log")
     if run.exit_code == ExitCode.FAILED and Verdict.FAILED not in verdicts:
@@ -109,7 +116,7 @@ def _unexplained_end(run: RunRecord) -> Iterator[Change]:
 
 
 def _uncorrectable_errors(old: RunRecord, new: RunRecord) -> Iterator[Change]:
-    """Those that came between the runs, or beside a MIG instance, are only warnings in NEW."""
+    """Report new ECC errors that NEW only warns of: those from between the runs, or from beside a MIG instance."""
 
     def by_card(run: RunRecord) -> dict[str | None, HealthFinding]:
         uuids = {device.id: device.uuid for device in run.devices}
@@ -125,7 +132,7 @@ def _uncorrectable_errors(old: RunRecord, new: RunRecord) -> Iterator[Change]:
             yield Change("health", Direction.WORSE, now.device, was, now.message, now.next_step)
 
 
-def _verdict(pair: Pair) -> Iterator[Change]:
+def _verdict_change(pair: RecordPair) -> Iterator[Change]:
     if direction := _verdict_direction(pair.old, pair.new):
         old, new = (str(test.verdict) if test else "absent" for test in (pair.old, pair.new))
         yield Change("verdict", direction, pair.name, old, new, (pair.new.reason if pair.new else None) or "")
@@ -140,10 +147,10 @@ def _verdict_direction(old: CheckRecord | None, new: CheckRecord | None) -> Dire
         return None if stands_in else Direction.NOT_JUDGED
     if new.verdict.unjudged:
         return None if old and old.verdict in UNGATED and _comparable(old, new) else Direction.NOT_JUDGED
-    if old is None or old.verdict not in RANKS:
+    if old is None or old.verdict not in VERDICT_RANKS:
         return Direction.WORSE if new.verdict is Verdict.FAILED else None
     if old.verdict is not new.verdict:
-        return Direction.WORSE if RANKS[new.verdict] > RANKS[old.verdict] else Direction.BETTER
+        return Direction.WORSE if VERDICT_RANKS[new.verdict] > VERDICT_RANKS[old.verdict] else Direction.BETTER
     # One failure must not hide another that came later.
     if _faults(new) - _faults(old):
         return Direction.WORSE
@@ -151,14 +158,15 @@ def _verdict_direction(old: CheckRecord | None, new: CheckRecord | None) -> Dire
 
 
 def _faults(test: CheckRecord) -> set[str]:
+    """Name the failed checks of a failed test, or else the known faults that it shows."""
     if test.verdict is not Verdict.FAILED:
-        return {finding.known_fault for finding in test.findings if finding.known_fault and finding.failure}
-    return {finding.check for finding in test.findings if finding.failure and not finding.known_fault} or {"raised"}
+        return test.known_faults
+    return {finding.check for finding in test.unexcused_failures} or {"raised"}
 
 
-def _errors(name: str, old: CheckRecord | None, new: CheckRecord, same_inputs: bool) -> Iterator[Change]:
-    before = _shares(old) if old else {}
-    for check, now in _shares(new).items():
+def _error_changes(name: str, old: CheckRecord | None, new: CheckRecord, same_inputs: bool) -> Iterator[Change]:
+    before = _worst_shares(old) if old else {}
+    for check, now in _worst_shares(new).items():
         was = before.get(check)
         shown = (name, "-" if was is None else f"{was:.3g}", f"{now:.3g}")
         if math.isnan(now) and was is not None and math.isnan(was) and new.verdict is Verdict.FAILED:
@@ -167,13 +175,15 @@ def _errors(name: str, old: CheckRecord | None, new: CheckRecord, same_inputs: b
             yield Change("error", Direction.WORSE, *shown, f"{check}: not a number", math.inf)
         elif was is not None and math.isnan(was):
             yield Change("error", Direction.NOT_JUDGED, *shown, f"{check}: OLD's is not a number")
-        elif was is not None and max(was, now) > max(ERROR_FACTOR * min(was, now), min(was, now) + MIN_SHARE):
+        elif was is not None and max(was, now) > max(
+            MIN_ERROR_RATIO * min(was, now), min(was, now) + MIN_SHARE_DIFFERENCE
+        ):
             direction = Direction.WORSE if now > was else Direction.BETTER
             yield Change("error", direction if same_inputs else Direction.CHANGED, *shown, check, abs(now - was))
 
 
-def _shares(test: CheckRecord) -> dict[str, float]:
-    """The worst of each check. The size of a known fault's error may be anything."""
+def _worst_shares(test: CheckRecord) -> dict[str, float]:
+    """Return each check's worst share of its bound. Known faults are left out, as their errors may be of any size."""
     shares: dict[str, list[float]] = {}
     for finding in test.findings:
         if finding.share is not None and not finding.known_fault:
@@ -185,7 +195,7 @@ def _digests(test: CheckRecord) -> dict[str, str]:
     return {finding.check: finding.digest for finding in test.findings if finding.digest}
 
 
-def _measurement(name: str, old: CheckRecord | None, new: CheckRecord, same_card: bool) -> Iterator[Change]:
+def _measurement_change(name: str, old: CheckRecord | None, new: CheckRecord, same_card: bool) -> Iterator[Change]:
     was, now = old.measurement if old else None, new.measurement
     if (either := now or was) is None:
         return
@@ -198,32 +208,35 @@ def _measurement(name: str, old: CheckRecord | None, new: CheckRecord, same_card
     if now is None:
         if new.verdict is Verdict.CONFORMS:
             yield change(Direction.NOT_JUDGED, "NEW has no measurement")
-    elif not is_number(now):
+    elif not now.is_valid:
         yield change(Direction.WORSE, "not a usable number", math.inf)
     elif old is None or was is None:
         return
     elif (was.case_hash, was.unit) != (now.case_hash, now.unit):
         yield change(Direction.NOT_JUDGED, "the case has changed, so the figures are of different work")
-    elif not is_number(was):
+    elif not was.is_valid:
         yield change(Direction.NOT_JUDGED, "OLD's figure is not a usable number")
     elif _comparable(old, new) and abs(now.value - was.value) > (tolerance := _tolerance(was, now, same_card)):
-        grown, limit = now.value - was.value, was.value + tolerance
+        increase, limit = now.value - was.value, was.value + tolerance
         if now.unit == "us":
-            size, detail = abs(grown) / was.value, f"{grown / was.value:+.1%}, tolerance {tolerance / was.value:.1%}"
+            size, detail = (
+                abs(increase) / was.value,
+                f"{increase / was.value:+.1%}, tolerance {tolerance / was.value:.1%}",
+            )
             detail += f"; {kernels}" if kernels else ""
         else:
-            size, detail = abs(grown), f"{'+' * (grown > 0)}{format_value(grown, 'bytes')}, tolerance "
+            size, detail = abs(increase), f"{'+' * (increase > 0)}{format_value(increase, 'bytes')}, tolerance "
             detail += format_value(tolerance, "bytes")
-        if grown > 0 and min(now.samples, default=now.value) <= limit:
+        if increase > 0 and min(now.samples, default=now.value) <= limit:
             yield change(Direction.NOT_JUDGED, f"{detail}; too noisy: samples lie on both sides of the limit")
         else:
-            yield change(Direction.WORSE if grown > 0 else Direction.BETTER, detail, size)
+            yield change(Direction.WORSE if increase > 0 else Direction.BETTER, detail, size)
     elif kernels:
         yield replace(change(Direction.CHANGED, kernels), topic="kernels")
 
 
 def _tolerance(old: Measurement, new: Measurement, same_card: bool) -> float:
-    """What the gate would allow if OLD's figure were the baseline. A time's tolerance grows with the time."""
+    """Return what the gate would allow if OLD's figure were the baseline. A time's tolerance grows with the time."""
     for gated in (old, new):
         if gated.tolerance is not None and gated.baseline is not None:
             scale = old.value / gated.baseline if old.unit == "us" and gated.baseline > 0 else 1
@@ -232,10 +245,10 @@ def _tolerance(old: Measurement, new: Measurement, same_card: bool) -> float:
     return old.floor
 
 
-def _usable(test: CheckRecord) -> bool:
+def _has_usable_measurement(test: CheckRecord) -> bool:
     disturbed = test.verdict.unjudged and test.verdict is not Verdict.NO_BASELINE
-    return test.measurement is not None and is_number(test.measurement) and not disturbed
+    return test.measurement is not None and test.measurement.is_valid and not disturbed
 
 
 def _comparable(old: CheckRecord, new: CheckRecord) -> bool:
-    return _usable(old) and _usable(new)
+    return _has_usable_measurement(old) and _has_usable_measurement(new)

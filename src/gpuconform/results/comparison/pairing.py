@@ -1,14 +1,15 @@
-"""Which device and which test of one run stands for which of another."""
+"""Matching the devices and the tests of two runs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import Device
-from gpuconform.results.record import CheckRecord, RunRecord
+from gpuconform.results.record import CheckRecord, RunRecord, short_id
 
+# The best match comes first.
 # A card's index changes with CUDA_VISIBLE_DEVICES, so it counts only where the UUID and the hardware leave a choice.
-LIKENESSES: tuple[Callable[[Device, Device], bool], ...] = (
+DEVICE_MATCHES: tuple[Callable[[Device, Device], bool], ...] = (
     lambda a, b: a.uuid is not None and a.uuid == b.uuid,
     lambda a, b: a.hardware == b.hardware and a.index == b.index,
     lambda a, b: a.hardware == b.hardware,
@@ -18,24 +19,23 @@ LIKENESSES: tuple[Callable[[Device, Device], bool], ...] = (
 
 
 @dataclass(frozen=True)
-class Pair:
-    """One test in both runs, or in only one."""
+class RecordPair:
+    """One test's records in the two runs, of which one may lack it."""
 
     old: CheckRecord | None
     new: CheckRecord | None
 
     @property
     def name(self) -> str:
-        """As `-k` takes it."""
         test = self.new or self.old
         assert test is not None
-        return test.id.split("::", 1)[-1]
+        return short_id(test.id)
 
 
 def pair_devices(old: Sequence[Device], new: Sequence[Device]) -> list[tuple[Device | None, Device | None]]:
-    """A CPU never stands for a GPU: their cases differ in size. Nor does one back end stand for another."""
+    """Match devices of one backend. A CPU never matches a GPU, since their cases differ in size."""
     partners: dict[Device, Device] = {}
-    for alike in LIKENESSES:
+    for alike in DEVICE_MATCHES:
         for after in new:
             for before in old:
                 free = after not in partners and before not in partners.values()
@@ -45,28 +45,28 @@ def pair_devices(old: Sequence[Device], new: Sequence[Device]) -> list[tuple[Dev
     return [*((partners.get(after), after) for after in new), *((before, None) for before in gone)]
 
 
-def pair_tests(old: RunRecord, new: RunRecord) -> list[Pair]:
-    """In the order of NEW, and then those that it lacks."""
+def pair_tests(old: RunRecord, new: RunRecord) -> list[RecordPair]:
+    """Match tests, in the order of the new run and then those that it lacks."""
     devices = list(enumerate(pair_devices(old.devices, new.devices)))
-    before = _by_key("OLD", old, {device.id: place for place, (device, _) in devices if device})
-    after = _by_key("NEW", new, {device.id: place for place, (_, device) in devices if device})
-    return [Pair(before.get(key), after.get(key)) for key in after | before]
+    before = _by_key("OLD", old, {device.id: slot for slot, (device, _) in devices if device})
+    after = _by_key("NEW", new, {device.id: slot for slot, (_, device) in devices if device})
+    return [RecordPair(before.get(key), after.get(key)) for key in after | before]
 
 
-def _by_key(which: str, run: RunRecord, places: dict[str, int]) -> dict[tuple[int | None, str], CheckRecord]:
+def _by_key(which: str, run: RunRecord, slots: dict[str, int]) -> dict[tuple[int | None, str], CheckRecord]:
     tests = {}
     for test in run.tests:
-        key = _key(test, places)
+        key = _key(test, slots)
         if key in tests:
             raise FatalError(f"{which}: field tests: {test.id!r} appears twice")
         tests[key] = test
     return tests
 
 
-def _key(test: CheckRecord, places: dict[str, int]) -> tuple[int | None, str]:
-    """The id says which device, even in the record of a test that crashed or never ran."""
+def _key(test: CheckRecord, slots: dict[str, int]) -> tuple[int | None, str]:
+    """Identify a test across runs. Its id names its device, even if it crashed or never ran."""
     function, _, parameters = test.id.partition("[")
-    for device, place in places.items():
+    for device, slot in slots.items():
         if parameters.startswith((f"{device}-", f"{device}]")):
-            return place, f"{function}[{parameters.removeprefix(device)}"
-    return places.get(test.device), test.id
+            return slot, f"{function}[{parameters.removeprefix(device)}"
+    return slots.get(test.device), test.id

@@ -22,22 +22,22 @@ from gpuconform.device.stack import STACK_NAMES
 FILE_NAME = "known-faults.toml"
 FORMAT_VERSION = 1
 SCHEMA = pydantic.ConfigDict(strict=True, extra="forbid")
-RUN_NAMES = ("model", "level", "seed")
+RUN_FIELDS = ("model", "level", "seed")
 DEFAULT_ERROR_LIMIT = 2.0
-"""An output that is wrong throughout, but no larger than the right one, stays below this."""
+"""The error of an output that is wrong throughout, but no larger than the right one, stays below this."""
 
 
 @pydantic.with_config(SCHEMA)
 @dataclass(frozen=True)
 class KnownFault:
-    """An entry describes its failures in one of two ways.
+    """One entry of known-faults.toml. It describes its failures by either `cases` or `failures`.
 
-    `cases` is a regular expression on a failure's text, and an error of `error_below` or more is another fault.
-    If it `crashes` the process, trials that match are left out. Or else `failures` holds, for each test, the
-    signature of each failure with a limit on its error.
+    `cases` is a regular expression on a failure's text, and an error of `error_below` or more is another fault. If the
+    fault `crashes` the process, the trials that match are left out. `failures` maps each test to the signatures of its
+    failures, each with a limit on its error.
 
-    The fault must show in those tests, or in each of `shown_by`, in a run like one that it was `recorded_on`.
-    It need not show in the subjects of `also_in`, which reach the faulty code on some cards or shapes only.
+    In a run like one that it was `recorded_on`, the fault must show in the tests of `failures` or `shown_by`. It need
+    not show in the subjects of `also_in`, which reach the faulty code on some cards or shapes only.
     """
 
     subjects: tuple[str, ...]
@@ -64,8 +64,8 @@ class KnownFault:
             raise ValueError(f"cases is no regular expression: {error}") from error
         if not (self.shown_by or self.crashes or self.failures):
             raise ValueError("shown_by must name a test that shows the fault, so that a fix is noticed")
-        _require_among("versions", self.versions, STACK_NAMES)
-        _require_runs(self.recorded_on)
+        _check_names("versions", self.versions, STACK_NAMES)
+        _check_recorded_on(self.recorded_on)
         for specifier in self.versions.values():
             SpecifierSet(specifier)
         for name in self.architectures:
@@ -73,7 +73,7 @@ class KnownFault:
                 raise ValueError(f"architectures names {name!r}; give such as sm_90, or cpu")
 
     def explains(self, finding: Finding, test: str) -> bool:
-        """A crash is never explained: it ends its probe, and the cases after it would go unjudged."""
+        """Whether a failure is this fault. A crash never is, since the cases after it would go unjudged."""
         if self.cases is None:
             limit = self.failures.get(test, {}).get(signature(finding))
         elif re.search(self.cases, f"{finding.check}: {finding.failure}"):
@@ -103,29 +103,29 @@ class KnownFault:
 
 @pydantic.with_config(SCHEMA)
 @dataclass(frozen=True)
-class _File:
+class _KnownFaultsFile:
     format_version: int
     recorded_on: tuple[dict[str, str | int], ...] = ()
     fault: dict[str, KnownFault] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _require_runs(self.recorded_on)
+        _check_recorded_on(self.recorded_on)
 
 
 def signature(finding: Finding) -> str:
-    """What stays the same when a failure recurs: its check, its trial and, unless values failed, its words."""
+    """Return what stays the same when a failure recurs: its check, its trial and, unless values failed, its message."""
     trial, message = re.match(r"(\[[^;]*; [^\]]*\])? ?(.*)", finding.failure or "").groups("")  # type: ignore[union-attr]
     words = "" if finding.error is not None or finding.check == CRASH else re.sub(r"\b(0x\w+|\d[\d,.]*)", "#", message)
     return " ".join(filter(None, (f"{finding.check}:", trial, words)))
 
 
 def key_of_test(node_id: str, parameters: Mapping[str, str]) -> str:
-    """A test's name and parameters, which are the same on every device."""
+    """Return a test's name and parameters, which are the same on every device."""
     return f"{_function_of(node_id.rpartition('::')[2])}[{'-'.join(parameters.values())}]"
 
 
 def describe_run(device: Device, stack: Mapping[str, str], level: Level | str, seed: int) -> dict[str, str]:
-    """All that `recorded_on` may name. Libraries choose other kernels for a MIG instance than for its card."""
+    """Return all that `recorded_on` may name. A MIG profile is part of the model, as libraries pick other kernels."""
     model = str(replace(device.hardware, power_limit_w=None))
     return {"model": model, **stack, "level": str(level), "seed": str(seed)}
 
@@ -135,12 +135,12 @@ def parse_known_faults(path: Path, content: bytes) -> dict[str, KnownFault]:
         document = tomllib.loads(content.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise FatalError(f"{path}: not TOML in UTF-8: {error}") from error
-    file = validate_versioned(path, document, _File, FORMAT_VERSION)
+    file = validate_versioned(path, document, _KnownFaultsFile, FORMAT_VERSION)
     return {name: replace(f, recorded_on=f.recorded_on or file.recorded_on) for name, f in file.fault.items()}
 
 
 def read_known_faults(folders: Sequence[Path], test_folders: Collection[Path] = ()) -> dict[str, KnownFault]:
-    """With `test_folders`, an entry is refused if it names a test that is in none of them."""
+    """Read the entries of each folder's file. Given `test_folders`, refuse one that names a test that they lack."""
     sources = (path.read_text("utf-8") for folder in test_folders for path in folder.glob("test_*.py"))
     tests = {name for source in sources for name in re.findall(r"^def (test_\w+)", source, re.MULTILINE)}
     faults: dict[str, KnownFault] = {}
@@ -154,13 +154,13 @@ def read_known_faults(folders: Sequence[Path], test_folders: Collection[Path] = 
 
 
 def faults_on(faults: Mapping[str, KnownFault], device: Device, run: Mapping[str, str]) -> dict[str, KnownFault]:
-    """Those that hold in a run, as `describe_run` gives it. Each keeps the `recorded_on` that the run is like."""
+    """Select the faults that hold in a run from `describe_run`. Each keeps only the `recorded_on` that match it."""
 
-    def is_like(recorded: Mapping[str, str | int]) -> bool:
+    def matches_run(recorded: Mapping[str, str | int]) -> bool:
         return all(run.get(name) == str(value) for name, value in recorded.items())
 
     return {
-        name: replace(fault, recorded_on=tuple(filter(is_like, fault.recorded_on)))
+        name: replace(fault, recorded_on=tuple(filter(matches_run, fault.recorded_on)))
         for name, fault in faults.items()
         if fault.holds_on(device, run)
     }
@@ -170,30 +170,32 @@ class SubjectFaults:
     """The known faults of one test's subject on its device. `test` is from `key_of_test`."""
 
     def __init__(self, faults: Mapping[str, KnownFault], subject: str, test: str) -> None:
-        self.faults = {name: f for name, f in faults.items() if _is_among(subject, f.subjects + f.also_in)}
+        self.faults = {name: f for name, f in faults.items() if _matches_any(subject, f.subjects + f.also_in)}
         self._subject, self._test = subject, test
 
     def excuse(self, finding: Finding) -> Finding:
+        """Mark a failure with the fault that explains it, if one does."""
         if finding.failure and not finding.known_fault:
             name = next((name for name, fault in self.faults.items() if fault.explains(finding, self._test)), None)
             return replace(finding, known_fault=name)
         return finding
 
     def avoid(self, trial: str) -> str | None:
+        """Name the fault that would crash the process on this trial, if one would."""
         return next((name for name, fault in self.faults.items() if fault.crashes_on(trial, self._test)), None)
 
     def missing_from(self, findings: Sequence[Finding]) -> list[str]:
-        """The faults that this test should have shown and did not."""
+        """List the faults that this test should have shown and did not."""
         seen = {finding.known_fault for finding in findings}
         return [
             name
             for name, fault in self.faults.items()
-            if name not in seen and _is_among(self._subject, fault.subjects)
+            if name not in seen and _matches_any(self._subject, fault.subjects)
             if _function_of(self._test) in fault.shown_by or self._test in fault.failures
         ]
 
 
-def _is_among(subject: str, patterns: Sequence[str]) -> bool:
+def _matches_any(subject: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(subject, pattern) for pattern in patterns)
 
 
@@ -201,11 +203,11 @@ def _function_of(test: str) -> str:
     return test.partition("[")[0]
 
 
-def _require_runs(runs: Sequence[Mapping[str, object]]) -> None:
+def _check_recorded_on(runs: Sequence[Mapping[str, object]]) -> None:
     for run in runs:
-        _require_among("recorded_on", run, (*RUN_NAMES, *STACK_NAMES))
+        _check_names("recorded_on", run, (*RUN_FIELDS, *STACK_NAMES))
 
 
-def _require_among(field_name: str, names: Collection[str], known: Sequence[str]) -> None:
+def _check_names(field_name: str, names: Collection[str], known: Sequence[str]) -> None:
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"{field_name} names {unknown[0]!r}; choose from {', '.join(known)}")
