@@ -23,7 +23,7 @@ from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.device import discovery
 from gpuconform.device.discovery import Device, Hardware
 from gpuconform.fleet import gathering, jobs, slurm, speed, summary
-from gpuconform.fleet.merging import Expectation, merge
+from gpuconform.fleet.merging import MergeOptions, merge
 from gpuconform.fleet.request import Request
 from gpuconform.results.record import CheckRecord, HealthFinding, Measurement, RunRecord, exit_code_of
 from gpuconform.runner.collection import parametrize
@@ -71,7 +71,7 @@ def merged(tmp_path):
     """The exit code, the nodes to drain, and each finding's node and topic."""
 
     def merged(*expected, **more):
-        fleet = merge([tmp_path], Expectation(expected, **more))
+        fleet = merge([tmp_path], MergeOptions(expected, **more))
         return fleet.exit_code, list(fleet.drain), sorted((f.node or "", f.topic) for f in fleet.findings)
 
     return merged
@@ -317,7 +317,7 @@ def test_noise_among_few_gpus_blames_none(save, merged):
 
 
 def test_many_whole_files_are_read_by_several_processes(save, tmp_path, monkeypatch):
-    monkeypatch.setattr(gathering, "FILES_FOR_A_POOL", 2)
+    monkeypatch.setattr(gathering, "MIN_FILES_FOR_POOL", 2)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     whole, cut = save(run_of("a")), save(run_of("b"))
     cut.write_text("{")
@@ -355,7 +355,7 @@ def test_a_file_that_does_not_read_is_named_and_missing(save, tmp_path, damage):
     summary.write_summary(path)
     path.write_bytes(damage(path.read_bytes()))
     for expected in ((), "abc"):
-        fleet = merge([tmp_path], Expectation(expected))
+        fleet = merge([tmp_path], MergeOptions(expected))
         assert (fleet.exit_code, fleet.nodes, fleet.missing) == (6, ("a", "b"), 1)
         assert [str(path) in finding.message for finding in fleet.findings] == [True]
 
@@ -441,7 +441,7 @@ def test_a_job_with_no_results_drains_only_for_a_fault_of_its_node(state, code, 
     monkeypatch.setattr(jobs, "MIN_POLL_S", 0)
     screening = jobs.Screening(Request(tmp_path, 60, 60), id)
     screening.run([slurm.Node(name, "p", "idle", 8) for name in "ab"])
-    assert [(f.exit_code, f.drain) for f in screening.endings] == [(7 if drained else 6, drained)] * 2
+    assert [(f.exit_code, f.drain) for f in screening.findings] == [(7 if drained else 6, drained)] * 2
 
 
 def test_a_node_with_fewer_gpus_than_slurm_lists(save, merged):
@@ -498,5 +498,5 @@ def test_a_controller_that_stops_answering_is_no_hang(tmp_path, monkeypatch):
     monkeypatch.setattr(slurm, "_call", call)
     screening = jobs.Screening(Request(tmp_path, 0.01, 0.01), (said := []).append)
     screening.run([slurm.Node("n", "p", "idle", 0)])
-    assert [(f.message, f.drain) for f in screening.endings] == [("job 7 was given up: squeue failed", False)]
+    assert [(f.message, f.drain) for f in screening.findings] == [("job 7 was given up: squeue failed", False)]
     assert f"scancel --name={screening.name}" in said[-1]

@@ -278,7 +278,7 @@ def test_the_watch_samples_until_it_is_ended_and_frees_its_events(nvml, monkeypa
 def test_a_call_that_blocks_does_not_hold_the_run_up(function, nvml, monkeypatch, h100):
     library, monitor, began = nvml(card()), Monitor(), time.monotonic()
     library.blocked.add(function)
-    monkeypatch.setattr(sampler, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(sampler, "TIMEOUT_S", 0.05)
     monitor.follow([h100])
     monitor.end()
     (finding,) = monitor.findings([h100])

@@ -13,7 +13,7 @@ from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Verdict
 from gpuconform.device.discovery import Device, Hardware
 from gpuconform.fleet.summary import summarize
-from gpuconform.health.errors import ecc
+from gpuconform.health.memory_errors import ecc
 from gpuconform.health.recording import Recording
 from gpuconform.results.record import CheckRecord, HealthFinding, Measurement, RunRecord, exit_code_of
 

@@ -14,7 +14,7 @@ from gpuconform.fleet.findings import MAX_AGE_DAYS
 from gpuconform.runner.durations import duration_s
 
 if TYPE_CHECKING:
-    from gpuconform.fleet.merging import Expectation
+    from gpuconform.fleet.merging import MergeOptions
 
 EXIT_CODES = """\b
 Exit codes: 0 every node conforms, 1 a check failed or a GPU is the odd one
@@ -26,7 +26,7 @@ everything = click.option("--all", "everything", is_flag=True, help="Print every
 
 
 def _seconds(context: click.Context, option: click.Parameter, text: str) -> float:
-    """The unit is required, since Slurm's own bare numbers are minutes."""
+    """Parse a duration. Its unit is required, since Slurm's own bare numbers are minutes."""
     try:
         return duration_s(text)
     except argparse.ArgumentTypeError as error:
@@ -62,13 +62,13 @@ def merge(
 ) -> None:
     """Merge every results.json under these folders, and list the nodes to drain. It drains none."""
     from gpuconform.fleet.hostlist import nodes_in
-    from gpuconform.fleet.merging import Expectation
+    from gpuconform.fleet.merging import MergeOptions
     from gpuconform.report.export.fleet import clear_outputs
 
     if out:
         clear_outputs(out)
     nodes = () if expect is None else nodes_in(expect)
-    _conclude(sources, Expectation(nodes, by_folder, max_age_days=max_age_days), out, everything)
+    _merge_and_exit(sources, MergeOptions(nodes, by_folder, max_age_days=max_age_days), out, everything)
 
 
 @fleet.command(epilog=EXIT_CODES)
@@ -76,7 +76,9 @@ def merge(
 @click.option("--nodes", metavar="NODES|FILE", help="As in gpu[01-16], or a file. By default, all of --partition.")
 @click.option("--partition", help="By default, the one that each node is in.")
 @click.option("--out", metavar="DIR", required=True, type=click.Path(path_type=Path), help="A folder that all share.")
-@click.option("--time-limit", metavar="DURATION", default="30m", show_default=True, callback=_seconds, help="Of a job.")
+@click.option(
+    "--time-limit", metavar="DURATION", default="30m", show_default=True, callback=_seconds, help="For a job to end."
+)
 @click.option(
     "--queue-limit", metavar="DURATION", default="1h", show_default=True, callback=_seconds, help="For a job to start."
 )
@@ -98,7 +100,7 @@ def run(
     """
     from gpuconform.fleet.hostlist import nodes_in
     from gpuconform.fleet.jobs import Screening, chosen_nodes
-    from gpuconform.fleet.merging import Expectation
+    from gpuconform.fleet.merging import MergeOptions
     from gpuconform.fleet.request import Request
     from gpuconform.report.export.fleet import clear_outputs
 
@@ -116,16 +118,18 @@ def run(
     screening.run(chosen)
     gpus = {node.name: node.gpus for node in chosen if node.gpus and request.takes_all_gpus}
     names = [node.name for node in chosen]
-    expected = Expectation(names, by_folder=True, gpus=gpus, endings=screening.endings, exit_codes=screening.exit_codes)
-    _conclude([screening.folder], expected, out, everything)
+    options = MergeOptions(
+        names, by_folder=True, gpus=gpus, job_findings=screening.findings, exit_codes=screening.exit_codes
+    )
+    _merge_and_exit([screening.folder], options, out, everything)
 
 
-def _conclude(sources: Sequence[Path], expected: "Expectation", out: Path | None, everything: bool) -> None:
+def _merge_and_exit(sources: Sequence[Path], options: "MergeOptions", out: Path | None, everything: bool) -> None:
     from gpuconform.fleet import merging
     from gpuconform.report.export.fleet import write_fleet
     from gpuconform.report.terminal.fleet import print_fleet
 
-    merged = merging.merge(sources, expected)
+    merged = merging.merge(sources, options)
     if out:
         write_fleet(out, merged)
     print_fleet(merged, everything)

@@ -7,14 +7,17 @@ from gpuconform.core.outcomes import ExitCode
 
 FORMAT_VERSION = 1
 MAX_AGE_DAYS = 7
-"""By default, how much older than the newest a card's latest results may be."""
+"""How much older than the newest results a card's latest may be, by default."""
 
 Topic = Literal["missing", "software", "run", "health", "bits", "speed", "gpus", "stack", "peers"]
 
 
 @dataclass(frozen=True)
 class FleetFinding:
-    """`exit_code` is what it would make of the merge by itself, so 0 is a note. Without a node, it is about several."""
+    """One finding of a merge, about a node or, with none, about several.
+
+    `exit_code` is the code that the merge would end with on this finding alone, so one with 0 is only a note.
+    """
 
     topic: Topic
     exit_code: ExitCode
@@ -28,7 +31,7 @@ class FleetFinding:
 
 @dataclass(frozen=True)
 class Kind:
-    """Devices that can be held against each other, and how many `outputs` and `times` at least two of them have."""
+    """A group of comparable devices, with the number of `outputs` and `times` that at least two of them have."""
 
     description: str
     devices: int
@@ -37,9 +40,10 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Fleet:
-    """`nodes` have results. `missing` also counts files that do not read and whose node is unknown.
+class FleetReport:
+    """The outcome of a merge, as fleet.json holds it.
 
+    `nodes` are those with results. `missing` counts the expected nodes with none, and unreadable files of other nodes.
     `selections` are the arguments that narrowed any of the runs.
     """
 

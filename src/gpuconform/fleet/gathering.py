@@ -1,4 +1,4 @@
-"""Finding results files, and reading as many of them as will read."""
+"""Finding a fleet's results files, and reading those that can be read."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,11 @@ from gpuconform.device.processes import Pool
 from gpuconform.fleet.summary import RunSummary, stored_summary, summarize
 from gpuconform.results.record import FILE_NAME
 
-FILES_FOR_A_POOL, MAX_READERS = 32, 4
+MIN_FILES_FOR_POOL, MAX_READERS = 32, 4
 
 
 def gather(sources: Sequence[Path]) -> dict[Path, RunSummary | str]:
-    """Each results file in or under `sources`, with its run or else why it has none."""
+    """Map each results file in or under `sources` to its summary, or to the reason that it cannot be read."""
     for source in sources:
         if not os.path.lexists(source):
             raise FatalError(escaped(f"{source}: no such file or folder"))
@@ -21,18 +21,18 @@ def gather(sources: Sequence[Path]) -> dict[Path, RunSummary | str]:
     seen: set[str] = set()
     paths = [path for source in sources for path in _search(source, seen, found)]
     found |= {path: run for path in paths if (run := stored_summary(path))}
-    whole = [path for path in paths if path not in found]
+    unsummarized = [path for path in paths if path not in found]
     readers = min(MAX_READERS, len(os.sched_getaffinity(0)))
-    if readers == 1 or len(whole) < FILES_FOR_A_POOL:
-        found.update(zip(whole, map(_read, whole), strict=True))
+    if readers == 1 or len(unsummarized) < MIN_FILES_FOR_POOL:
+        found.update(zip(unsummarized, map(_read, unsummarized), strict=True))
     else:
         with Pool(readers) as pool:
-            found.update(zip(whole, pool.map(_read, whole), strict=True))
+            found.update(zip(unsummarized, pool.map(_read, unsummarized), strict=True))
     return dict(sorted(found.items()))
 
 
 def _search(source: Path, seen: set[str], unreadable: dict[Path, RunSummary | str]) -> Iterator[Path]:
-    """Follows links, and visits each folder once."""
+    """Yield the results files in or under `source`. Links are followed, and each folder is visited once."""
 
     def is_new(path: str | Path) -> bool:
         before = len(seen)
@@ -56,5 +56,5 @@ def _search(source: Path, seen: set[str], unreadable: dict[Path, RunSummary | st
 def _read(path: Path) -> RunSummary | str:
     try:
         return summarize(path)
-    except FatalError as stop:
-        return str(stop)
+    except FatalError as error:
+        return str(error)

@@ -11,10 +11,10 @@ from gpuconform.core.outcomes import FatalError, escaped
 from gpuconform.core.reading import read_bytes
 
 MAX_NODES = 100_000
-# What a shell, a path and scontrol all take for one plain word.
+# A shell, a path and scontrol all take such a name for one plain word.
 PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
 HEADINGS = ("nodelist", "nodename", "hostnames", "hostname", "node", "host", "name", "nodes", "hosts")
-"""These may head a column of nodes. The surest is first: in sinfo's tables, NODES is a count."""
+"""The headings of a column of nodes, in order of preference: in sinfo's tables, NODES is a count."""
 
 _FILE_NAME = re.compile(
     r".*/.*|[^\s,]*(\.(txt|csv|tsv|dat|log|out|list|lst|conf|cfg|ini|json|ya?ml|xlsx?)|hosts|nodes"
@@ -23,7 +23,7 @@ _FILE_NAME = re.compile(
 )
 _ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,\s])+")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
-_AS_A_TABLE = "A table needs a first line that heads its column of nodes with NODELIST or node"
+_TABLE_HINT = "A table needs a first line that heads its column of nodes with NODELIST or node"
 
 
 def nodes_in(given: str) -> list[str]:
@@ -50,9 +50,9 @@ def _hostlists(lines: dict[int, str]) -> Iterator[str]:
     first = next(iter(lines.values()), "")
     separator = next((mark for mark in "\t;|," if mark in first.strip()), None)
 
-    def cells(line: str, most: int = -1) -> list[str]:
+    def cells(line: str, max_splits: int = -1) -> list[str]:
         split = next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator else None
-        return [cell.strip().strip('"') for cell in split or line.split(maxsplit=most)]
+        return [cell.strip().strip('"') for cell in split or line.split(maxsplit=max_splits)]
 
     header = [re.sub(r"[ _]", "", cell.casefold()) for cell in cells(first)]
     column = next((header.index(heading) for heading in HEADINGS if heading in header), None)
@@ -70,29 +70,31 @@ def _hostlists(lines: dict[int, str]) -> Iterator[str]:
 
 
 def _require_no_table(lines: dict[int, str]) -> None:
-    """A title, a state or a partition would pass for a node that has no results, and so be drained."""
+    """Refuse a table with no header, whose title, states or partitions would be drained as nodes with no results."""
     rows = {number: _ITEM.findall(line) for number, line in lines.items()}
     for number, row in rows.items():
         if heading := next((item for item in row if item.casefold() in HEADINGS), None):
             raise FatalError(f"line {number} has the heading '{heading}'; put # before any lines above the header")
     for item, count in Counter(item for row in rows.values() for item in set(row[1:])).most_common(1):
         if count > 1:
-            raise FatalError(f"'{escaped(item[:80])}' is on {count:,} lines, as in a column. {_AS_A_TABLE}")
+            raise FatalError(f"'{escaped(item[:80])}' is on {count:,} lines, as in a column. {_TABLE_HINT}")
 
 
 def expand(hostlist: str) -> list[str]:
-    """`a[01-02,7],b` is a01, a02, a7 and b."""
+    """List the nodes of a hostlist: `a[01-02,7],b` is a01, a02, a7 and b."""
     nodes: list[str] = []
     for item in _ITEM.findall(hostlist):
         if item.isdecimal():
-            raise _bad(item, f"a number is no node; ranges are written as gpu[01,08]. {_AS_A_TABLE}")
+            raise _syntax_error(item, f"a number is no node; ranges are written as gpu[01,08]. {_TABLE_HINT}")
         parts = re.split(r"\[([^\[\]]*)\]", item)
-        choices = [_numbers(part, item) if place % 2 else [part] for place, part in enumerate(parts)]
+        choices = [_numbers(part, item) if index % 2 else [part] for index, part in enumerate(parts)]
         for pieces in itertools.product(*choices):
             nodes.append("".join(pieces))
             if not PLAIN_NAME.fullmatch(nodes[-1]):
-                raise _bad(item, "a node's name has letters, digits and '_.-', and ranges are written as [01-08,12]")
-            _require_few(len(nodes), item)
+                raise _syntax_error(
+                    item, "a node's name has letters, digits and '_.-', and ranges are written as [01-08,12]"
+                )
+            _check_count(len(nodes), item)
     if not nodes:
         raise FatalError("the node list is empty")
     return list(dict.fromkeys(nodes))
@@ -102,17 +104,17 @@ def _numbers(ranges: str, item: str) -> list[str]:
     numbers: list[str] = []
     for text in ranges.split(","):
         if not (match := _RANGE.fullmatch(text)) or int(match[2] or match[1]) < int(match[1]):
-            raise _bad(item, "a range is a number, or two in rising order such as 01-08")
+            raise _syntax_error(item, "a range is a number, or two in rising order such as 01-08")
         first, last = int(match[1]), int(match[2] or match[1])
-        _require_few(len(numbers) + last - first + 1, item)
+        _check_count(len(numbers) + last - first + 1, item)
         numbers += (str(number).zfill(len(match[1])) for number in range(first, last + 1))
     return numbers
 
 
-def _require_few(count: int, item: str) -> None:
+def _check_count(count: int, item: str) -> None:
     if count > MAX_NODES:
-        raise _bad(item, f"more than the limit of {MAX_NODES:,} nodes")
+        raise _syntax_error(item, f"more than the limit of {MAX_NODES:,} nodes")
 
 
-def _bad(item: str, why: str) -> FatalError:
+def _syntax_error(item: str, why: str) -> FatalError:
     return FatalError(f"node list, at '{escaped(item[:80])}': {why}")

@@ -1,4 +1,4 @@
-"""One Slurm job a node: submitting them, waiting within limits, and saying how each went wrong."""
+"""Running one Slurm job on each node: submitting, waiting within limits, and reporting how each job went wrong."""
 
 import contextlib
 import secrets
@@ -13,7 +13,7 @@ from gpuconform.core.outcomes import ExitCode, FatalError, escaped
 from gpuconform.device.discovery import ALL_HIDDEN, NO_CARD, WRONG_TORCH
 from gpuconform.fleet import slurm
 from gpuconform.fleet.findings import FleetFinding, Topic
-from gpuconform.fleet.names import NodeNames
+from gpuconform.fleet.node_names import NodeNames
 from gpuconform.fleet.request import LOG_NAME, Request
 from gpuconform.fleet.slurm import Node, SlurmError
 from gpuconform.results.record import FILE_NAME
@@ -24,9 +24,9 @@ SHARED_FOLDER_LAG_S = 60.0
 
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
 FORGOTTEN, UNKNOWN = "FORGOTTEN", "UNKNOWN"
-BY_ITSELF = ("COMPLETED", "FAILED", FORGOTTEN)
-BY_THE_NODE = ("NODE_FAIL", "BOOT_FAIL", "TIMEOUT")
-BY_OTHERS = ("CANCELLED", "PREEMPTED", "DEADLINE", "REVOKED", "OUT_OF_MEMORY")
+ENDED_BY_ITSELF = ("COMPLETED", "FAILED", FORGOTTEN)
+ENDED_BY_NODE = ("NODE_FAIL", "BOOT_FAIL", "TIMEOUT")
+ENDED_BY_OTHERS = ("CANCELLED", "PREEMPTED", "DEADLINE", "REVOKED", "OUT_OF_MEMORY")
 
 
 @dataclass
@@ -51,14 +51,14 @@ def chosen_nodes(names: Sequence[str], partition: str | None) -> list[Node]:
 
 
 class Screening:
-    """Its jobs have a name and a `folder` of their own, so no other's are cancelled or taken for results."""
+    """The jobs of one `fleet run`. Their name and `folder` are unique, so no others are cancelled or merged."""
 
-    def __init__(self, request: Request, say: Callable[[str], None]) -> None:
+    def __init__(self, request: Request, echo: Callable[[str], None]) -> None:
         token = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}"
         self.name, self.folder = f"gpuconform-{token}", request.out.absolute() / token
-        self.endings: list[FleetFinding] = []
+        self.findings: list[FleetFinding] = []
         self.exit_codes: dict[str, int] = {}
-        self._request, self._say = request, say
+        self._request, self._echo = request, echo
         self._timed_out: set[str | None] = set()
         self._jobs: list[_Job] = []
 
@@ -69,17 +69,17 @@ class Screening:
             sent = len(self._jobs)
             self._wait()
         except BaseException:
-            # By name, which also finds a job whose id sbatch had no time to give.
+            # Cancelling by name also finds a job whose id sbatch had no time to give.
             self._cancel()
             raise
         if len(self._timed_out) == sent > 1:
-            self.endings = [_excused(one) if one.node in self._timed_out else one for one in self.endings]
+            self.findings = [_blame_time_limit(one) if one.node in self._timed_out else one for one in self.findings]
 
     def _submit(self, nodes: Sequence[Node]) -> None:
         refusals = []
         for node in nodes:
             if not node.in_service:
-                self._note(node, f"no job was sent: Slurm has the node as {node.state}", at_fault=True)
+                self._add_finding(node, f"no job was sent: Slurm has the node as {node.state}", at_fault=True)
                 continue
             make_folder(folder := self.folder / node.name)
             try:
@@ -87,13 +87,13 @@ class Screening:
                 self._jobs.append(_Job(node, job, folder, time.monotonic()))
             except SlurmError as error:
                 refusals.append(error)
-                self._note(node, f"no job was sent: {error}", at_fault=False)
+                self._add_finding(node, f"no job was sent: {error}", at_fault=False)
         if refusals and not self._jobs:
             raise FatalError(f"Slurm took no job: {refusals[0]}")
-        self._say(escaped(f"Jobs sent: {len(self._jobs):,}, named {self.name}, with results in {self.folder}"))
+        self._echo(escaped(f"Jobs sent: {len(self._jobs):,}, named {self.name}, with results in {self.folder}"))
 
     def _wait(self) -> None:
-        began, said = time.monotonic(), ""
+        began, last_progress = time.monotonic(), ""
         while self._jobs:
             time.sleep(min(MAX_POLL_S, max(MIN_POLL_S, (time.monotonic() - began) / 20)))
             try:
@@ -103,7 +103,7 @@ class Screening:
             late: list[tuple[_Job, str, str]] = []
             for job in list(self._jobs):
                 state, reason = states.get(job.id, absent)
-                if state in (*BY_ITSELF, *BY_THE_NODE, *BY_OTHERS):
+                if state in (*ENDED_BY_ITSELF, *ENDED_BY_NODE, *ENDED_BY_OTHERS):
                     self._end(job, state)
                 elif self._is_late(job, state):
                     late.append((job, state, reason))
@@ -111,8 +111,8 @@ class Screening:
                 self._give_up(late)
             running = sum(job.started is not None for job in self._jobs)
             progress = f"{running:,} running, {len(self._jobs) - running:,} waiting"
-            if progress != said and self._jobs:
-                self._say(said := progress)
+            if progress != last_progress and self._jobs:
+                self._echo(last_progress := progress)
 
     def _is_late(self, job: _Job, state: str) -> bool:
         if job.started is None and state not in (*WAITING, UNKNOWN):
@@ -122,7 +122,7 @@ class Screening:
         return time.monotonic() > job.started + self._request.time_limit_s
 
     def _give_up(self, late: Sequence[tuple[_Job, str, str]]) -> None:
-        """Without waiting for them to end, which on a dead node they may never do."""
+        """Cancel late jobs without waiting for them to end, which on a dead node they may never do."""
         self._cancel([job.id for job, _, _ in late])
         nodes: dict[str, Node] = {}
         with contextlib.suppress(SlurmError):
@@ -131,13 +131,13 @@ class Screening:
             self._jobs.remove(job)
             node = nodes.get(job.node.name, job.node)
             if state == UNKNOWN:
-                self._note(node, f"job {job.id} was given up: {reason}", at_fault=False)
+                self._add_finding(node, f"job {job.id} was given up: {reason}", at_fault=False)
             elif job.started is None:
                 message = f"job {job.id} did not start within {self._request.queue_limit_s:g} s ({reason})"
-                self._note(node, f"{message}; the node is {node.state}", at_fault=not node.in_service)
+                self._add_finding(node, f"{message}; the node is {node.state}", at_fault=not node.in_service)
             else:
                 message = f"job {job.id} timed out: it was still {state} after {self._request.time_limit_s:g} s"
-                self._note(node, message, at_fault=True)
+                self._add_finding(node, message, at_fault=True)
                 self._timed_out.add(node.name)
 
     def _end(self, job: _Job, state: str) -> None:
@@ -145,43 +145,44 @@ class Screening:
         has_results = (job.folder / FILE_NAME).exists()
         ending = slurm.exit_of(job.id) if state == "FAILED" else None
         code, signal = ending or (0, 0)
-        wrote = state == "COMPLETED" or code in (ExitCode.FAILED, ExitCode.NOT_JUDGED)
-        if wrote and not has_results and time.monotonic() < job.ended + SHARED_FOLDER_LAG_S:
+        expects_results = state == "COMPLETED" or code in (ExitCode.FAILED, ExitCode.NOT_JUDGED)
+        if expects_results and not has_results and time.monotonic() < job.ended + SHARED_FOLDER_LAG_S:
             return
         self._jobs.remove(job)
         self.exit_codes[job.node.name] = code
         if state == "TIMEOUT":
             self._timed_out.add(job.node.name)
-        if state not in BY_ITSELF:
-            self._note(job.node, f"job {job.id} ended as {state}", at_fault=state in BY_THE_NODE)
+        if state not in ENDED_BY_ITSELF:
+            self._add_finding(job.node, f"job {job.id} ended as {state}", at_fault=state in ENDED_BY_NODE)
         elif not (job.folder / LOG_NAME).exists():
-            self._note(job.node, f"job {job.id} left not even a log: is the folder shared with the node?", False)
+            self._add_finding(job.node, f"job {job.id} left not even a log: is the folder shared with the node?", False)
         elif signal:
-            self._note(job.node, f"job {job.id} was killed by signal {signal}", at_fault=True)
+            self._add_finding(job.node, f"job {job.id} was killed by signal {signal}", at_fault=True)
         elif not has_results:
-            # A selection of no tests ends with the same code as a node with no GPU, and the torch is every node's.
+            # Selecting no tests gives the same code as having no GPU, and a bad torch is shared by every node.
             log = _tail(job.folder / LOG_NAME)
             lost_gpus = code == ExitCode.NOTHING_CHECKED and job.node.gpus > 0 and (NO_CARD in log or ALL_HIDDEN in log)
             message = f"job {job.id} left no results" + (f", and ended with exit code {code}" if ending else "")
             at_fault = lost_gpus or (code == ExitCode.UNFIT and WRONG_TORCH not in log)
-            self._note(job.node, f"{message}; its log ends: {_last_line(log)}", at_fault)
+            self._add_finding(job.node, f"{message}; its log ends: {_last_line(log)}", at_fault)
 
-    def _note(self, node: Node, message: str, at_fault: bool) -> None:
-        """A node that was only busy, or that got a bad command, is not to be drained."""
+    def _add_finding(self, node: Node, message: str, at_fault: bool) -> None:
+        """Record how a job went wrong. A node that was only busy, or that got a bad command, is not `at_fault`."""
         folder = self.folder / node.name
         topic: Topic = "run" if (folder / FILE_NAME).exists() else "missing"
         log = str(folder / LOG_NAME) if (folder / LOG_NAME).exists() else None
         exit_code = ExitCode.UNFIT if at_fault else ExitCode.NOT_JUDGED
-        self.endings.append(FleetFinding(topic, exit_code, node.name, message, at_fault, path=log))
+        self.findings.append(FleetFinding(topic, exit_code, node.name, message, at_fault, path=log))
 
     def _cancel(self, jobs: Sequence[str] = ()) -> None:
         try:
             slurm.cancel(self.name, jobs)
         except SlurmError as error:
-            self._say(f"Jobs may be left ({error}). Cancel them with: scancel --name={self.name}")
+            self._echo(f"Jobs may be left ({error}). Cancel them with: scancel --name={self.name}")
 
 
-def _excused(timeout: FleetFinding) -> FleetFinding:
+def _blame_time_limit(timeout: FleetFinding) -> FleetFinding:
+    """Blame the time limit and not the node, since every job timed out."""
     message = f"{timeout.message}, as did every job; raise --time-limit"
     return replace(timeout, exit_code=ExitCode.NOT_JUDGED, message=message, drain=False)
 

@@ -19,7 +19,7 @@ OUR_SBATCH_OPTIONS = (
 
 @dataclass(frozen=True)
 class Request:
-    """`arguments` are those of `gpuconform run`."""
+    """The options of `fleet run`. `arguments` are passed on to `gpuconform run`."""
 
     out: Path
     time_limit_s: float
@@ -37,24 +37,24 @@ class Request:
             # sbatch takes any prefix of an option for the whole.
             if any(ours.startswith(name) for ours in OUR_SBATCH_OPTIONS):
                 raise FatalError(escaped(f"--sbatch={option}: `fleet run` decides that itself; see its --help"))
-        if self._given("--out") is not None:
+        if self._argument("--out") is not None:
             raise FatalError("each node's --out is chosen for it; give --out before the `--`")
         if "\\" in str(self.out.absolute()):
             raise FatalError(escaped(f"--out={self.out}: Slurm cannot write a log to a path with a backslash"))
 
     @property
     def takes_all_gpus(self) -> bool:
-        """Then a node whose GPUs are gone cannot pass on its CPU."""
-        return self._given("--gpus") is None and self._given("--device") != "cpu"
+        """Whether a job gets `--gpus=all`, so that a node whose GPUs are gone cannot pass on its CPU."""
+        return self._argument("--gpus") is None and self._argument("--device") != "cpu"
 
     def options(self, node: Node, name: str, folder: Path) -> list[str]:
-        """Of two equal options sbatch takes the later, so a user's come after those that they may change."""
-        theirs = [option.partition("=")[0] for option in self.sbatch_options]
-        wants_gres = node.gpus and not any(option.startswith("--gpus") for option in theirs)
+        """List sbatch's options. It takes the later of two equal ones, so a user's follow those they may change."""
+        users_options = [option.partition("=")[0] for option in self.sbatch_options]
+        wants_gres = node.gpus and not any(option.startswith("--gpus") for option in users_options)
         return [
             "--exclusive",
             *([f"--gres=gpu:{node.gpus}"] if wants_gres else []),
-            *([] if {"--mem-per-cpu", "--mem-per-gpu"} & set(theirs) else ["--mem=0"]),
+            *([] if {"--mem-per-cpu", "--mem-per-gpu"} & set(users_options) else ["--mem=0"]),
             *self.sbatch_options,
             f"--job-name={name}",
             f"--partition={node.partition}",
@@ -70,7 +70,7 @@ class Request:
         ours = [f"--out={folder}", *(["--gpus=all"] if self.takes_all_gpus else [])]
         return f"#!/bin/sh\nexec {shlex.join([sys.executable, '-m', 'gpuconform', 'run', *ours, *self.arguments])}\n"
 
-    def _given(self, option: str) -> str | None:
+    def _argument(self, option: str) -> str | None:
         value = None
         for argument, following in zip(self.arguments, [*self.arguments[1:], ""], strict=False):
             if argument.partition("=")[0] == option:

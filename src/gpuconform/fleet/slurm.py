@@ -1,4 +1,4 @@
-"""Slurm's commands. Each gets a list of arguments and a time limit, and none a shell."""
+"""Calling Slurm's commands, each with a time limit and without a shell."""
 
 import os
 import re
@@ -11,8 +11,8 @@ from gpuconform.device.processes import ProcessHung, run_captured
 
 PROGRAMS = ("sinfo", "sbatch", "squeue", "scancel", "scontrol")
 COMMAND_LIMIT_S = 60
-# These would filter what we are shown or cancel, or make a submission block or multiply.
-_DISTURBING = ("SINFO_", "SQUEUE_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY_INX")
+# These environment variables would filter what we are shown or cancel, or make a submission block or multiply.
+_DROPPED_VARIABLES = ("SINFO_", "SQUEUE_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY_INX")
 # A star marks a node that does not respond.
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|inval|unknown|future|\*")
 
@@ -42,7 +42,7 @@ def require_slurm() -> None:
 
 
 def list_nodes(partition: str | None) -> dict[str, Node]:
-    """Each in the default partition if it is there, or else in its first."""
+    """List the nodes by name. One in several partitions gets the default partition, or else its first."""
     which = [f"--partition={partition}"] if partition else ["--all"]
     nodes: dict[str, Node] = {}
     for line in _call("sinfo", "--noheader", "--Node", "--format=%N|%P|%T|%G", *which).splitlines():
@@ -52,13 +52,13 @@ def list_nodes(partition: str | None) -> dict[str, Node]:
 
 
 def gpus_in(gres: str) -> int:
-    """Of generic resources such as `gpu:h100:8(S:0-1),shard:32`."""
+    """Count the GPUs in generic resources such as `gpu:h100:8(S:0-1),shard:32`."""
     resources = (resource.split(":") for resource in re.sub(r"\([^)]*\)", "", gres).split(","))
     return sum(int(parts[-1]) if parts[-1].isdecimal() else 1 for parts in resources if parts[0] == "gpu")
 
 
 def submit(options: Sequence[str], script: str) -> str:
-    """The job's id."""
+    """Submit a job, and return its id."""
     answer = _call("sbatch", "--parsable", *options, script=script)
     if not (match := re.search(r"^([0-9]+)(;.*)?$", answer, re.MULTILINE)):
         raise SlurmError(escaped(f"sbatch gave no job id: {answer[:200]}"))
@@ -66,13 +66,13 @@ def submit(options: Sequence[str], script: str) -> str:
 
 
 def job_states(name: str) -> dict[str, tuple[str, str]]:
-    """State and reason by id. Slurm forgets a job some minutes after its end."""
+    """Map the id of each job with this name to its state and reason. Slurm forgets a job some minutes after its end."""
     lines = _call("squeue", "--noheader", "--all", "--states=all", f"--name={name}", "--format=%i|%T|%r").splitlines()
     return {fields[0]: (fields[1], fields[2]) for line in lines if len(fields := line.strip().split("|", 2)) == 3}
 
 
 def exit_of(job: str) -> tuple[int, int] | None:
-    """The exit code and the signal, if Slurm still knows."""
+    """Return a job's exit code and signal, if Slurm still knows."""
     try:
         match = re.search(r"\bExitCode=([0-9]+):([0-9]+)", _call("scontrol", "--oneliner", "show", "job", job))
     except SlurmError:
@@ -81,12 +81,12 @@ def exit_of(job: str) -> tuple[int, int] | None:
 
 
 def cancel(name: str, jobs: Sequence[str] = ()) -> None:
-    """This user's jobs of that name: all of them, or those among `jobs`."""
+    """Cancel this user's jobs of that name: all of them, or those among `jobs`."""
     _call("scancel", "--quiet", f"--user={os.getuid()}", f"--name={name}", *jobs)
 
 
 def _call(*command: str, script: str = "") -> str:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_DISTURBING)}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_DROPPED_VARIABLES)}
     try:
         done = run_captured(command, environment, script, COMMAND_LIMIT_S)
     except ProcessHung:

@@ -7,17 +7,20 @@ PROC = Path("/proc")
 HOST_NAMESPACE = "pid:[4026531836]"
 """Linux gives its first PID namespace this fixed number."""
 
-UNTOLD = "InContainer"
+IN_CONTAINER = "InContainer"
 
 
 def others_among(pids: list[int], at_the_start: bool) -> list[int] | str:
-    """In a container NVML may give the host's PIDs, or leave out other containers' processes."""
+    """Return the PIDs that are not the suite's, or the reason that they cannot be told apart.
+
+    In a container NVML may give the host's PIDs, or leave out other containers' processes.
+    """
     if not _on_the_host():
-        return UNTOLD
+        return IN_CONTAINER
     # Later on, a PID that names no process may be that of a worker which has just ended.
     if at_the_start and not all(map(_is_alive, pids)):
         return "NoSuchProcess"
-    return [pid for pid in pids if _is_another(pid)]
+    return [pid for pid in pids if _is_foreign(pid)]
 
 
 def _on_the_host() -> bool:
@@ -27,8 +30,8 @@ def _on_the_host() -> bool:
         return False
 
 
-def _is_another(pid: int) -> bool:
-    """The child of a worker that crashed has lost its parent, but keeps its process group."""
+def _is_foreign(pid: int) -> bool:
+    """Whether neither a process nor any ancestor is in our process group, which a crashed worker's child keeps."""
     try:
         while pid > 1:
             if os.getpgid(pid) == os.getpgrp():

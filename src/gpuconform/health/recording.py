@@ -1,18 +1,18 @@
-"""What was read from one GPU. `gpuconform doctor --json` saves it, and the self-tests replay it."""
+"""What was read from one GPU. `gpuconform doctor --json` saves it, and the project's tests replay it."""
 
 from dataclasses import dataclass, field
 
 Reading = int | list[int] | str
-"""A string says why there is no value, mostly by the name of NVML's error."""
+"""A sensor's value, or a string that says why there is none, mostly the name of NVML's error."""
 
 Sample = dict[str, Reading]
 
 
 @dataclass
 class Recording:
-    """The first and the last of `samples` hold every sensor, and the others only those that are cheap to read.
+    """The samples of one GPU. The first and the last hold every sensor, and the others only the cheap ones.
 
-    `before_ours` says that no process of the suite's was on the GPU at the first. `problem` is what ended it early.
+    `before_ours` says that the first was taken before the suite used the GPU. `problem` is what ended it early.
     """
 
     name: str | None = None
@@ -28,14 +28,14 @@ class Recording:
     def numbers(self, sensor: str) -> list[int]:
         return [value for sample in self.samples if isinstance(value := sample.get(sensor), int)]
 
-    def members(self, sensor: str) -> list[int]:
+    def listed(self, sensor: str) -> list[int]:
         return [one for sample in self.samples if isinstance(value := sample.get(sensor), list) for one in value]
 
     def last(self, sensor: str) -> int | None:
         return next(reversed(self.numbers(sensor)), None)
 
     def rise(self, sensor: str) -> int:
-        """Of a counter. One that was cleared meanwhile has not risen."""
+        """Return how far a counter rose. One that was cleared meanwhile has not risen."""
         numbers = self.numbers(sensor)
         return max(0, numbers[-1] - numbers[0]) if numbers else 0
 

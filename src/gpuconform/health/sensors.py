@@ -14,14 +14,14 @@ from gpuconform.health.recording import Reading, Recording, Sample
 Sensors = dict[str, Callable[[Any], Any]]
 
 MAX_EVENTS = 1000
-"""For one sample. A kernel that faults on every multiprocessor raises hundreds, and the rest wait for the next."""
+"""The most Xid events in one sample; the rest wait for the next. A kernel that faults on every SM raises hundreds."""
 
 NO_VALUE = (2**32 - 1, 2**64 - 1)
 
 RECOVERY_ACTION_FIELD = 230
 """This is NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which the oldest nvidia-ml-py that is allowed may lack."""
 
-CHEAP: Sensors = {
+CHEAP_SENSORS: Sensors = {
     "clock_events": lambda gpu: nv.nvmlDeviceGetCurrentClocksEventReasons(gpu),
     "temperature_c": lambda gpu: nv.nvmlDeviceGetTemperature(gpu, nv.NVML_TEMPERATURE_GPU),
     "power_limit_mw": lambda gpu: nv.nvmlDeviceGetEnforcedPowerLimit(gpu),
@@ -29,7 +29,7 @@ CHEAP: Sensors = {
     "pcie_generation": lambda gpu: nv.nvmlDeviceGetCurrPcieLinkGeneration(gpu),
     "pcie_width": lambda gpu: nv.nvmlDeviceGetCurrPcieLinkWidth(gpu),
 }
-OTHERS: Sensors = {
+OTHER_SENSORS: Sensors = {
     "ecc_enabled": lambda gpu: nv.nvmlDeviceGetEccMode(gpu)[0],
     "ecc_corrected": lambda gpu: _ecc_errors(gpu, nv.NVML_MEMORY_ERROR_TYPE_CORRECTED),
     "ecc_uncorrected": lambda gpu: _ecc_errors(gpu, nv.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
@@ -62,7 +62,7 @@ class Recorder:
     def __init__(self, key: str | int, recording: Recording) -> None:
         nv.nvmlInit()
         self._recording, self._gpu = recording, _find(key)
-        self._events, self._deaf = None, None
+        self._events, self._events_error = None, None
         recording.uuid = key if isinstance(key, str) and _is_uuid(key) else _text(nv.nvmlDeviceGetUUID, self._gpu)
         self._board = nv.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._gpu) if recording.is_instance else self._gpu
         # The driver keeps only the events that come after this.
@@ -70,11 +70,11 @@ class Recorder:
             self._events = nv.nvmlEventSetCreate()
             nv.nvmlDeviceRegisterEvents(self._board, nv.nvmlEventTypeXidCriticalError, self._events)
         except Exception as error:
-            self._deaf = name_of(error)
+            self._events_error = error_name(error)
         recording.name = _text(nv.nvmlDeviceGetName, self._gpu)
 
     def sample(self, everything: bool = False) -> None:
-        sensors = CHEAP | OTHERS if everything else CHEAP
+        sensors = CHEAP_SENSORS | OTHER_SENSORS if everything else CHEAP_SENSORS
         sample: Sample = {name: _read(sensor, self._board) for name, sensor in sensors.items()}
         if everything:
             sample["used_bytes"] = _read(lambda gpu: nv.nvmlDeviceGetMemoryInfo(gpu, nv.nvmlMemory_v2).used, self._gpu)
@@ -89,8 +89,8 @@ class Recorder:
                 nv.nvmlEventSetFree(self._events)
 
     def _xids(self) -> Sample:
-        if self._deaf:
-            return {"events": self._deaf}
+        if self._events_error:
+            return {"events": self._events_error}
         xids: list[int] = []
         try:
             for _ in range(MAX_EVENTS):
@@ -98,23 +98,23 @@ class Recorder:
                 xids += [event.eventData] if event.eventType == nv.nvmlEventTypeXidCriticalError else []
         except nv.NVMLError as error:
             if error.value != nv.NVML_ERROR_TIMEOUT:
-                return {"xids": xids, "events": name_of(error)}
+                return {"xids": xids, "events": error_name(error)}
         return {"xids": xids}
 
 
-def name_of(error: Exception) -> str:
-    """Such as NotSupported or GpuIsLost."""
+def error_name(error: Exception) -> str:
+    """Name an error as NVML does, such as NotSupported or GpuIsLost."""
     kind = type(error).__name__
     return kind.removeprefix("NVMLError_") if kind.startswith("NVMLError_") else f"{kind}: {error}"
 
 
 def _read(sensor: Callable[[Any], Any], gpu: Any) -> Reading:
-    """An older pynvml lacks some names, which must cost only their own sensors."""
+    """Read a sensor, or name any error. An older pynvml lacks some functions, which must not stop other sensors."""
     try:
         value = sensor(gpu)
         return value if isinstance(value, list | str) else "NoValue" if value in NO_VALUE else int(value)
     except Exception as error:
-        return name_of(error)
+        return error_name(error)
 
 
 def _text(call: Callable[[Any], str], gpu: Any) -> str | None:
@@ -149,8 +149,10 @@ def _pages(gpu: Any, cause: int) -> int:
 
 
 def _slowdown_counter(gpu: Any, offset: int) -> Any:
-    """The driver's version decides the ids, not nvidia-ml-py's: each of the two numberings has power smoothing's
-    fields where the other has these counters. They moved between the bindings of drivers 580.65 and 580.82.
+    """Read a counter of slowdowns, whose field id depends on the driver's version and not on nvidia-ml-py's.
+
+    The ids moved between the bindings of drivers 580.65 and 580.82, and each numbering has the fields of power
+    smoothing where the other has these counters.
     """
     version = tuple(map(int, nv.nvmlSystemGetDriverVersion().split(".")[:2]))
     first = 269 if version >= (580, 82) else 251 if (575, 0) <= version <= (580, 65) else None
@@ -165,7 +167,7 @@ def _field(gpu: Any, field: int) -> Any:
 
 
 def _slot_width(bus_id: str) -> int | str:
-    """The lanes of the port above the card. NVML spells the domain with eight digits, and sysfs with four."""
+    """Read the lanes of the port above the card. NVML spells the domain with eight digits, and sysfs with four."""
     domain, _, rest = bus_id.lower().partition(":")
     try:
         card = (PCI_DEVICES / f"{int(domain, 16):04x}:{rest}").resolve(strict=True)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gpuconform.core.files import clear_path, write_bytes
-from gpuconform.fleet.findings import Fleet
+from gpuconform.fleet.findings import FleetReport
 
 FILE_NAME, DRAIN_NAME = "fleet.json", "drain.txt"
 
@@ -15,6 +15,6 @@ def clear_outputs(out: Path) -> None:
         clear_path(out / name)
 
 
-def write_fleet(out: Path, fleet: Fleet) -> None:
+def write_fleet(out: Path, fleet: FleetReport) -> None:
     write_bytes(out / DRAIN_NAME, "".join(f"{node}\n" for node in fleet.drain).encode())
     write_bytes(out / FILE_NAME, json.dumps(asdict(fleet), indent=1, sort_keys=True).encode() + b"\n")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gpuconform.core.outcomes import ExitCode, escaped
-from gpuconform.fleet.findings import Fleet, FleetFinding, Topic
+from gpuconform.fleet.findings import FleetFinding, FleetReport, Topic
 from gpuconform.report.terminal.tables import print_table
 
 ROWS_SHOWN, MAX_MESSAGE_LENGTH = 20, 400
@@ -29,7 +29,7 @@ TITLES: dict[Topic, str] = {
 }
 
 
-def print_fleet(fleet: Fleet, everything: bool) -> None:
+def print_fleet(fleet: FleetReport, everything: bool) -> None:
     """The verdict comes last, where a terminal leaves it in sight."""
     kinds = [(f"{k.devices:,}", f"{k.outputs:,}", f"{k.times:,}", k.description) for k in fleet.kinds]
     _section("Kinds", ("devices", "outputs compared", "times compared", "kind"), kinds, everything)

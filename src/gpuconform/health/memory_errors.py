@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpuconform.health.advice import NEIGHBOUR, RESET, SERVICE, WATCH, Symptom, unread
+from gpuconform.health.advice import PERHAPS_OTHER_INSTANCE, RESET, RUN_AGAIN, SERVICE, Symptom, unreadable
 from gpuconform.health.recording import Recording
 
 
@@ -15,19 +15,19 @@ def ecc(recording: Recording) -> Iterator[Symptom]:
     if new := recording.rise("ecc_uncorrected"):
         message = f"uncorrectable errors rose by {new}"
         yield (
-            Symptom("warning", message + NEIGHBOUR, RESET)
+            Symptom("warning", message + PERHAPS_OTHER_INSTANCE, RESET)
             if recording.is_instance
             else Symptom("critical", message, RESET)
         )
     elif old := recording.last("ecc_uncorrected"):
         yield Symptom("warning", f"uncorrectable errors stand at {old} since the driver was loaded, none new", RESET)
     if new := recording.rise("ecc_corrected"):
-        yield Symptom("warning", f"corrected errors rose by {new}", WATCH)
-    yield from unread(recording, "the error counts", "ecc_corrected", "ecc_uncorrected")
+        yield Symptom("warning", f"corrected errors rose by {new}", RUN_AGAIN)
+    yield from unreadable(recording, "the error counts", "ecc_corrected", "ecc_uncorrected")
 
 
 def spare_memory(recording: Recording) -> Iterator[Symptom]:
-    """A card remaps rows, from Ampere on, or retires pages. It never does both."""
+    """Report remapped rows, from Ampere on, or else retired pages. No card has both."""
     retires = not recording.numbers("rows_pending") and recording.numbers("pages_pending")
     kind, what = ("pages", "retired pages") if retires else ("rows", "remapped rows")
     if recording.last("rows_failed") == 1:
@@ -35,7 +35,7 @@ def spare_memory(recording: Recording) -> Iterator[Symptom]:
     if recording.last(f"{kind}_pending") == 1:
         yield Symptom("warning", f"{what} are pending, and take effect only after a reset", RESET)
     if new := recording.rise(f"{kind}_corrected") + recording.rise(f"{kind}_uncorrected"):
-        yield Symptom("warning", f"{what} rose by {new}", WATCH)
+        yield Symptom("warning", f"{what} rose by {new}", RUN_AGAIN)
     elif old := recording.last(f"{kind}_uncorrected"):
         yield Symptom("note", f"{what} after uncorrectable errors stand at {old}", "None, unless the count grows.")
-    yield from unread(recording, what, f"{kind}_corrected", f"{kind}_uncorrected", f"{kind}_pending")
+    yield from unreadable(recording, what, f"{kind}_corrected", f"{kind}_uncorrected", f"{kind}_pending")

@@ -1,4 +1,4 @@
-"""One device in one run, and the figures of many as a table."""
+"""The result of one device in one run, and the values of many such results as a table."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from gpuconform.results.record import RunRecord
 
 
 @dataclass
-class Member:
-    """Every run of a GPU is judged, but only its latest `votes`, or one card could be a majority."""
+class DeviceResult:
+    """One device in one run. Every run is judged, but only a card's latest `votes`, or it could be its own majority."""
 
     node: str
     path: Path
@@ -28,7 +28,7 @@ class Member:
 
     @cached_property
     def card(self) -> tuple[str, ...]:
-        """Equal for all runs of one device."""
+        """The identity of the device, which is equal in all of its runs."""
         device = self.summary.device
         return (device.kind, device.uuid) if device.uuid else (self.node, device.id, "")
 
@@ -40,7 +40,7 @@ class Member:
 
     @property
     def setup(self) -> dict[str, str]:
-        """All that should be equal among the cards of a model, and must be for their figures to be compared."""
+        """The settings and versions that must be equal for cards of one model to be compared."""
         run, watts = self.run, self.summary.device.hardware.power_limit_w
         power = {"power limit": f"{watts} W"} if watts else {}
         stack = run.stack if self.summary.device.kind == "vulkan" else self.stack_without_vulkan
@@ -48,7 +48,7 @@ class Member:
 
     @property
     def stack_without_vulkan(self) -> dict[str, str]:
-        """A node judges its card through Vulkan only where it can, which changes nothing that CUDA computes."""
+        """The stack that matters to CUDA, whose results do not depend on whether the node also has Vulkan."""
         return {name: version for name, version in self.run.stack.items() if name not in ("vulkan", "wgpu")}
 
     def finding(self, topic: Topic, exit_code: ExitCode, message: str, drain: bool = False) -> FleetFinding:
@@ -57,27 +57,27 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Table:
-    """A row for each member and a column for each name that two voters have. `held` says which cells have a value."""
+class ValueTable:
+    """A row for each result, and a column for each name that two voters have. `present` marks cells with a value."""
 
     names: list[str]
     values: NDArray[Any]
-    held: NDArray[np.bool_]
+    present: NDArray[np.bool_]
     votes: NDArray[np.bool_]
 
 
-def table_of(members: Sequence[Member], rows: Sequence[NamedValues], dtype: str) -> Table:
+def value_table(results: Sequence[DeviceResult], rows: Sequence[NamedValues], dtype: str) -> ValueTable:
     voters: Counter[str] = Counter()
-    for packed, count in Counter(row.names for member, row in zip(members, rows, strict=True) if member.votes).items():
+    for packed, count in Counter(row.names for result, row in zip(results, rows, strict=True) if result.votes).items():
         voters.update(dict.fromkeys(unpack_names(packed), count))
-    columns = {name: place for place, name in enumerate(name for name, count in voters.items() if count > 1)}
+    columns = {name: index for index, name in enumerate(name for name, count in voters.items() if count > 1)}
     # The last column takes the names that are left out.
     shape = (len(rows), len(columns) + 1)
-    values, held = np.zeros(shape, dtype), np.zeros(shape, np.bool_)
-    places: dict[bytes, NDArray[np.intp]] = {}
+    values, present = np.zeros(shape, dtype), np.zeros(shape, np.bool_)
+    indices: dict[bytes, NDArray[np.intp]] = {}
     for number, row in enumerate(rows):
-        if row.names not in places:
-            places[row.names] = np.array([columns.get(name, -1) for name in unpack_names(row.names)], np.intp)
-        values[number, places[row.names]] = np.frombuffer(row.values, dtype)
-        held[number, places[row.names]] = True
-    return Table(list(columns), values[:, :-1], held[:, :-1], np.array([member.votes for member in members]))
+        if row.names not in indices:
+            indices[row.names] = np.array([columns.get(name, -1) for name in unpack_names(row.names)], np.intp)
+        values[number, indices[row.names]] = np.frombuffer(row.values, dtype)
+        present[number, indices[row.names]] = True
+    return ValueTable(list(columns), values[:, :-1], present[:, :-1], np.array([result.votes for result in results]))
