@@ -157,7 +157,7 @@ def test_a_narrow_subject_meets_the_nearest_cases_that_it_supports(bench_of):
     assert {127, 128, 129} <= {shape[1] for shape in met}
 
 
-def test_only_the_deep_level_gives_a_thinned_subject_every_case(bench_of):
+def test_only_the_deep_level_gives_a_subject_with_a_case_stride_every_case(bench_of):
     def calls(level):
         met = []
         runner = bench_of(lambda *arguments: met.append(1) or conv(*arguments), level=level, case_stride=4)
@@ -248,9 +248,9 @@ def test_a_covering_array_holds_every_combination_in_few_rows(factors, strength)
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_a_thinned_subject_meets_every_pattern_and_every_family_of_views(bench_of, monkeypatch, operator):
+def test_a_subject_with_a_case_stride_meets_every_pattern_and_every_family_of_views(bench_of, monkeypatch, operator):
     runner, met = bench_of(conv, operator, bits=4, case_stride=8, strength=2), []
-    monkeypatch.setattr(runner, "put", lambda trial, layouts=None, **_: met.append((trial.label, layouts)))
+    monkeypatch.setattr(runner, "check", lambda trial, layouts=None, **_: met.append((trial.label, layouts)))
     crossings.crossed_values(runner)
     assert {label for label, _ in met} == set(runner.operator.patterns(runner.subject))
     met.clear()

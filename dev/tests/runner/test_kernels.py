@@ -64,7 +64,7 @@ def test_a_file_that_gives_nothing_to_judge_stops_the_run(cli, tmp_path, text, e
 
 def test_the_bug_of_the_example_is_found_shrunk_replayed_and_fixed(cli, root, tmp_path):
     (kernels := tmp_path / "unfolded.py").write_text(text := (root / "examples" / "unfolded.py").read_text())
-    probes = ["run", f"--kernels={kernels}", "-k", "unfolded and (views or drawn)"]
+    probes = ["run", f"--kernels={kernels}", "--seed=1", "-k", "unfolded and (views or drawn)"]
     found = cli(*probes)
     assert "2 failed" in found.stdout
     assert "batch=1 in_channels=1 out_channels=1" in found.stdout
