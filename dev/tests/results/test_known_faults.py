@@ -139,12 +139,6 @@ def test_a_file_from_windows_reads_the_same(tmp_path):
     assert faults_in(tmp_path, ENTRY.replace("\n", "\r\n"), "utf-8-sig") == faults_in(tmp_path, ENTRY)
 
 
-def test_the_released_file_opens_whole(tmp_path, root, h100):
-    faults = faults_in(tmp_path, (root / "dev/tests/golden" / FILE_NAME).read_text())
-    assert len(read_known_faults([tmp_path], [root / "tests"])) == 20
-    assert all(fault.holds_on(h100, STACK) for fault in faults.values())
-
-
 @pytest.mark.parametrize(("model", "architecture"), [("Tesla T4", "sm_75"), ("NVIDIA H200", "sm_90")])
 def test_shipped_entries_hold_on_any_card_and_on_cuda_12(root, h100, model, architecture):
     faults = read_known_faults([root / "baselines"])

@@ -1,7 +1,15 @@
-"""Files that release 0.1.0 wrote open whole. Its run judged a sound convolution, "mine", and a wrong one, "off"."""
+"""Files that release 0.1.0 wrote open whole.
 
+run/ and baselines/ are of a real run on a CPU, which judged a sound convolution, "mine", and a wrong one, "off".
+known-faults.toml is the one that it shipped. Its own code wrote made-up/ from invented records that set every field.
+"""
+
+import base64
 import json
 import shutil
+import tomllib
+import zlib
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -10,35 +18,66 @@ from click.testing import CliRunner
 from gpuconform.cli.main import main
 from gpuconform.core.files import write_json
 from gpuconform.core.levels import Level
+from gpuconform.fleet import summary
 from gpuconform.measure.readings import Timing
 from gpuconform.operators.conv2d.layers import timed_cases
 from gpuconform.results.baselines.gate import Gate
 from gpuconform.results.baselines.lookup import DeviceBaselines
 from gpuconform.results.baselines.storage import read_baseline
-from gpuconform.results.record import read_run
+from gpuconform.results.known_faults.matching import FILE_NAME, read_known_faults
+from gpuconform.results.record import read_run, read_run_in_bulk
 
 RELEASED = Path(__file__).parents[1] / "golden" / "0.1.0"
 (PINNED,) = Path(__file__).parents[3].glob("dev/benchmarks/gate-h100/*.json")
+RUNS = ("run", "made-up")
 
 
-def leaves(value, at=()):
-    if not isinstance(value, dict | list):
-        return {at: value}
+def leaves(value, path=()):
+    """Map the path of each plain value in a document to that value."""
+    if not isinstance(value, dict | list | tuple):
+        return {path: value}
     parts = value.items() if isinstance(value, dict) else enumerate(value)
-    return {place: leaf for key, part in parts for place, leaf in leaves(part, (*at, key)).items()}
+    return {where: leaf for key, part in parts for where, leaf in leaves(part, (*path, key)).items()}
 
 
 @pytest.mark.parametrize(
     ("read", "path"),
     [
-        (read_run, RELEASED / "run" / "results.json"),
+        *((read, RELEASED / run / "results.json") for read in (read_run, read_run_in_bulk) for run in RUNS),
         (read_baseline, RELEASED / "baselines" / "amd-epyc-1-threads.json"),
+        (read_baseline, RELEASED / "made-up" / "baseline.json"),
         (read_baseline, PINNED),
     ],
 )
 def test_every_value_is_kept(tmp_path, read, path):
     write_json(copy := tmp_path / "copy.json", read(path))
     assert leaves(json.loads(path.read_bytes())).items() <= leaves(json.loads(copy.read_bytes())).items()
+
+
+def test_every_known_fault_is_kept_and_still_holds(root, h100):
+    stored = tomllib.loads((RELEASED / "baselines" / FILE_NAME).read_text())["fault"]
+    faults = read_known_faults([RELEASED / "baselines"], [root / "tests"])
+    assert len(stored) == 20
+    assert leaves(stored).items() <= leaves({name: asdict(fault) for name, fault in faults.items()}).items()
+    stack = {"cuda": "13.0", "cudnn": "9.19.0", "torch": "2.11.0+cu130", "triton": "3.6.0"}
+    assert all(fault.holds_on(h100, stack) for fault in faults.values())
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_summary_is_rebuilt_from_its_results_with_all_that_it_held(run):
+    """It lacks the names of the tests. The release never read one without its results.json either."""
+    path = RELEASED / run / "results.json"
+    assert summary.stored_summary(path) is None
+    stored, rebuilt = json.loads(path.with_name(summary.FILE_NAME).read_bytes())["run"], summary.summarize(path)
+    assert stored.pop("elsewhere") == asdict(rebuilt.without_device)
+    for old, new in zip(stored.pop("devices"), rebuilt.devices, strict=True):
+        assert leaves(old.pop("device")).items() <= leaves(asdict(new.device)).items()
+        assert old.pop("tally") == asdict(new.verdicts)
+        for field, packed in old.items():
+            names, values = (base64.b64decode(packed[part]) for part in ("names", "values"))
+            assert json.loads(zlib.decompress(names)) == summary.unpack_names(getattr(new, field).names)
+            assert values == getattr(new, field).values
+    assert leaves(stored).items() <= leaves(asdict(rebuilt.header)).items()
 
 
 @pytest.mark.parametrize(("us", "passes"), [(165.0, True), (330.0, False)])
@@ -54,6 +93,9 @@ def test_its_baseline_still_gates(us, passes):
     ("command", "exit_code", "said"),
     [
         ("report run --out=page.html", 0, "page.html"),
+        ("report made-up run --out=page.html", 0, "page.html"),
+        ("fleet merge run", 1, "off-fp32"),
+        ("fleet merge made-up", 1, "node02"),
         ("compare run run", 0, "5 compared"),
         ("baseline show --baselines=baselines", 0, "162.90 µs"),
         ("baseline accept run -k mine --reason=meant --baselines=baselines", 0, "1 entries accepted"),
@@ -63,13 +105,3 @@ def test_commands_take_them(tmp_path, monkeypatch, command, exit_code, said):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy"))
     result = CliRunner().invoke(main, command.split(), catch_exceptions=False)
     assert (result.exit_code, said in result.output) == (exit_code, True), result.output
-
-
-def test_a_merge_says_the_same_with_its_summary_as_without(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy"))
-    with_summary = CliRunner().invoke(main, ["fleet", "merge", "run"], catch_exceptions=False)
-    Path("run/results.summary.json").unlink()
-    without = CliRunner().invoke(main, ["fleet", "merge", "run"], catch_exceptions=False)
-    assert (with_summary.exit_code, with_summary.output) == (1, without.output)
-    assert "node01" in without.output
-    assert "off-fp32" in without.output
