@@ -1,6 +1,6 @@
-"""Copies of the direct convolution, each followed by a kernel that spins for a while. gate.py loads them.
+"""Copies of the direct convolution, each followed by a kernel that only spins. gate.py loads them.
 
-DELAYS_US maps their names to that while. The kernel also runs with no delay, so its launch is in every figure.
+DELAYS_US maps their names to its time. The kernel also runs with no delay, so its launch is in every figure.
 """
 
 import json

@@ -1,7 +1,4 @@
-"""What `gpuconform fleet merge` costs on generated results, and whether it finds the planted.
-
-See docs/fleet/slurm.md.
-"""
+"""Measures `gpuconform fleet merge` on generated results, and checks that it finds the planted outliers."""
 
 import json
 import os
@@ -36,7 +33,7 @@ def main(sizes: tuple[int, ...], per_node: int, whole: bool) -> None:
             print(
                 f"  {usage.ru_utime + usage.ru_stime:.1f} s of CPU, {wall_s:.1f} s in all, "
                 f"{usage.ru_maxrss * 1024 / 1e6:,.0f} MB; {' and '.join(f'{kb:,.0f}' for kb in sizes_kb)} kB a GPU; "
-                f"{sum(mutant in found for mutant in planted)} of {len(planted)} planted, {len(findings)} findings",
+                f"{sum(outlier in found for outlier in planted)} of {len(planted)} planted, {len(findings)} findings",
                 flush=True,
             )
             if found != planted or len(findings) != len(planted):

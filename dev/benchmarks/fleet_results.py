@@ -28,8 +28,8 @@ HARDWARE = replace(BASELINE.hardware, model=f"GENERATED {BASELINE.hardware.model
 MIN_TESTS = 5_881
 # Half of what healthy cards differ by, on a fixed kernel and through cuDNN; and the noise of one time.
 CARD_RANGE, CUDNN_RANGE, NOISE = 0.025, 0.055, 0.005
-MUTANTS = {"one bit": "bits", "one test 30% slower": "speed", "all tests 15% slower": "speed"}
-PLANTED_EACH = 4
+OUTLIERS = {"one bit": "bits", "one test 30% slower": "speed", "all tests 15% slower": "speed"}
+CARDS_PER_OUTLIER = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Card:
 
 
 def value_tests() -> list[tuple[str, str, str, bool]]:
-    """Workload, subject and case of the standard level's layers, and whether the test leaves a digest."""
+    """List the workload, subject and case of each standard value test, and whether it leaves a digest."""
     device, level = Device("cuda", BASELINE.hardware, 0), Level.STANDARD
     return [
         (workload, subject.id, case.id, subject.arithmetic.repeats_bitwise)
@@ -97,16 +97,16 @@ def main(folder: Path, gpus: int, per_node: int, whole: bool) -> None:
     """
     random = np.random.default_rng(0)
     digests = random.integers(2**64, size=len(DIGESTED), dtype="<u8")
-    ours = [place for place, test in enumerate(DIGESTED) if not test[1].startswith("cudnn")]
+    ours = [index for index, test in enumerate(DIGESTED) if not test[1].startswith("cudnn")]
     values_us, through_cudnn = np.array([e.value for e in TIMED.values()]), np.array(["cudnn" in key for key in TIMED])
-    odd = random.choice(gpus, PLANTED_EACH * len(MUTANTS), replace=False).tolist()
-    mutants = dict(zip(odd, list(MUTANTS) * PLANTED_EACH, strict=True))
+    odd = random.choice(gpus, CARDS_PER_OUTLIER * len(OUTLIERS), replace=False).tolist()
+    outliers = dict(zip(odd, list(OUTLIERS) * CARDS_PER_OUTLIER, strict=True))
 
     def card(number: int) -> Card:
         own = np.where(through_cudnn, random.uniform(-CUDNN_RANGE, CUDNN_RANGE, len(TIMED)), 0)
         own[~through_cudnn] = random.uniform(-CARD_RANGE, CARD_RANGE)
         times_us, bits = values_us * (1 + own) * random.normal(1, NOISE, len(TIMED)), digests.copy()
-        match mutants.get(number):
+        match outliers.get(number):
             case "one bit":
                 bits[random.choice(ours)] ^= np.uint64(1)
             case "one test 30% slower":
@@ -130,15 +130,15 @@ def main(folder: Path, gpus: int, per_node: int, whole: bool) -> None:
             file.truncate(len(content))
         devices = [
             replace(
-                like,
+                template,
                 device=card.device,
-                digests=summary.NamedValues(like.digests.names, card.digests.tobytes()),
-                times_us=summary.NamedValues(like.times_us.names, card.times_us.tobytes()),
+                digests=summary.NamedValues(template.digests.names, card.digests.tobytes()),
+                times_us=summary.NamedValues(template.times_us.names, card.times_us.tobytes()),
             )
-            for card, like in zip(cards, first.devices, strict=True)
+            for card, template in zip(cards, first.devices, strict=True)
         ]
         summary.store_summary(path, replace(first, header=replace(first.header, host=node), devices=devices), sha256)
-    planted = sorted([f"GPU-generated-{number}", MUTANTS[mutant]] for number, mutant in mutants.items())
+    planted = sorted([f"GPU-generated-{number}", OUTLIERS[outlier]] for number, outlier in outliers.items())
     (folder / "planted.json").write_text(json.dumps(planted))
     print(f"generated {gpus:,} GPUs, each with {len(tests_of(cards[0])):,} tests, {len(DIGESTED):,} digests", end=" ")
     print(f"and {len(TIMED)} times")

@@ -40,7 +40,7 @@ def measurements(run: RunRecord, subject: str = "") -> list[Measurement]:
 
 
 def samples_line(kind: str, run: RunRecord) -> str:
-    """Each time's samples, in the order in which the gate took its measurements."""
+    """Make a line of samples.jsonl: each time's samples, in the order in which the gate took them."""
     taken = {m.key: [[round(us, 3) for us in each] for each in (*m.earlier, m.samples)] for m in measurements(run)}
     line = {"kind": kind, "started": run.started, "exit_code": run.exit_code, "tests": len(run.tests), "us": taken}
     return json.dumps(line, separators=(",", ":")) + "\n"

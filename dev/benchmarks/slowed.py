@@ -15,14 +15,14 @@ SLOWDOWN = 0.2
 
 @pytest.fixture(autouse=True)
 def slowed(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch, current_device: None) -> None:
-    """Only the code changes: the test is held against the baseline that it always has."""
+    """Only the code changes: the test keeps its usual baseline."""
     if request.node.name.endswith(f"-{TEST}]"):
-        sound, device = direct.on_cuda, request.getfixturevalue("device")
+        original, device = direct.on_cuda, request.getfixturevalue("device")
         shipped = expected_entries([ROOT / "baselines"], device)[f"conv/latency/{TEST}"]
         cycles = round(SLOWDOWN * shipped.entry.value * cycles_per_us())
 
         def on_cuda(inputs: ConvInputs) -> torch.Tensor:
-            y = sound(inputs)
+            y = original(inputs)
             torch.cuda._sleep(cycles)
             return y
 

@@ -39,6 +39,8 @@ def test_the_name_of_a_missing_file_is_no_node(name, tmp_path, monkeypatch):
         ("gpu01 h100\ngpu02 h100\n", "'h100' is on 2 lines"),
         ("Rack A\nNODELIST\ngpu01\n", "line 2 has the heading"),
         ("node,gpus\ngpu[01,02],8\n", "line 2 has 3 columns"),
+        ("node,gpus,rack\ngpu01,#N/A,a\n", "line 2 has 2 columns.*# starts a comment"),
+        ("node,gpus\ngpu01,8\nTotal,8\n", "line 3 looks like a total"),
         ("NODELIST\n", "is empty"),
         ("gpu01\n".encode("utf-16-le").decode(), "not text in UTF-8"),
     ],

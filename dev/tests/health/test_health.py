@@ -1,4 +1,4 @@
-"""Health, through the real pynvml on a library that replays readings. All but a file's own are constructed."""
+"""The health rules, through the real pynvml on a library that replays readings: saved ones, or made-up ones."""
 
 import json
 import os
@@ -34,17 +34,17 @@ from gpuconform.runner.settings import Settings
 BUSY = {"busy_percent": 100, "clock_events": 0}
 NO_ROWS = dict.fromkeys(("rows_corrected", "rows_uncorrected", "rows_pending", "rows_failed"), "NotSupported")
 PAGES = NO_ROWS | {"pages_corrected": 0, "pages_uncorrected": 0, "pages_pending": 0}
-OF_THE_HOST = ("slot_width", "other_pids")
+HOST_SENSORS = ("slot_width", "other_pids")
 CRITICAL_XIDS = (46, 48, 54, 62, 64, 79, 94, 95, 110, 119, 120, 136, 140, 143, 151, 154, 155, 156, 158, 171)
 
 
-def everywhere(answer):
-    return {name: answer for name in HEALTHY["samples"][0] if name not in ("xids", *OF_THE_HOST)}
+def all_sensors(answer):
+    return {name: answer for name in HEALTHY["samples"][0] if name not in ("xids", *HOST_SENSORS)}
 
 
 @pytest.fixture
 def nvml(monkeypatch, tmp_path):
-    """Installs the library, outside any container and with an empty sysfs."""
+    """Install the replaying library, outside any container and with an empty sysfs."""
     libraries = []
 
     def replaying(*cards):
@@ -71,7 +71,7 @@ def recorded(nvml):
     return record
 
 
-def said(recording):
+def finding_lines(recording):
     findings = findings_of("cuda0", recording)
     assert all(finding.next_step and finding.next_step != judgement.REPORT_BUG for finding in findings)
     return [f"{finding.severity} {finding.topic}: {finding.message}" for finding in findings]
@@ -85,7 +85,7 @@ def test_saved_readings_replay_to_the_same_readings_and_findings(path, recorded)
         recording = recorded(gpu)
         # A file lacks the sensors that came after it.
         recording.samples = [
-            {name: first[name] if name in OF_THE_HOST else again[name] for name in first}
+            {name: first[name] if name in HOST_SENSORS else again[name] for name in first}
             for again, first in zip(recording.samples, gpu["samples"], strict=True)
         ]
         assert asdict(recording) == gpu
@@ -114,8 +114,8 @@ def test_saved_readings_replay_to_the_same_readings_and_findings(path, recorded)
     ],
     ids=["power cap", "idle link", "old counts", "cleared count", "older card", "raised limit"],
 )
-def test_what_a_sound_card_does_is_no_finding(changes, recorded):
-    assert said(recorded(card(*changes))) == []
+def test_what_a_healthy_card_does_is_no_finding(changes, recorded):
+    assert finding_lines(recorded(card(*changes))) == []
 
 
 @pytest.mark.parametrize(
@@ -163,18 +163,18 @@ def test_what_a_sound_card_does_is_no_finding(changes, recorded):
         ([{"used_bytes": 2**30}, {}], "warning processes: others held 1024 MiB"),
         ([{"used_bytes": 2**30, "display_active": 1}, {}], "note processes: it drives a display"),
         ([{"mig_enabled": 1}, {}], "note MIG"),
-        ([{}, everywhere("GpuIsLost"), {}], "critical GPU: the GPU is lost"),
+        ([{}, all_sensors("GpuIsLost"), {}], "critical GPU: the GPU is lost"),
         ([{}, {"temperature_c": "ResetRequired"}], "critical GPU: the driver says"),
     ],
     ids=lambda value: value.partition(":")[0] if isinstance(value, str) else "",
 )
 def test_each_fault_is_one_finding(changes, expected, recorded):
-    (line,) = said(recorded(card(*changes)))
+    (line,) = finding_lines(recorded(card(*changes)))
     assert line.startswith(expected)
 
 
 def test_an_xid_that_may_need_a_reset_is_critical_when_the_driver_asks_for_one(recorded):
-    lines = said(recorded(card({"recovery_action": 0}, {"xids": [109, 154], "recovery_action": 1})))
+    lines = finding_lines(recorded(card({"recovery_action": 0}, {"xids": [109, 154], "recovery_action": 1})))
     assert [line.partition(":")[0] for line in lines] == ["warning Xid", "warning Xid", "critical Xid"]
 
 
@@ -202,13 +202,13 @@ def test_every_mig_instance_gets_a_worker_though_cuda_lists_one(nvml, monkeypatc
 
 
 def test_a_count_whose_start_is_unknown_has_not_risen(recorded):
-    lines = said(recorded(card({"ecc_uncorrected": "NoPermission"}, {"ecc_uncorrected": 2})))
+    lines = finding_lines(recorded(card({"ecc_uncorrected": "NoPermission"}, {"ecc_uncorrected": 2})))
     assert [line.partition(":")[0] for line in lines] == ["warning ECC", "unknown ECC"]
 
 
 def test_a_card_that_supports_nothing_is_unknown_on_every_topic(recorded):
-    recording = recorded(card(everywhere("NotSupported") | {"events": "NotSupported"}, {}))
-    assert {line.partition(":")[0] for line in said(recording)} == {
+    recording = recorded(card(all_sensors("NotSupported") | {"events": "NotSupported"}, {}))
+    assert {line.partition(":")[0] for line in finding_lines(recording)} == {
         f"unknown {t}" for t in judgement.RULES if t != "MIG"
     }
 
@@ -219,12 +219,12 @@ def test_a_narrow_slot_is_not_a_bad_link(recorded, tmp_path):
     (tmp_path / "devices").mkdir()
     (tmp_path / "devices" / place.name).symlink_to(place)
     note = "note PCIe: the slot has 8 lanes, and the card 16"
-    assert said(recorded(card(BUSY | {"pcie_width": 8}, {}, {}))) == [note]
-    assert said(recorded(card(BUSY | {"pcie_width": 4}, {}, {})))[1].endswith("where Gen5 x8 is possible")
+    assert finding_lines(recorded(card(BUSY | {"pcie_width": 8}, {}, {}))) == [note]
+    assert finding_lines(recorded(card(BUSY | {"pcie_width": 4}, {}, {})))[1].endswith("where Gen5 x8 is possible")
 
 
 def test_a_mig_instance_is_not_condemned_for_what_may_be_its_neighbours(recorded):
-    lines = said(recorded(card({}, {"ecc_uncorrected": 1, "xids": [94, 95]}, uuid="MIG-0")))
+    lines = finding_lines(recorded(card({}, {"ecc_uncorrected": 1, "xids": [94, 95]}, uuid="MIG-0")))
     assert [line.partition(":")[0] for line in lines] == ["warning Xid", "critical Xid", "warning ECC", "note MIG"]
 
 
@@ -234,11 +234,13 @@ def test_our_own_processes_are_never_others(recorded, monkeypatch):
         children[2].kill()
         children[2].wait()
         pids = [os.getpid(), *(child.pid for child in children)]
-        assert said(recorded(card({}, {"pids": pids}))) == []
-        assert said(recorded(card({"pids": pids[:3], "used_bytes": 2**32}, {}))) == []
-        assert said(recorded(card({"pids": pids[3:]}, {})))[0].startswith("warning processes: other processes were")
+        assert finding_lines(recorded(card({}, {"pids": pids}))) == []
+        assert finding_lines(recorded(card({"pids": pids[:3], "used_bytes": 2**32}, {}))) == []
+        assert finding_lines(recorded(card({"pids": pids[3:]}, {})))[0].startswith(
+            "warning processes: other processes were"
+        )
         monkeypatch.setattr(os, "getpgrp", lambda: -1)
-        (line,) = said(recorded(card({}, {"pids": pids[1:2]})))
+        (line,) = finding_lines(recorded(card({}, {"pids": pids[1:2]})))
         assert line == f"warning processes: other processes used the GPU: 1, such as PID {pids[1]}"
     finally:
         for child in children:
@@ -249,9 +251,13 @@ def test_our_own_processes_are_never_others(recorded, monkeypatch):
 def test_in_a_container_only_what_was_there_first_is_another(recorded, monkeypatch):
     monkeypatch.setattr(processes, "_on_the_host", lambda: False)
     occupied = {"pids": [1, 4_000_000], "used_bytes": 2**32}
-    assert said(recorded(card({}, occupied)))[0].startswith("unknown processes: the GPU was free at the start")
-    assert said(recorded(card(occupied, {}, before_ours=False)))[0].startswith("unknown processes: in a container")
-    assert said(recorded(card(occupied, {}))) == ["warning processes: other processes were on the GPU at the start: 2"]
+    assert finding_lines(recorded(card({}, occupied)))[0].startswith("unknown processes: the GPU was free at the start")
+    assert finding_lines(recorded(card(occupied, {}, before_ours=False)))[0].startswith(
+        "unknown processes: in a container"
+    )
+    assert finding_lines(recorded(card(occupied, {}))) == [
+        "warning processes: other processes were on the GPU at the start: 2"
+    ]
 
 
 def test_an_error_in_a_rule_or_an_older_pynvml_costs_only_its_own_topic(recorded, monkeypatch):
@@ -261,17 +267,17 @@ def test_an_error_in_a_rule_or_an_older_pynvml_costs_only_its_own_topic(recorded
     assert [(f.topic, f.severity) for f in found] == [("Xid", "unknown"), ("ECC", "critical"), ("power", "unknown")]
 
 
-def test_the_watch_samples_until_it_is_ended_and_frees_its_events(nvml, monkeypatch):
-    library, watching = nvml(card({}, {"temperature_c": 95}, {"temperature_c": 40})), sampler.Sampler(0.001)
+def test_the_sampler_samples_until_it_is_ended_and_frees_its_events(nvml, monkeypatch):
+    library, sampling = nvml(card({}, {"temperature_c": 95}, {"temperature_c": 40})), sampler.Sampler(0.001)
     monkeypatch.delitem(sys.modules, "torch", raising=False)
-    watching.add(["GPU-0"])
+    sampling.add(["GPU-0"])
     deadline = time.monotonic() + 20
     while library.gpus[0].at < 2 and time.monotonic() < deadline:
         time.sleep(0.001)
-    watching.end()
-    (recording,) = watching.recordings().values()
+    sampling.end()
+    (recording,) = sampling.recordings().values()
     assert (recording.before_ours, library.sets) == (True, {})
-    assert said(recording)[0].startswith("warning temperature: reached 95")
+    assert finding_lines(recording)[0].startswith("warning temperature: reached 95")
 
 
 @pytest.mark.parametrize("function", ["nvmlInitWithFlags", "nvmlDeviceGetTemperature", "nvmlEventSetFree"])
@@ -287,11 +293,11 @@ def test_a_call_that_blocks_does_not_hold_the_run_up(function, nvml, monkeypatch
 
 
 def test_a_lost_gpu_that_may_be_another_is_not_critical(nvml):
-    library, watching = nvml(card()), sampler.Sampler()
+    library, sampling = nvml(card()), sampler.Sampler()
     library.refusals = dict.fromkeys(("nvmlDeviceGetHandleByUUID", "nvmlDeviceGetHandleByIndex_v2"), "GpuIsLost")
-    watching.add(["GPU-0", 0])
-    watching.end()
-    by_uuid, by_index = watching.recordings().values()
+    sampling.add(["GPU-0", 0])
+    sampling.end()
+    by_uuid, by_index = sampling.recordings().values()
     assert [finding.severity for finding in findings_of("cuda0", by_uuid)] == ["warning", "unknown"]
     assert [finding.severity for finding in findings_of("cuda0", by_index, by_index=True)] == ["critical"]
 
@@ -307,7 +313,7 @@ def test_a_vulkan_adapter_is_watched_if_its_name_tells_the_card(cards, severity,
 
 @pytest.fixture
 def audited(nvml, monkeypatch, tmp_path, h100):
-    """The record of a run of one test, during which the card changed so."""
+    """Make the record of a run of one test, during which the card's readings get this change."""
 
     def run(change, verdict=Verdict.CONFORMS, status=0):
         nvml(card({}, change))
@@ -343,15 +349,15 @@ def test_only_a_critical_finding_changes_the_exit_code(change, verdict, status, 
 
 
 def test_a_critical_finding_is_in_every_report_as_text(audited, tmp_path):
-    sound, run = audited({}), audited({"xids": [48]})
-    assert verdict_lines(sound)[-1].split() == ["Health", "nothing", "found"]
+    healthy, run = audited({}), audited({"xids": [48]})
+    assert verdict_lines(healthy)[-1].split() == ["Health", "nothing", "found"]
     run = replace(run, health=(replace(run.health[0], next_step="<b>\x1b"),))
     assert verdict_lines(run)[-2:] == [
         "Health         critical: cuda0, Xid: 1 × Xid 48: a double-bit ECC error",
         "                 next: <b>\\x1b",
     ]
     assert b"Xid 48" in junit_xml(run)
-    assert "Xid 48" in as_markdown(compare_runs(sound, run), everything=False)
+    assert "Xid 48" in as_markdown(compare_runs(healthy, run), everything=False)
     write_json(tmp_path / "results.json", run)
     write_page([tmp_path], tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()

@@ -1,4 +1,4 @@
-"""Baseline files, and making entries from runs."""
+"""Reading and merging baseline files, and `gpuconform baseline refresh`."""
 
 import json
 import math
@@ -60,10 +60,10 @@ def test_an_entry_is_the_median_with_floor_and_spread_in_quadrature(run):
         ({}, Verdict.CONFORMS, "no test that measures", 5),
     ],
 )
-def test_an_unsound_run_is_refused(run, times, verdict, problem, exit_code):
-    with pytest.raises(FatalError, match=problem) as stop:
+def test_a_bad_run_is_refused(run, times, verdict, problem, exit_code):
+    with pytest.raises(FatalError, match=problem) as raised:
         pool([run({"a": 1.0}), run(times, CheckRecord("other", verdict))])
-    assert stop.value.exit_code == exit_code
+    assert raised.value.exit_code == exit_code
 
 
 def test_memory_may_come_from_the_first_process_alone(run, h100):
@@ -115,7 +115,7 @@ def test_a_file_saved_on_windows_reads_the_same(path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (
             lambda text: text[: text.index('"unit"')],
@@ -135,11 +135,11 @@ def test_a_file_saved_on_windows_reads_the_same(path, encoding):
         (lambda text: text.replace("700", "350"), "field hardware"),
     ],
 )
-def test_a_bad_file_is_named_with_its_field_and_never_overwritten(path, run, spoil, message):
-    path.write_text(spoiled := spoil(path.read_text()))
-    with pytest.raises(FatalError, match=message) as stop:
+def test_a_bad_file_is_named_with_its_field_and_never_overwritten(path, run, corrupt, message):
+    path.write_text(corrupted := corrupt(path.read_text()))
+    with pytest.raises(FatalError, match=message) as raised:
         merge_into(path.parent, *pool([run({"a": 11.0})]))
-    assert (str(stop.value).startswith(str(path)), stop.value.exit_code, path.read_text()) == (True, 4, spoiled)
+    assert (str(raised.value).startswith(str(path)), raised.value.exit_code, path.read_text()) == (True, 4, corrupted)
 
 
 def test_an_oversized_file_is_refused(path, monkeypatch):
@@ -172,7 +172,7 @@ USERS = {"conv/latency/mine-fp32-small", "conv/latency/fft-fp32-tuned-fp32-small
 
 @pytest.fixture
 def refresh(tmp_path, run, monkeypatch):
-    """A refresh of one test, in a file that also has the entries of another, of retired ones, and of a user's."""
+    """Refresh one test, in a file that also has the entries of another, of retired ones, and of a user's."""
     retired = "conv/latency/retired-fp32-small"
     merge_into(tmp_path, *pool([run(dict.fromkeys((SMALL, LARGE, retired), 1.0))], built_in_only=True))
     path = merge_into(tmp_path, *pool([run(dict.fromkeys(USERS | ORPHANS - {retired}, 1.0), started="second")]))
@@ -224,7 +224,7 @@ def test_without_a_listing_nothing_is_pruned_and_the_figures_are_kept(refresh, m
 
 @pytest.fixture
 def refresh_with(path, monkeypatch):
-    """A refresh that gets these runs, over the entries a = 10 and b = 20."""
+    """Refresh from the given runs, over the entries a = 10 and b = 20."""
 
     def invoke(runs, *options):
         monkeypatch.setattr(runner, "measure", lambda *_: runs)

@@ -31,11 +31,11 @@ def timed(us, verdict="conforms", on="cuda0", **fields):
     return record("time", verdict, on=on, measurement=measurement)
 
 
-def sized(size):
+def with_memory(size):
     return record("memory", measurement=Measurement("toy/memory/m=1", "abc", "bytes", size, MIB))
 
 
-def valued(share, digest=None):
+def with_error(share, digest=None):
     return record("values", "conforms", Finding("RMS bound", share, digest=digest))
 
 
@@ -64,7 +64,7 @@ def compare(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "exit_code", "said"),
+    ("old", "new", "exit_code", "message"),
     [
         (timed(100), timed(111), 0, "0 worse, 0 better"),
         (timed(100), timed(113), 1, "+13.0%, tolerance 12.0%"),
@@ -94,45 +94,45 @@ def compare(tmp_path):
         (timed(100), timed(200, "inconclusive"), 6, "0 worse"),
         (timed(100), timed(200, "unfit"), 7, "0 worse"),
         (timed(130, "failed"), timed(200, "failed"), 1, "Times that got worse"),
-        (sized(100 * MIB), sized(101 * MIB), 0, "0 worse"),
-        (sized(0), sized(2 * MIB), 1, "+2.00 MiB, tolerance 1.00 MiB"),
-        (sized(100 * MIB), sized(90 * MIB), 0, "Memory that got better"),
-        (valued(0.3), valued(0.5), 0, "0 worse"),
-        (valued(0.0), valued(0.04), 0, "0 worse"),
-        (valued(0.2), valued(0.5), 1, "bounds, that got worse"),
-        (valued(0.5), valued(0.2), 0, "bounds, that got better"),
-        (valued(0.5), valued(math.nan), 1, "not a number"),
-        (valued(math.inf), valued(math.inf), 1, "not a number"),
-        (*[replace(valued(math.nan), verdict=Verdict.FAILED)] * 2, 0, "0 worse"),
-        (valued(math.nan), valued(0.9), 6, "OLD's is not a number"),
+        (with_memory(100 * MIB), with_memory(101 * MIB), 0, "0 worse"),
+        (with_memory(0), with_memory(2 * MIB), 1, "+2.00 MiB, tolerance 1.00 MiB"),
+        (with_memory(100 * MIB), with_memory(90 * MIB), 0, "Memory that got better"),
+        (with_error(0.3), with_error(0.5), 0, "0 worse"),
+        (with_error(0.0), with_error(0.04), 0, "0 worse"),
+        (with_error(0.2), with_error(0.5), 1, "bounds, that got worse"),
+        (with_error(0.5), with_error(0.2), 0, "bounds, that got better"),
+        (with_error(0.5), with_error(math.nan), 1, "not a number"),
+        (with_error(math.inf), with_error(math.inf), 1, "not a number"),
+        (*[replace(with_error(math.nan), verdict=Verdict.FAILED)] * 2, 0, "0 worse"),
+        (with_error(math.nan), with_error(0.9), 6, "OLD's is not a number"),
         (
             known("a"),
             replace(known("a"), findings=(*known("a").findings, Finding("fixed", known_fault="b"))),
             0,
             "0 worse",
         ),
-        (valued(0.5), failing("RMS bound"), 1, "Verdicts that got worse"),
-        (valued(0.5), known("a"), 1, "Verdicts that got worse"),
+        (with_error(0.5), failing("RMS bound"), 1, "Verdicts that got worse"),
+        (with_error(0.5), known("a"), 1, "Verdicts that got worse"),
         (known("a"), known("a"), 0, "0 worse"),
         (known("a"), known("a", "b"), 1, "Verdicts that got worse"),
-        (failing("shape"), valued(0.5), 0, "Verdicts that got better"),
+        (failing("shape"), with_error(0.5), 0, "Verdicts that got better"),
         (failing("shape"), failing("shape"), 0, "(exit 0); 1 still failing"),
         (failing("shape"), failing("shape", "dtype"), 1, "Verdicts that got worse"),
         (failing("shape"), failing(), 1, "Verdicts that got worse"),
         (failing("shape"), None, 6, "absent"),
-        (valued(0.5), None, 6, "absent"),
-        (valued(0.5), record("values", "not-run"), 6, "not-run"),
-        (valued(0.5), record("values", "not-applicable"), 6, "not-applicable"),
+        (with_error(0.5), None, 6, "absent"),
+        (with_error(0.5), record("values", "not-run"), 6, "not-run"),
+        (with_error(0.5), record("values", "not-applicable"), 6, "not-applicable"),
         (record("values", "not-run"), record("values", "not-run"), 6, "not-run"),
         (record("values", "not-applicable"), None, 0, "0 not judged"),
-        (None, valued(0.5), 0, "1 judged only in NEW"),
+        (None, with_error(0.5), 0, "1 judged only in NEW"),
         (None, failing("shape"), 1, "Verdicts that got worse"),
         (None, timed(100, "no-baseline"), 6, "no-baseline"),
     ],
 )
-def test_the_exit_code_follows_from_what_became_of_a_test(compare, old, new, exit_code, said):
+def test_the_exit_code_follows_from_what_became_of_a_test(compare, old, new, exit_code, message):
     result = compare(*(run(record("other"), *filter(None, [test])) for test in (old, new)))
-    assert (result.exit_code, said in result.output) == (exit_code, True), result.output
+    assert (result.exit_code, message in result.output) == (exit_code, True), result.output
 
 
 @pytest.mark.parametrize("code", list(ExitCode)[1:])
@@ -142,9 +142,9 @@ def test_a_run_that_ended_badly_outside_its_tests_is_no_pass(compare, code):
 
 
 def with_ecc(*counts, uuid=CARD.uuid):
-    """A run with a failed test, whose card had these counts of uncorrectable errors."""
-    signs = ecc(Recording(uuid=uuid, samples=[{"ecc_uncorrected": count} for count in counts]))
-    health = tuple(HealthFinding("cuda0", "ECC", *sign) for sign in signs)
+    """Make a run with a failed test, whose card had these counts of uncorrectable errors."""
+    symptoms = ecc(Recording(uuid=uuid, samples=[{"ecc_uncorrected": count} for count in counts]))
+    health = tuple(HealthFinding("cuda0", "ECC", *symptom) for symptom in symptoms)
     return run(failing("shape"), health=health, devices=(replace(CARD, uuid=uuid),))
 
 
@@ -180,7 +180,7 @@ def test_a_file_of_the_size_that_17_gpus_leave_is_read_as_a_merge_reads_it(compa
 
 def test_something_worse_comes_before_everything_else(compare):
     new = run(timed(200), record("values", "unfit"), exit_code=ExitCode.INTERRUPTED)
-    assert compare(run(timed(100), valued(0.5), sized(0)), new).exit_code == 1
+    assert compare(run(timed(100), with_error(0.5), with_memory(0)), new).exit_code == 1
 
 
 @pytest.mark.parametrize(
@@ -207,11 +207,11 @@ def test_cards_pair_by_uuid_and_a_lost_one_is_no_pass(compare):
 
 def test_a_crash_that_names_no_device_meets_its_test(compare):
     crashed = replace(record("values", "failed", on="cuda1"), device="unknown")
-    assert "1 compared, 1 worse" in compare(run(valued(0.5)), run(crashed, devices=(SECOND,))).output
+    assert "1 compared, 1 worse" in compare(run(with_error(0.5)), run(crashed, devices=(SECOND,))).output
 
 
 def test_changed_bits_are_listed_and_need_equal_seeds(compare):
-    old, new = run(valued(0.5, "aaaa")), run(valued(0.5, "bbbb"))
+    old, new = run(with_error(0.5, "aaaa")), run(with_error(0.5, "bbbb"))
     result = compare(old, new)
     assert (result.exit_code, "bbbb" in result.output, "changed in 1 of 1" in result.output) == (0, True, True)
     assert "changed in 0 of 1" in compare(old, old).output
@@ -221,14 +221,14 @@ def test_changed_bits_are_listed_and_need_equal_seeds(compare):
 
 @pytest.mark.parametrize("other", [{"seed": 1}, {"level": "deep"}])
 def test_errors_on_other_inputs_are_shown_and_raise_no_alarm(compare, other):
-    result = compare(run(valued(0.2)), run(valued(0.5), **other))
+    result = compare(run(with_error(0.2)), run(with_error(0.5), **other))
     assert (result.exit_code, "differ on other inputs" in result.output) == (0, True)
 
 
 def test_sections_come_in_order_and_a_long_one_keeps_its_rare_rows(compare):
     many = [record(f"gone{number}") for number in range(30)]
-    old = run(*many, timed(100), sized(0), valued(0.2, "aaaa"), record("a"), record("rare", "known-fault"))
-    new = run(timed(200), sized(9 * MIB), valued(0.9, "bbbb"), record("a", "failed"), stack={})
+    old = run(*many, timed(100), with_memory(0), with_error(0.2, "aaaa"), record("a"), record("rare", "known-fault"))
+    new = run(timed(200), with_memory(9 * MIB), with_error(0.9, "bbbb"), record("a", "failed"), stack={})
     output = compare(old, new).output
     words = ("Stack", "Verdicts", "Errors", "Memory", "Times", "Not judged (31)", "test_rare", "11 more", "Outputs")
     assert list(map(output.index, words)) == sorted(map(output.index, words))
@@ -240,7 +240,10 @@ def test_sections_come_in_order_and_a_long_one_keeps_its_rare_rows(compare):
     ["[bold red]x[/] :smile:", "a | b \\| c \\", "<img src=x> &amp; *a* _b_", "`` ` [a](b) @all", "www.example.org"],
 )
 def test_a_users_words_stay_text(compare, text):
-    old, new = run(valued(0.5)), run(record("values", "failed", reason=f"{text}\n# next\x1b[2J"), stack={text: text})
+    old, new = (
+        run(with_error(0.5)),
+        run(record("values", "failed", reason=f"{text}\n# next\x1b[2J"), stack={text: text}),
+    )
     shown = f"{text} # next\\x1b[2J"
     assert shown in compare(old, new).output
 

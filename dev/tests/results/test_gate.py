@@ -1,4 +1,4 @@
-"""Holding a measurement against its baseline."""
+"""Comparing a measurement with its baseline."""
 
 import math
 import time
@@ -24,7 +24,7 @@ def timings(*medians, **fields):
 
 
 def recorded(device, measure, entry=None, pinned=False, **more):
-    """A gate whose baseline is what `measure` gives to a recording gate, but for the fields in `entry`."""
+    """Make a gate whose baseline is what `measure` gives to a recording gate, but for the fields in `entry`."""
     recorder = gate_with(device, recording=True)
     measure(recorder)
     m = recorder.measurement
@@ -33,7 +33,7 @@ def recorded(device, measure, entry=None, pinned=False, **more):
 
 
 def judged(device, medians, kernels=(), **more):
-    """Against a baseline of 100 µs. The third and fourth medians are those of fresh processes."""
+    """Judge these times by a baseline of 100 µs. The third and fourth medians are those of fresh processes."""
     here, elsewhere = timings(*medians[:2], kernels=kernels), timings(*medians[2:], kernels=kernels)
     gate = recorded(device, lambda gate: gate.latency("work", timings(100.0)), fresh=[elsewhere] * 2, **more)
     return gate.latency("work", here), gate.measurement

@@ -1,4 +1,4 @@
-"""Today's gate on the raw samples that dev/benchmarks/gate.py took on one H100."""
+"""The gate, replayed on the raw samples that dev/benchmarks/gate.py took on one H100."""
 
 import json
 from collections import Counter
@@ -13,7 +13,7 @@ from gpuconform.results.baselines.storage import Expected, read_baseline
 
 @pytest.fixture(scope="module")
 def replay(root, h100):
-    """For each run of a kind, the cases that fail. A gate that asks for a measurement that was never taken raises."""
+    """List the cases that fail in each run of a kind. Asking for a measurement that was never taken raises."""
     folder = root / "dev/benchmarks/gate-h100"
     baseline = read_baseline(*folder.glob("*.json"))
     (source,) = baseline.provenance.values()

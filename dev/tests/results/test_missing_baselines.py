@@ -1,4 +1,4 @@
-"""Which entries a device is held to, and what becomes of a test that has none."""
+"""Which entries apply to a device, and what becomes of a test that has none."""
 
 import math
 from dataclasses import replace
@@ -27,7 +27,7 @@ def steady(us):
 
 @pytest.fixture
 def store(tmp_path):
-    """Writes an entry of 100 µs."""
+    """Store an entry of 100 µs."""
 
     def write(device, name="a", workload="toy", shipped=False, pinned=False, **fields):
         gate = Gate(workload, name, device, {}, "", recording=True)
@@ -42,7 +42,7 @@ def store(tmp_path):
 
 @pytest.fixture
 def judge(tmp_path):
-    """The record of a test that is eight times slower than that entry."""
+    """Make the record of a test that is eight times slower than that entry."""
 
     def record(device, measure=None, name="a", workload="toy", stack=None, named=False, required=False, **kind):
         baselines = DeviceBaselines([tmp_path], device, STACK | (stack or {}), named, required)
@@ -50,8 +50,8 @@ def judge(tmp_path):
         try:
             reason = gate.latency("case", measure or steady(800.0), **kind).failure
             verdict = Verdict.FAILED if reason else Verdict.CONFORMS
-        except CheckSkipped as ending:
-            verdict, reason = ending.verdict, str(ending)
+        except CheckSkipped as skipped:
+            verdict, reason = skipped.verdict, str(skipped)
         return CheckRecord(name, verdict, device.id, workload, reason=reason, measurement=gate.measurement)
 
     return record
@@ -70,17 +70,17 @@ def test_a_card_with_no_baseline_is_measured_and_green_and_told_what_one_would_a
 
 
 @pytest.mark.parametrize(
-    "trouble", [BusyOrThrottled("hot"), Inconclusive("noisy"), MemoryError(), (), (1, 1, math.inf), (0,)]
+    "problem", [BusyOrThrottled("hot"), Inconclusive("noisy"), MemoryError(), (), (1, 1, math.inf), (0,)]
 )
-def test_a_timing_that_nothing_rests_on_raises_no_alarm(store, judge, trouble):
+def test_a_timing_that_nothing_rests_on_raises_no_alarm(store, judge, problem):
     def measure():
-        if isinstance(trouble, Exception):
-            raise trouble
-        return Timing(trouble)
+        if isinstance(problem, Exception):
+            raise problem
+        return Timing(problem)
 
     record = judge(CARD, measure)
     assert (record.verdict, record.reason, record.measurement) == ("not-applicable", judge(CARD).reason, None)
-    if not isinstance(trouble, MemoryError):
+    if not isinstance(problem, MemoryError):
         store(CARD)
         assert judge(CARD, measure).verdict in ("unfit", "inconclusive", "failed")
 

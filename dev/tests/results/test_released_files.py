@@ -90,7 +90,7 @@ def test_its_baseline_still_gates(us, passes):
 
 
 @pytest.mark.parametrize(
-    ("command", "exit_code", "said"),
+    ("command", "exit_code", "message"),
     [
         ("report run --out=page.html", 0, "page.html"),
         ("report made-up run --out=page.html", 0, "page.html"),
@@ -101,7 +101,7 @@ def test_its_baseline_still_gates(us, passes):
         ("baseline accept run -k mine --reason=meant --baselines=baselines", 0, "1 entries accepted"),
     ],
 )
-def test_commands_take_them(tmp_path, monkeypatch, command, exit_code, said):
+def test_commands_take_them(tmp_path, monkeypatch, command, exit_code, message):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy"))
     result = CliRunner().invoke(main, command.split(), catch_exceptions=False)
-    assert (result.exit_code, said in result.output) == (exit_code, True), result.output
+    assert (result.exit_code, message in result.output) == (exit_code, True), result.output

@@ -63,7 +63,9 @@ def _hostlists(lines: dict[int, str]) -> Iterator[str]:
         return
     for number, line in itertools.islice(lines.items(), 1, None):
         if len(row := cells(line, len(header) - 1)) != len(header):
-            raise FatalError(f"line {number} has {len(row)} columns, and the header {len(header)}")
+            raise FatalError(f"line {number} has {len(row)} columns, and the header {len(header)}; # starts a comment")
+        if row[column].casefold().rstrip(":") in ("total", "grand total", "sum"):
+            raise FatalError(f"line {number} looks like a total, '{row[column]}', and not a node; put # before it")
         # The output of several commands, joined, repeats the header.
         if line != first:
             yield row[column]

@@ -18,7 +18,7 @@ NODES = ("n1", "n2")
 # Slurm listens on the address of the machine's name, which need not be a loopback address.
 AS_LOCALHOST = ("env", "LD_PRELOAD=libnss_wrapper.so", "NSS_WRAPPER_HOSTNAME=localhost")
 CONFIGURATION = """
-ClusterName=fleettests
+ClusterName=gpuconform
 SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort={ports[0]}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
@@ -57,7 +57,7 @@ class Cluster:
         done = subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=60)
         return done.stdout.strip() if done.returncode == 0 else f"failed: {done.stderr}"
 
-    def until(self, condition):
+    def wait_until(self, condition):
         deadline = time.monotonic() + 60
         while not condition():
             logs = (f"{log.name}:\n{log.read_text()[-2000:]}" for log in self.folder.glob("*.log"))
@@ -71,14 +71,14 @@ class Cluster:
         return self.call("sinfo", "--noheader", "--Node", "--format=%T").split() == ["idle"] * len(NODES)
 
     def start(self, *arguments, cwd, **environment):
-        """`gpuconform fleet run`."""
+        """Start `gpuconform fleet run`."""
         command = [sys.executable, "-m", "gpuconform", "fleet", "run", *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, env=self.environment | environment, cwd=cwd, **pipes)
 
-    def empty(self):
+    def cancel_all(self):
         self.call("scancel", "--partition=screen")
-        self.until(lambda: not self.jobs())
+        self.wait_until(lambda: not self.jobs())
 
     @contextlib.contextmanager
     def daemon(self, name, *command):
@@ -105,7 +105,7 @@ def free_ports(count):
 def slurm():
     require("Slurm")
     with contextlib.ExitStack() as stack:
-        # Short, since it holds sockets.
+        # The path must be short, since it holds sockets.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
         folder.chmod(0o755)
         cluster = Cluster(folder)
@@ -117,17 +117,17 @@ def slurm():
         (folder / "munge.key").write_bytes(secrets.token_bytes(128))
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
         stack.enter_context(cluster.daemon("munged", "munged", "-F", f"--socket={folder}/munge.socket", *files))
-        cluster.until((folder / "munge.socket").exists)
+        cluster.wait_until((folder / "munge.socket").exists)
         stack.enter_context(cluster.daemon("slurmctld", "slurmctld", "-D"))
-        cluster.until((folder / "state" / "clustername").exists)
+        cluster.wait_until((folder / "state" / "clustername").exists)
         for node in NODES:
             stack.enter_context(cluster.daemon(node, "slurmd", "-D", "-N", node))
-        cluster.until(cluster.is_idle)
+        cluster.wait_until(cluster.is_idle)
         yield cluster
 
 
 @pytest.fixture
 def cluster(slurm):
-    slurm.until(slurm.is_idle)
+    slurm.wait_until(slurm.is_idle)
     yield slurm
-    slurm.empty()
+    slurm.cancel_all()

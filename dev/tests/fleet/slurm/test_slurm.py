@@ -11,10 +11,10 @@ ONE_TEST = (
     "tests/test_conv.py::test_error_is_within_the_derived_bound",
     *("--device=cpu", "--level=smoke", "-n0", "-k", "direct and alexnet.conv1"),
 )
-MISHAP = ("--out=out", "--", "-p", "mishaps")
+FAILING_NODES = ("--out=out", "--", "-p", "node_failure")
 
 
-def ended(process, out):
+def wait_for_report(process, out):
     try:
         printed, _ = process.communicate(timeout=150)
     finally:
@@ -29,8 +29,10 @@ def ended(process, out):
 def test_a_healthy_pair_conforms_and_its_results_never_pass_for_a_later_run(cluster, tmp_path):
     out = tmp_path / "100%j 'of' $(touch ran)"
     comment = "--sbatch=--comment=a; touch ran"
-    fleet, said = ended(cluster.start("--nodes=n[1-2]", f"--out={out}", comment, "--", *ONE_TEST, cwd=tmp_path), out)
-    assert (fleet["exit_code"], fleet["nodes"], fleet["drain"], said) == (0, ["n1", "n2"], [], {})
+    fleet, messages = wait_for_report(
+        cluster.start("--nodes=n[1-2]", f"--out={out}", comment, "--", *ONE_TEST, cwd=tmp_path), out
+    )
+    assert (fleet["exit_code"], fleet["nodes"], fleet["drain"], messages) == (0, ["n1", "n2"], [], {})
     assert [(kind["devices"], kind["outputs"]) for kind in fleet["kinds"]] == [(2, 1)]
     assert list(tmp_path.iterdir()) == [out]
     for node in ("n1", "n2"):
@@ -41,57 +43,59 @@ def test_a_healthy_pair_conforms_and_its_results_never_pass_for_a_later_run(clus
     assert (jobs.count("Comment=a; touch ran"), jobs.count("gpu:2")) == (2, 1)
 
     cluster.call("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
-    fleet, said = ended(cluster.start("--partition=screen", f"--out={out}", "--", "--seed=x", cwd=tmp_path), out)
+    fleet, messages = wait_for_report(
+        cluster.start("--partition=screen", f"--out={out}", "--", "--seed=x", cwd=tmp_path), out
+    )
     cluster.call("scontrol", "update", "NodeName=n2", "State=RESUME")
     assert (fleet["exit_code"], fleet["nodes"], fleet["missing"], fleet["drain"]) == (7, [], 2, ["n2"])
-    assert "exit code 4" in said["n1"]
-    assert "--seed" in said["n1"]
-    assert "Slurm has the node as down" in said["n2"]
+    assert "exit code 4" in messages["n1"]
+    assert "--seed" in messages["n1"]
+    assert "Slurm has the node as down" in messages["n2"]
 
 
 def test_a_selection_of_no_tests_drains_no_node_with_gpus(cluster, tmp_path):
     arguments = ("--nodes=N1.example.org", "--out=out", "--", *ONE_TEST, "-k", "no_such_test")
-    fleet, _ = ended(cluster.start(*arguments, cwd=tmp_path), tmp_path / "out")
+    fleet, _ = wait_for_report(cluster.start(*arguments, cwd=tmp_path), tmp_path / "out")
     assert (fleet["exit_code"], fleet["nodes"], fleet["drain"]) == (6, ["n1"], [])
     assert "no test was judged" in [finding["message"] for finding in fleet["findings"]]
 
 
 def test_a_job_that_is_killed_or_times_out_is_a_finding(cluster, tmp_path):
-    process = cluster.start("--partition=screen", "--time-limit=4s", *MISHAP, cwd=tmp_path, KILLED_NODE="n1")
-    fleet, said = ended(process, tmp_path / "out")
+    process = cluster.start("--partition=screen", "--time-limit=4s", *FAILING_NODES, cwd=tmp_path, KILLED_NODE="n1")
+    fleet, messages = wait_for_report(process, tmp_path / "out")
     assert (fleet["exit_code"], fleet["drain"]) == (7, ["n1", "n2"])
-    assert "killed by signal 9" in said["n1"]
-    assert "timed out" in said["n2"]
-    cluster.until(lambda: not cluster.jobs())
+    assert "killed by signal 9" in messages["n1"]
+    assert "timed out" in messages["n2"]
+    cluster.wait_until(lambda: not cluster.jobs())
 
 
 def test_a_node_that_dies_is_drained_and_one_that_is_busy_is_not(cluster, tmp_path):
     cluster.call("sbatch", "--job-name=theirs", "--nodelist=n1", "--output=/dev/null", "--wrap=sleep 120")
-    cluster.until(lambda: cluster.jobs() == ["RUNNING theirs"])
-    process = cluster.start("--nodes=n1,n2", "--queue-limit=4s", *MISHAP, cwd=tmp_path)
-    cluster.until(lambda: any(tmp_path.glob("out/*/n2/slurm.log")))
+    cluster.wait_until(lambda: cluster.jobs() == ["RUNNING theirs"])
+    process = cluster.start("--nodes=n1,n2", "--queue-limit=4s", *FAILING_NODES, cwd=tmp_path)
+    cluster.wait_until(lambda: any(tmp_path.glob("out/*/n2/slurm.log")))
     cluster.call("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
-    fleet, said = ended(process, tmp_path / "out")
+    fleet, messages = wait_for_report(process, tmp_path / "out")
     cluster.call("scontrol", "update", "NodeName=n2", "State=RESUME")
     assert (fleet["exit_code"], fleet["missing"], fleet["drain"]) == (7, 2, ["n2"])
-    assert "did not start within 4 s" in said["n1"]
-    assert "NODE_FAIL" in said["n2"]
-    cluster.until(lambda: cluster.jobs() == ["RUNNING theirs"])
+    assert "did not start within 4 s" in messages["n1"]
+    assert "NODE_FAIL" in messages["n2"]
+    cluster.wait_until(lambda: cluster.jobs() == ["RUNNING theirs"])
 
 
 def test_an_interruption_cancels_our_jobs_and_no_others(cluster, tmp_path):
     cluster.call("sbatch", "--job-name=theirs", "--nodelist=n1", "--output=/dev/null", "--wrap=sleep 120")
-    cluster.until(lambda: cluster.jobs() == ["RUNNING theirs"])
+    cluster.wait_until(lambda: cluster.jobs() == ["RUNNING theirs"])
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "fleet.json").write_text("of an earlier run")
-    process = cluster.start("--nodes=n1,n2", *MISHAP, cwd=tmp_path)
-    cluster.until(lambda: len(cluster.jobs()) == 3)
+    process = cluster.start("--nodes=n1,n2", *FAILING_NODES, cwd=tmp_path)
+    cluster.wait_until(lambda: len(cluster.jobs()) == 3)
     # Handled as Ctrl-C is, which a shell's background jobs inherit as ignored.
     process.send_signal(signal.SIGTERM)
     process.communicate(timeout=60)
     assert process.returncode == 2
     assert not (tmp_path / "out" / "fleet.json").exists()
-    cluster.until(lambda: cluster.jobs() == ["RUNNING theirs"])
+    cluster.wait_until(lambda: cluster.jobs() == ["RUNNING theirs"])
 
 
 def test_what_slurm_refuses_is_bad_input(cluster, tmp_path):
