@@ -28,17 +28,23 @@ def main(out: TextIO, keyword: str) -> None:
     """OUT gets a line of JSON for each plan. One that does not conform is named, and not timed."""
     (device,) = find_devices("cuda")
     own = our_convolutions(device, Level.DEEP)
-    planned = [subject for subject in own if hasattr(subject.function.forms, "plans") and keyword in subject.id]
+    planned = [
+        subject for subject in own if hasattr(subject.function.implementation, "plans") and keyword in subject.id
+    ]
     wrong = 0
     for case in timed_cases(device, Level.STANDARD):
         for subject in (subject for subject in planned if not (subject.supports and subject.supports(case))):
-            (inputs, reference), forms, times_us = problem(subject, case, device, seed=0), subject.function.forms, {}
+            (inputs, reference), implementation, times_us = (
+                problem(subject, case, device, seed=0),
+                subject.function.implementation,
+                {},
+            )
             if subject.function.any_layout:
                 x, weight = (tensor.contiguous(memory_format=torch.channels_last) for tensor in inputs[:2])
                 inputs = inputs._replace(x=x, weight=weight)
-            for plan in forms.plans(case):
+            for plan in implementation.plans(case):
                 with fp32_precision("ieee"):
-                    call = partial(forms.on_cuda, inputs, plan)
+                    call = partial(implementation.on_cuda, inputs, plan)
                     if failures := [one.failure for one in within_bounds(call(), reference, subject) if one.failure]:
                         click.echo(f"{subject.id} on {case.id} with {plan} DOES NOT CONFORM: {failures[0]}")
                         wrong += 1
@@ -46,7 +52,7 @@ def main(out: TextIO, keyword: str) -> None:
                     times_us[plan] = time_calls([call], device).median_us
                 row = {"subject": subject.id, "case": case.id, "us": times_us[plan], "plan": asdict(plan)}
                 print(json.dumps(row), file=out, flush=True)
-            if times_us and (picked := forms.plans(case)[0]) in times_us:
+            if times_us and (picked := implementation.plans(case)[0]) in times_us:
                 best = min(times_us, key=times_us.__getitem__)
                 click.echo(f"{subject.id}, {case.id}: {times_us[picked]:.1f} µs, or {times_us[best]:.1f} with {best}")
     if wrong:

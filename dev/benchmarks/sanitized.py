@@ -45,12 +45,12 @@ def qgemm(device: Device) -> Iterator[tuple[str, torch.Tensor]]:
 
 def conv(device: Device) -> Iterator[tuple[str, torch.Tensor]]:
     for subject in our_convolutions(device, Level.DEEP):
-        forms = subject.function.forms
+        implementation = subject.function.implementation
         for case in (case for case in CONVOLUTIONS if not (subject.supports and subject.supports(case))):
             inputs = random_inputs(case, subject.dtype, RandomSource(0, case, device.torch))
             yield f"{subject.id} {case}", subject.function(*inputs)
-            for plan in forms.plans(case)[1:] if hasattr(forms, "plans") else ():
-                yield f"{subject.id} {case} {plan}", forms.on_cuda(inputs, plan)
+            for plan in implementation.plans(case)[1:] if hasattr(implementation, "plans") else ():
+                yield f"{subject.id} {case} {plan}", implementation.on_cuda(inputs, plan)
 
 
 @click.command()

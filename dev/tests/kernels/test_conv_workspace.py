@@ -28,19 +28,19 @@ from gpuconform.operators.conv2d.operator import Conv
 from gpuconform.operators.conv2d.probe_cases import ALIGNED, GENERAL, RAGGED
 from gpuconform.operators.conv2d.reference import reference
 
-FORMS = {"direct": direct, "im2col": im2col, "fft": fft, "winograd": winograd}
+MODULES = {"direct": direct, "im2col": im2col, "fft": fft, "winograd": winograd}
 GROUPED = replace(RAGGED, in_channels=6, out_channels=15, groups=3)
 
 
-class Hungry:
-    """Needs `weights` bytes for each input, weight and output, and holds nothing but its channels-last output."""
+class DeclaredWorkspace:
+    """Declares these bytes for each element of x, weight and output, but holds only its channels-last output."""
 
-    def __init__(self, *weights):
-        self.weights, self.cases = weights, []
+    def __init__(self, *bytes_each):
+        self.bytes_each, self.cases = bytes_each, []
 
     def workspace_bytes(self, case):
         shapes = case.x_shape, case.weight_shape, case.out_shape
-        return sum(weight * math.prod(shape) for weight, shape in zip(self.weights, shapes, strict=True))
+        return sum(size * math.prod(shape) for size, shape in zip(self.bytes_each, shapes, strict=True))
 
     def on_cpu(self, inputs):
         self.cases.append(inputs.case)
@@ -49,10 +49,10 @@ class Hungry:
 
 
 class AsOnCuda:
-    """The CUDA form on tensors of the CPU."""
+    """Runs an implementation's `on_cuda` on CPU tensors."""
 
-    def __init__(self, forms):
-        self.on_cpu, self.workspace_bytes = forms.on_cuda, forms.workspace_bytes
+    def __init__(self, implementation):
+        self.on_cpu, self.workspace_bytes = implementation.on_cuda, implementation.workspace_bytes
 
 
 @pytest.fixture
@@ -76,9 +76,9 @@ def held_bytes(function, inputs):
         return meter.peak()[ALLOCATOR] - before - y.nbytes
 
 
-def smallest_cap(forms, case):
+def smallest_cap(implementation, case):
     with pytest.raises(ValueError, match=r"a single output of ConvCase.* needs .* over the cap of 0") as refusal:
-        split(forms.workspace_bytes, case, 4, True, 0)
+        split(implementation.workspace_bytes, case, 4, True, 0)
     return int(str(refusal.value).split(" needs ")[1].split()[0].replace(",", ""))
 
 
@@ -93,45 +93,52 @@ def cases(draw):
 
 
 def test_the_cap_is_the_least_power_of_two_that_splits_no_timed_case(h100):
-    timed = [(forms, case) for forms in FORMS.values() for case in timed_cases(h100, Level.DEEP)]
-    timed = [(forms, case) for forms, case in timed if forms is not winograd or not winograd.why_not(case)]
+    timed = [(implementation, case) for implementation in MODULES.values() for case in timed_cases(h100, Level.DEEP)]
+    timed = [
+        (implementation, case)
+        for implementation, case in timed
+        if implementation is not winograd or not winograd.why_not(case)
+    ]
     assert CAP_BYTES.bit_count() == 1
-    assert max(forms.workspace_bytes(case) for forms, case in timed) > CAP_BYTES / 2
+    assert max(implementation.workspace_bytes(case) for implementation, case in timed) > CAP_BYTES / 2
     assert all(split(f.workspace_bytes, case, 4, False, CAP_BYTES).extents == case.out_shape for f, case in timed)
 
 
 @pytest.mark.parametrize("case", [ALIGNED, GROUPED, replace(GROUPED, batch=1)], ids=["aligned", "groups", "one sample"])
-@pytest.mark.parametrize("name", FORMS)
-def test_the_declared_workspace_is_what_the_cuda_form_holds(launches, name, case):
-    forms = FORMS[name]
-    held, declared = held_bytes(Algorithm(AsOnCuda(forms)), operands(case)), forms.workspace_bytes(case)
+@pytest.mark.parametrize("name", MODULES)
+def test_the_declared_workspace_is_what_the_cuda_implementation_holds(launches, name, case):
+    implementation = MODULES[name]
+    held, declared = (
+        held_bytes(Algorithm(AsOnCuda(implementation)), operands(case)),
+        implementation.workspace_bytes(case),
+    )
     # The meter cannot see inside an operation: cuFFT's scratch, and the filters that matmul repeats.
-    hidden = forms is fft or (forms is im2col and min(case.batch, case.groups) > 1)
+    hidden = implementation is fft or (implementation is im2col and min(case.batch, case.groups) > 1)
     assert declared / 2 < held <= declared if hidden else held == declared
 
 
 @pytest.mark.parametrize("strided", [False, True], ids=["contiguous", "strided"])
 @pytest.mark.parametrize("cap_bytes", [12_000, 25_000])
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", MODULES)
 def test_a_split_call_stays_under_the_cap_with_its_copies(launches, name, cap_bytes, strided):
     inputs = operands(replace(GROUPED, size=(21, 19)))
     if strided:
         inputs = inputs._replace(x=inputs.x.mT.contiguous().mT, weight=inputs.weight.mT)
-    assert held_bytes(Algorithm(AsOnCuda(FORMS[name]), cap_bytes=cap_bytes), inputs) <= cap_bytes
+    assert held_bytes(Algorithm(AsOnCuda(MODULES[name]), cap_bytes=cap_bytes), inputs) <= cap_bytes
     assert len(launches) > 3 or name == "direct"
 
 
-@given(case=cases(), hunger=st.tuples(*[st.sampled_from([0, 4, 64])] * 3), part=st.integers(2, 30), data=st.data())
-def test_pieces_fit_and_make_up_the_whole(case, hunger, part, data):
-    forms, inputs = (
-        Hungry(*hunger),
+@given(case=cases(), bytes_each=st.tuples(*[st.sampled_from([0, 4, 64])] * 3), part=st.integers(2, 30), data=st.data())
+def test_pieces_fit_and_make_up_the_whole(case, bytes_each, part, data):
+    implementation, inputs = (
+        DeclaredWorkspace(*bytes_each),
         integer_inputs(case, torch.float32, RandomSource(0, case, torch.device("cpu")), 100),
     )
-    cap_bytes = max(forms.workspace_bytes(case) // part, smallest_cap(forms, case))
-    y = Algorithm(forms, data.draw(st.booleans()), cap_bytes)(*inputs)
+    cap_bytes = max(implementation.workspace_bytes(case) // part, smallest_cap(implementation, case))
+    y = Algorithm(implementation, data.draw(st.booleans()), cap_bytes)(*inputs)
     assert torch.equal(y.double(), reference(inputs).value)
-    assert max(map(forms.workspace_bytes, forms.cases)) <= cap_bytes
-    assert sum(math.prod(piece.out_shape) for piece in forms.cases) == y.numel()
+    assert max(map(implementation.workspace_bytes, implementation.cases)) <= cap_bytes
+    assert sum(math.prod(piece.out_shape) for piece in implementation.cases) == y.numel()
 
 
 @pytest.mark.parametrize(
@@ -147,8 +154,8 @@ def test_pieces_fit_and_make_up_the_whole(case, hunger, part, data):
 )
 @pytest.mark.parametrize("name", ["fft", "winograd"])
 def test_a_huge_case_is_cut_along_what_makes_it_huge(name, case, cut):
-    pieces = split(FORMS[name].workspace_bytes, case, 4, False, CAP_BYTES)
-    assert CAP_BYTES / 4 < pieces.workspace_bytes == Algorithm(FORMS[name]).workspace_bytes(case, torch.float32)
+    pieces = split(MODULES[name].workspace_bytes, case, 4, False, CAP_BYTES)
+    assert CAP_BYTES / 4 < pieces.workspace_bytes == Algorithm(MODULES[name]).workspace_bytes(case, torch.float32)
     assert pieces.workspace_bytes <= CAP_BYTES
     assert {axis for axis, extent in enumerate(pieces.extents) if extent < case.out_shape[axis]} <= cut
 
@@ -158,17 +165,17 @@ def test_a_last_piece_that_needs_more_is_counted():
 
 
 def test_a_split_output_stays_channels_last():
-    forms = Hungry(64, 0, 0)
-    y = Algorithm(forms, True, forms.workspace_bytes(RAGGED) // 2)(*operands(RAGGED, torch.bfloat16))
-    assert (len(forms.cases), y.dtype) == (3, torch.bfloat16)
+    implementation = DeclaredWorkspace(64, 0, 0)
+    y = Algorithm(implementation, True, implementation.workspace_bytes(RAGGED) // 2)(*operands(RAGGED, torch.bfloat16))
+    assert (len(implementation.cases), y.dtype) == (3, torch.bfloat16)
     assert y.is_contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.parametrize(("name", "case"), [("im2col", GENERAL), ("fft", GENERAL), ("winograd", GROUPED)])
 def test_a_split_call_conforms_repeats_and_keeps_a_nan_in_its_reach(cpu, name, case):
-    subject = next(s for s in our_convolutions(cpu, Level.STANDARD) if s.function.forms is FORMS[name])
+    subject = next(s for s in our_convolutions(cpu, Level.STANDARD) if s.function.implementation is MODULES[name])
     case = replace(case, batch=2)
-    function, inputs = Algorithm(FORMS[name], cap_bytes=FORMS[name].workspace_bytes(case) // 16), operands(case)
+    function, inputs = Algorithm(MODULES[name], cap_bytes=MODULES[name].workspace_bytes(case) // 16), operands(case)
     y = function(*inputs)
     assert not any(finding.failure for finding in within_bounds(y, reference(inputs), subject))
     assert torch.equal(y, function(*inputs))
@@ -181,7 +188,7 @@ def test_a_split_call_conforms_repeats_and_keeps_a_nan_in_its_reach(cpu, name, c
 
 @pytest.mark.parametrize("cap_bytes", [CAP_BYTES, 12_000], ids=["whole", "split"])
 @pytest.mark.parametrize("on_cuda", [False, True], ids=["cpu", "cuda"])
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", MODULES)
 def test_the_steps_are_all_of_the_work_once(launches, name, on_cuda, cap_bytes):
     class Work(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -191,7 +198,7 @@ def test_the_steps_are_all_of_the_work_once(launches, name, on_cuda, cap_bytes):
 
     inputs = ConvInputs(*operands(replace(GROUPED, batch=2, size=(7, 9))))
     with stages.recording() as steps, Work():
-        Algorithm(AsOnCuda(FORMS[name]) if on_cuda else FORMS[name], cap_bytes=cap_bytes)(*inputs)
+        Algorithm(AsOnCuda(MODULES[name]) if on_cuda else MODULES[name], cap_bytes=cap_bytes)(*inputs)
     whole = list(launches)
     launches.clear()
     with Work():

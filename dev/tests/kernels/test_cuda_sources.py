@@ -10,15 +10,14 @@ from cuda.core import Program, ProgramOptions
 from kinds_of_card import COMPILED_FOR, needs_ampere
 
 from gpuconform.device.cuda import Source, compile_cubin
-from gpuconform.kernels.conv.spatial import direct, direct_tiled, im2col, implicit, strips, vectors
-from gpuconform.kernels.conv.transforms import fft, fused_fft, winograd
-from gpuconform.kernels.conv.transforms.winograd_tuned import WINOGRAD4
+from gpuconform.kernels.conv.spatial import channels_last, direct, direct_tiled, im2col, implicit, strips
+from gpuconform.kernels.conv.transforms import fft, fused_fft, winograd, winograd_tuned
 from gpuconform.kernels.decode import sources as decoder
 from gpuconform.kernels.qgemm.dequant import Dequant
 from gpuconform.kernels.qgemm.gemm import Gemm
 from gpuconform.kernels.qgemm.gemv import Gemv
-from gpuconform.kernels.qgemm.packing import Format
-from gpuconform.kernels.qgemm.plans import TILES, strip_for
+from gpuconform.kernels.qgemm.packing import WeightFormat
+from gpuconform.kernels.qgemm.plans import TILES, narrow_plan_for
 from gpuconform.mutants.cuda_sources import MUTATIONS
 from gpuconform.operators.conv2d.layers import layers_of
 from gpuconform.profile.qgemm.peers import floor_source
@@ -28,17 +27,21 @@ from gpuconform.workloads.soak.kernels import patterns_source, products_source
 from gpuconform.workloads.spiking.engines import cuda_source
 from gpuconform.workloads.spiking.schedule import model_program
 
-INT4 = [Format(0, False), Format(32, True), Format(64, True), Format(128, False)]
-OTHERS = [Format(32, True, 8), Format(64, False, 4, torch.bfloat16), Format(128, True, 8, torch.bfloat16)]
+INT4 = [WeightFormat(0, False), WeightFormat(32, True), WeightFormat(64, True), WeightFormat(128, False)]
+OTHERS = [
+    WeightFormat(32, True, 8),
+    WeightFormat(64, False, 4, torch.bfloat16),
+    WeightFormat(128, True, 8, torch.bfloat16),
+]
 SOURCES = [
-    *(algorithm.source() for algorithm in (direct, im2col, fft, winograd, vectors)),
+    *(algorithm.source() for algorithm in (direct, im2col, fft, winograd, channels_last)),
     *fused_fft.sources(),
     *direct_tiled.sources(),
-    *WINOGRAD4.sources(),
-    *map(implicit.Tile.source, implicit.PORTABLE_TILES, (torch.float16, torch.bfloat16)),
+    *winograd_tuned.sources(),
+    *map(implicit.TilePlan.source, implicit.PORTABLE_TILES, (torch.float16, torch.bfloat16)),
     *(Dequant.source(format_) for format_ in (INT4[-1], *OTHERS)),
     floor_source(),
-    *(strip_for(m, 4096, f, 132).source(f) for m, f in zip(cycle((1, 16)), [INT4[-1], INT4[-1], *OTHERS])),
+    *(narrow_plan_for(m, 4096, f, 132).source(f) for m, f in zip(cycle((1, 16)), [INT4[-1], INT4[-1], *OTHERS])),
     # Each kernel meets every format and every block, but not every pair of them.
     *(
         kernel.source(kernel.block_for(m, format_.bits), format_, fused=format_ in OTHERS)
@@ -57,9 +60,9 @@ FILES = {source.name: [variant for variant in SOURCES if variant.name == source.
 OLDEST, *LATER = COMPILED_FOR
 unmutated_cubin = functools.cache(compile_cubin)
 FOR_HOPPER = [tile.source(INT4[-1]) for tile in TILES] + [t.source(f) for t, f in zip(TILES, OTHERS, strict=False)]
-FOR_HOPPER += map(implicit.Tile.source, implicit.HOPPER_TILES, cycle((torch.float16, torch.bfloat16)))
+FOR_HOPPER += map(implicit.TilePlan.source, implicit.HOPPER_TILES, cycle((torch.float16, torch.bfloat16)))
 STRIPS = [plan for layer in layers_of("vgg19")[:2] for plan in strips.plans(layer, 132)]
-FOR_HOPPER += map(strips.Strips.source, STRIPS, cycle((torch.float16, torch.bfloat16)))
+FOR_HOPPER += map(strips.StripPlan.source, STRIPS, cycle((torch.float16, torch.bfloat16)))
 
 
 @pytest.mark.parametrize("source", [one for one in SOURCES if not needs_ampere(one)], ids=lambda source: source.name)

@@ -10,8 +10,8 @@ from gpuconform.built_in import our_quantized_gemms
 from gpuconform.core.levels import Level
 from gpuconform.kernels.decode import activation, attention, cache, norm, tokens
 from gpuconform.kernels.qgemm.hopper import NarrowOrWgmma
-from gpuconform.kernels.qgemm.packing import Format
-from gpuconform.kernels.qgemm.plans import strip_for
+from gpuconform.kernels.qgemm.packing import WeightFormat
+from gpuconform.kernels.qgemm.plans import narrow_plan_for
 from gpuconform.numerics.checks import exact_answer
 from gpuconform.operators.quantized_gemm.case import QgemmCase
 from gpuconform.operators.quantized_gemm.models import MODELS
@@ -20,7 +20,9 @@ from gpuconform.workloads.decode.cases import checked_cases, generate
 from gpuconform.workloads.decode.judgement import check_logits
 
 OUTPUTS = {n for model in MODELS.values() for _, n in model.projections.values()}
-STRIPS = {strip_for(m, n, Format(128, False), emulator.MULTIPROCESSORS) for m, n in product((1, 16), OUTPUTS)}
+NARROW_PLANS = {
+    narrow_plan_for(m, n, WeightFormat(128, False), emulator.MULTIPROCESSORS) for m, n in product((1, 16), OUTPUTS)
+}
 RAGGED = QgemmCase(13, 300, 37, 32, zero_points=True, activation_order=True)
 
 
@@ -31,11 +33,11 @@ def failures(cpu, name, case, pack=None):
     return [finding.failure for finding in exact_answer(y, answer, subject) if finding.failure]
 
 
-@pytest.mark.parametrize("strip", sorted(STRIPS, key=str), ids=str)
-def test_every_strip_that_a_model_gets_is_exact(cpu, monkeypatch, strip):
-    monkeypatch.setattr("gpuconform.kernels.qgemm.hopper.strip_for", lambda *shape: strip)
-    three_rounds = (2 * strip.warps + 1) * 128 - 56
-    assert not failures(cpu, "auto-fp16", QgemmCase(strip.rows - 3, three_rounds, 77, 128), NarrowOrWgmma)
+@pytest.mark.parametrize("plan", sorted(NARROW_PLANS, key=str), ids=str)
+def test_every_narrow_plan_that_a_model_gets_is_exact(cpu, monkeypatch, plan):
+    monkeypatch.setattr("gpuconform.kernels.qgemm.hopper.narrow_plan_for", lambda *shape: plan)
+    three_rounds = (2 * plan.warps + 1) * 128 - 56
+    assert not failures(cpu, "auto-fp16", QgemmCase(plan.rows - 3, three_rounds, 77, 128), NarrowOrWgmma)
 
 
 @pytest.mark.parametrize("name", ["gemv-int8-bf16", "gemm-bf16", "gemm-int8-fp16", "auto-int8-bf16"])

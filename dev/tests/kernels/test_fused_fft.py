@@ -1,4 +1,4 @@
-"""The fused FFT convolution: its kernels on the emulator, its CPU form, and its plans."""
+"""The fused FFT convolution: its kernels on the emulator, its CPU implementation, and its plans."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,7 @@ from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.kernels.conv import stages
 from gpuconform.kernels.conv.transforms import fused_fft
-from gpuconform.kernels.conv.transforms.fused_fft import PLANES_PER_BLOCK, Plan
+from gpuconform.kernels.conv.transforms.fused_fft import PLANES_PER_BLOCK, FftPlan
 from gpuconform.numerics.checks import within_bounds
 from gpuconform.operators.conv2d.case import ConvCase
 from gpuconform.operators.conv2d.layers import LAYERS
@@ -40,10 +40,10 @@ def subject(cpu):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("side", PLANES_PER_BLOCK)
-@pytest.mark.parametrize("form", [emulated, fused_fft.on_cpu], ids=["cuda", "cpu"])
-def test_every_tile_conforms(cpu, subject, form, side, name):
+@pytest.mark.parametrize("convolve", [emulated, fused_fft.on_cpu], ids=["cuda", "cpu"])
+def test_every_tile_conforms(cpu, subject, convolve, side, name):
     inputs, answer = problem(subject, CASES[name], cpu, seed=0)
-    assert not any(finding.failure for finding in within_bounds(form(inputs, Plan(side)), answer, subject))
+    assert not any(finding.failure for finding in within_bounds(convolve(inputs, FftPlan(side)), answer, subject))
 
 
 def test_a_nan_stays_in_its_sample_and_its_filter(cpu, subject):
@@ -69,7 +69,7 @@ def test_the_workspace_is_the_operands_and_result_of_one_product(cpu, subject):
 )
 def test_what_no_tile_suits_goes_to_the_plain_fft(cpu, subject, case):
     inputs, answer = problem(subject, case, cpu, seed=0)
-    assert fused_fft.plans(case) == [Plan(None)]
+    assert fused_fft.plans(case) == [FftPlan(None)]
     assert not any(finding.failure for finding in within_bounds(subject.function(*inputs), answer, subject))
 
 

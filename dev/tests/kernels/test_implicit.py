@@ -18,7 +18,7 @@ from gpuconform.operators.conv2d.probe_cases import ALIGNED, GENERAL
 from gpuconform.operators.conv2d.problems import problem
 
 TWO_BLOCKS_EACH_WAY = ConvCase(2, 72, 136, (9, 11), (3, 3), padding=(1, 1))
-"""It also has more steps than any tile has stages."""
+"""This case also has more steps than any tile has stages."""
 
 
 def solved(cpu, case, precision="fp16"):
@@ -48,6 +48,6 @@ def test_channels_last_operands_are_not_copied(cpu):
 
 def test_each_gpu_gets_only_tiles_that_it_can_run():
     with emulator.emulated((8, 6)):
-        assert all(not tile.warpgroups and tile.shared_bytes <= 99 * 1024 for tile in implicit.plans(ALIGNED))
+        assert all(not tile.use_wgmma and tile.shared_bytes <= 99 * 1024 for tile in implicit.plans(ALIGNED))
     with emulator.emulated((7, 5)), pytest.raises(NotApplicable, match="compute capability 8"):
         implicit.plans(ALIGNED)

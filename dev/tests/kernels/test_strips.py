@@ -1,4 +1,4 @@
-"""The implicit GEMM's form for the copy engine, run on the host."""
+"""The implicit GEMM that TMA feeds, run on the host."""
 
 from dataclasses import replace
 from itertools import cycle
@@ -39,7 +39,7 @@ def test_every_plan_is_exact(planned, dtype):
 @pytest.mark.parametrize("rows", [1, 3, 4, 7])
 def test_weights_stay_only_where_each_stage_keeps_its_taps(channels, rows):
     case = replace(NARROW, in_channels=channels, out_channels=8, filter_size=(rows, 3), batch=16 if channels < 8 else 3)
-    plan = min(strips.plans(case, 1), key=lambda plan: plan.places)
+    plan = min(strips.plans(case, 1), key=lambda plan: plan.positions)
     assert plan.tiles(case) * rows > plan.resident * plan.stages
     assert is_exact(case, plan)
 
@@ -60,7 +60,7 @@ def test_weights_stay_only_where_each_stage_keeps_its_taps(channels, rows):
 )
 def test_rows_share_their_padding_whatever_it_is(channels, change):
     case = replace(RAGGED, in_channels=channels, **change)
-    assert is_exact(case, min(strips.plans(case, 1), key=lambda plan: plan.places))
+    assert is_exact(case, min(strips.plans(case, 1), key=lambda plan: plan.positions))
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
@@ -70,12 +70,12 @@ def test_a_tile_is_the_most_pixels_that_fit_from_any_column(width, taps, padding
     outputs = case.out_size[1]
     row = max(width + padding, outputs)
 
-    def places(pixels):
+    def positions(pixels):
         return max((first + pixels - 1) // outputs * (row - outputs) + pixels for first in range(outputs))
 
     for plan in strips.plans(case, 132):
         assert plan.resident * (plan.shared_bytes + 1024) <= 228 * 1024
-        assert places(plan.pixels(case)) <= plan.places < places(plan.pixels(case) + 1)
+        assert positions(plan.pixels(case)) <= plan.positions < positions(plan.pixels(case) + 1)
 
 
 @pytest.mark.parametrize(
@@ -94,12 +94,12 @@ def test_a_tile_is_the_most_pixels_that_fit_from_any_column(width, taps, padding
 )
 def test_a_case_past_a_limit_goes_to_the_general_kernel(change):
     with emulator.emulated():
-        assert isinstance(implicit.plans(ALIGNED)[0], strips.Strips)
+        assert isinstance(implicit.plans(ALIGNED)[0], strips.StripPlan)
         assert set(implicit.plans(replace(ALIGNED, **change))) == set(implicit.HOPPER_TILES)
 
 
 @pytest.mark.parametrize("family", ["typical", "combinations"])
-def test_the_probes_reach_every_form(family):
+def test_the_probes_reach_every_kernel_variant(family):
     with emulator.emulated():
         picked = [implicit.plans(case)[0] for case in getattr(CASES, family)]
     assert {getattr(plan, "channels", None) for plan in picked} == {None, 8, 64}
@@ -108,17 +108,17 @@ def test_the_probes_reach_every_form(family):
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
-        ("wait_on(shared.full[turn.stage], turn.round, tries_left);", "a race"),
-        ("if (step > 0) arrive(shared.empty[turn.previous]);", "never completes"),
+        ("wait_on(shared.full[pipeline.stage], pipeline.round, tries_left);", "a race"),
+        ("if (step > 0) arrive(shared.empty[pipeline.previous]);", "never completes"),
         ("wait_for_products<1>(sums);", "a race|while"),
         ("show_writes_to_async_units(), ", "no proxy fence"),
-        ("wait_for_stores(), sync_team();", "a race"),
+        ("wait_for_stores(), sync_consumers();", "a race"),
     ],
 )
-def test_the_emulator_misses_no_wait(monkeypatch, line, fault):
-    plan = min(strips.plans(WIDE, 1), key=lambda plan: plan.places)
+def test_the_emulator_catches_each_missing_wait(monkeypatch, line, fault):
+    plan = min(strips.plans(WIDE, 1), key=lambda plan: plan.positions)
     source = plan.source(torch.float16)
     assert source.text.count(line) == 1
-    monkeypatch.setattr(strips.Strips, "source", lambda *_: Source(source.name, source.text.replace(line, "")))
+    monkeypatch.setattr(strips.StripPlan, "source", lambda *_: Source(source.name, source.text.replace(line, "")))
     with pytest.raises(emulator.Fault, match=fault):
         is_exact(replace(WIDE, out_channels=64), plan)

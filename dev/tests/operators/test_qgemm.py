@@ -13,8 +13,8 @@ from gpuconform.kernels.qgemm.gemm import Gemm
 from gpuconform.kernels.qgemm.gemv import Gemv
 from gpuconform.kernels.qgemm.hopper import Wgmma
 from gpuconform.kernels.qgemm.linear import KERNELS
-from gpuconform.kernels.qgemm.packing import Format
-from gpuconform.kernels.qgemm.plans import plan_for, strip_for
+from gpuconform.kernels.qgemm.packing import WeightFormat
+from gpuconform.kernels.qgemm.plans import narrow_plan_for, wgmma_plan_for
 from gpuconform.numerics.audit import audited
 from gpuconform.numerics.checks import exact_answer, within_bounds
 from gpuconform.operators.quantized_gemm.case import QgemmCase, Weights
@@ -81,16 +81,16 @@ def test_a_record_holds_the_fragments_of_consecutive_columns(row, column, bits):
     m=st.integers(1, 5000),
     n=st.integers(1, 70_000),
     k=st.integers(1, 30_000),
-    format_=st.builds(Format, st.sampled_from([32, 64, 128]), st.booleans(), st.sampled_from([4, 8])),
+    format_=st.builds(WeightFormat, st.sampled_from([32, 64, 128]), st.booleans(), st.sampled_from([4, 8])),
     multiprocessors=st.sampled_from([1, 16, 114, 132]),
 )
 def test_every_plan_can_be_launched(m, n, k, format_, multiprocessors):
-    plan, strip = plan_for(m, n, k, multiprocessors), strip_for(m % 16 + 1, n, format_, multiprocessors)
+    plan, narrow = wgmma_plan_for(m, n, k, multiprocessors), narrow_plan_for(m % 16 + 1, n, format_, multiprocessors)
     assert 1 <= plan.split <= min(8, -(-k // 128))
     assert plan.tile.shared_bytes(format_) <= 226 * 1024
-    assert strip.shared_bytes <= 226 * 1024
-    assert strip.rows > m % 16
-    assert Wgmma.n_tile % plan.tile.outputs == Wgmma.n_tile % strip.outputs == 0
+    assert narrow.shared_bytes <= 226 * 1024
+    assert narrow.rows > m % 16
+    assert Wgmma.n_tile % plan.tile.outputs == Wgmma.n_tile % narrow.outputs == 0
 
 
 def test_every_projection_and_head_is_checked(h100):

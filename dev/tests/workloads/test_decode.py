@@ -112,7 +112,7 @@ def test_a_sound_decoder_conforms_and_its_activations_are_alive(bits, group_size
 
 
 def rotary_off_by_one(decoder):
-    decoder._rotary = replace(decoder._rotary, turns=decoder._rotary.turns.roll(1, 0))
+    decoder._rotary = replace(decoder._rotary, cos_sin=decoder._rotary.cos_sin.roll(1, 0))
 
 
 def stale_entry(decoder):

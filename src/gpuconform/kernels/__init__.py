@@ -1,1 +1,1 @@
-"""The project's own CUDA kernels, each with a CPU form. They register as subjects, as a user's do."""
+"""The project's own CUDA kernels, each with a CPU implementation in torch. They register as a user's do."""

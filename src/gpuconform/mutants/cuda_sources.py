@@ -74,7 +74,7 @@ MUTATIONS = (
         "x[corner[p] + tap.offset]",
         "x[(corner[p] + tap.offset) & 0x3fffffff]",
     ),
-    Mutation("direct_tiled", "last-share-lost", Kind.TAIL, "sharer <= last;", "sharer < last;"),
+    Mutation("direct_tiled", "last-share-lost", Kind.TAIL, "split_block <= last;", "split_block < last;"),
     Mutation(
         "direct_tiled",
         "channels-of-the-first-group",
@@ -101,10 +101,10 @@ MUTATIONS = (
         "gemm",
         "warps-meet-in-fp16",
         Kind.ROUNDING,
-        "meeting[w][x_row][output];",
-        "to_float(to_half(meeting[w][x_row][output]));",
+        "partials[w][x_row][output];",
+        "to_float(to_half(partials[w][x_row][output]));",
     ),
-    Mutation("gemm", "zero-points-ignored", Kind.ZEROS, "ZEROS ? weights.zeros[t][g] : BOTH_MIDDLE", "BOTH_MIDDLE"),
+    Mutation("gemm", "zero-points-ignored", Kind.ZEROS, "ZEROS ? weights.zeros[t][g] : BOTH_MIDPOINT", "BOTH_MIDPOINT"),
     Mutation("gemm", "barrier-missing", Kind.RACE, "__syncthreads();", ""),
     Mutation(
         "spiking",

@@ -1,4 +1,4 @@
-"""The memory of our own algorithms, against the workspace that each declares for its CUDA form."""
+"""Checks the GPU memory of our own convolutions against the workspace that each declares."""
 
 from gpuconform.core.finding import Finding
 from gpuconform.core.levels import Level

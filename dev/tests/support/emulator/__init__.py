@@ -49,18 +49,18 @@ def emulated(capability=(9, 0), multiprocessors=MULTIPROCESSORS, reachable=()):
 
 def as_subject(subject, capability=(9, 0)):
     """A convolution of ours as a subject for the CPU, which runs its CUDA form."""
-    forms = subject.function.forms
+    implementation = subject.function.implementation
 
     class Emulated:
         def __getattr__(self, name):
-            return getattr(forms, name)
+            return getattr(implementation, name)
 
         def on_cpu(self, inputs):
             with emulated(capability):
-                return forms.on_cuda(inputs)
+                return implementation.on_cuda(inputs)
 
     assert isinstance(subject.function, Algorithm)
-    function = replace(subject.function, forms=Emulated())
+    function = replace(subject.function, implementation=Emulated())
     levels = {"level": Level.SMOKE, "cpu_level": Level.SMOKE}
     return replace(subject, name=f"emulated.{subject.name}", function=function, devices=("cpu",), timed=False, **levels)
 

@@ -211,7 +211,7 @@ def test_a_call_that_holds_too_much_is_explained(cpu):
 
 @pytest.mark.parametrize(("declared_bytes", "conforms"), [(4000, True), (3999, False)])
 def test_a_convolution_is_held_to_its_declaration(cpu, declared_bytes, conforms):
-    class Forms:
+    class Implementation:
         def workspace_bytes(self, case):
             return declared_bytes
 
@@ -219,7 +219,7 @@ def test_a_convolution_is_held_to_its_declaration(cpu, declared_bytes, conforms)
             with contextlib.nullcontext(torch.empty(1000)):
                 return torch.empty(inputs.case.out_shape)
 
-    subject = replace(our_convolutions(cpu, Level.STANDARD)[0], function=Algorithm(Forms()))
+    subject = replace(our_convolutions(cpu, Level.STANDARD)[0], function=Algorithm(Implementation()))
     assert [not finding.failure for finding in conv_workspace.within_workspace(subject, ALIGNED, cpu)] == [
         True,
         conforms,

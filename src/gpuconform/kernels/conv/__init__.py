@@ -1,1 +1,1 @@
-"""Convolution kernels."""
+"""Our convolution kernels. Each algorithm is a module with the functions of `algorithm.Implementation`."""

@@ -1,4 +1,4 @@
-"""One of our own convolution algorithms, as the function of a subject."""
+"""Gives one of our convolution algorithms the signature of torch's `conv2d`, and caps its workspace."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,40 +11,42 @@ from gpuconform.kernels.conv.workspace import CAP_BYTES, in_pieces, split
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs
 
 
-class Forms(Protocol):
-    """A module or an object. Both forms mark their steps as stages.py says."""
+class Implementation(Protocol):
+    """What an algorithm's module defines. `on_cuda` and `on_cpu` both mark their steps, as stages.py describes."""
 
     def on_cuda(self, inputs: ConvInputs, /) -> torch.Tensor: ...
 
     def on_cpu(self, inputs: ConvInputs, /) -> torch.Tensor: ...
 
     def workspace_bytes(self, case: ConvCase, /) -> int:
-        """The most that `on_cuda` holds at once beside operands and output."""
+        """Returns the most memory that `on_cuda` holds at once, beside the operands and the output."""
 
 
 @dataclass(frozen=True)
 class Algorithm:
-    """The forms get contiguous operands, unless they take `any_layout`.
+    """A convolution. Its implementation gets contiguous operands, unless it takes `any_layout`.
 
-    A case that would need more than `cap_bytes` reaches them in pieces, with fewer samples, filters, rows or columns.
+    A case that would need more than `cap_bytes` is computed in pieces, with fewer samples, filters, rows or columns.
     """
 
-    forms: Forms
+    implementation: Implementation
     any_layout: bool = False
     cap_bytes: int = CAP_BYTES
 
     def __call__(self, *arguments: Any) -> torch.Tensor:
         inputs = ConvInputs(*arguments)
         case, copied = inputs.case, not (self.any_layout or inputs.is_contiguous)
-        extents = split(self.forms.workspace_bytes, case, inputs.x.element_size(), copied, self.cap_bytes).extents
+        extents = split(
+            self.implementation.workspace_bytes, case, inputs.x.element_size(), copied, self.cap_bytes
+        ).extents
         with fp32_precision("ieee"):
             return self._convolve(inputs) if extents == case.out_shape else in_pieces(self._convolve, inputs, extents)
 
     def workspace_bytes(self, case: ConvCase, dtype: torch.dtype) -> int:
-        """The most that a call on a GPU holds beside contiguous operands and the output."""
-        return split(self.forms.workspace_bytes, case, dtype.itemsize, False, self.cap_bytes).workspace_bytes
+        """Returns the most memory that a call on a GPU holds, beside contiguous operands and the output."""
+        return split(self.implementation.workspace_bytes, case, dtype.itemsize, False, self.cap_bytes).workspace_bytes
 
     def _convolve(self, inputs: ConvInputs) -> torch.Tensor:
         if not (self.any_layout or inputs.is_contiguous):
             inputs = overhead(inputs.contiguous)
-        return self.forms.on_cuda(inputs) if inputs.x.is_cuda else self.forms.on_cpu(inputs)
+        return self.implementation.on_cuda(inputs) if inputs.x.is_cuda else self.implementation.on_cpu(inputs)

@@ -1,5 +1,6 @@
-// What all convolution kernels share. Tensors are dense: x [batch, channels, height, width],
-// weight [filters, channels / groups, filter_height, filter_width], y [batch, filters, out_height, out_width].
+// The types and index arithmetic of all convolution kernels. Tensors are dense:
+// x [batch, channels, height, width], weight [filters, channels / groups, filter_height, filter_width],
+// y [batch, filters, out_height, out_width].
 // Offsets are 64-bit and grids one-dimensional, so neither 2^31 elements nor 65,535 samples is a limit.
 
 using Offset = long long;
@@ -18,16 +19,16 @@ struct Tiling {
 
 __device__ inline Offset thread_index() { return Offset(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// Splits off the fastest-running coordinate of a flat index.
-__device__ inline int take(Offset& index, int extent) {
+// Splits the fastest-running coordinate off a flat index: returns the remainder, and leaves the quotient in `index`.
+__device__ inline int divmod(Offset& index, int extent) {
   const Offset rest = index / extent;
   const int coordinate = int(index - rest * extent);
   index = rest;
   return coordinate;
 }
 
-// A pixel of one channel of one sample, or zero outside the image.
-__device__ inline float padded(const float* __restrict__ plane, const Shape& s, int row, int column) {
+// Reads a pixel of one channel of one sample, or zero outside the image.
+__device__ inline float padded_pixel(const float* __restrict__ plane, const Shape& s, int row, int column) {
   const bool inside = unsigned(row) < unsigned(s.height) && unsigned(column) < unsigned(s.width);
   return inside ? plane[Offset(row) * s.width + column] : 0.0f;
 }

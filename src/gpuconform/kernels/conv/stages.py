@@ -1,4 +1,4 @@
-"""The steps of a convolution algorithm, each marked with its stage so that the stages can be timed apart."""
+"""Marks each step of a convolution algorithm with its stage, so that the stages can be timed apart."""
 
 import enum
 from collections.abc import Callable, Iterator
@@ -13,14 +13,14 @@ Result = TypeVar("Result")
 
 class Stage(enum.Enum):
     CONVOLUTION = "convolution"
-    """The products of inputs and weights, in whatever domain, and their sums."""
+    """This stage makes the products of inputs and weights, in whatever domain, and their sums."""
 
     OVERHEAD = "overhead"
-    """What comes before and after: unrolling, tiling, transforms, changes of layout, a separate bias."""
+    """This stage is everything else: unrolling, tiling, transforms, changes of layout, a separate bias."""
 
 
 class Step(NamedTuple):
-    """Repeating a step does the same work on the same tensors, and may spoil the output."""
+    """One recorded call. Repeating it does the same work on the same tensors, and may spoil the output."""
 
     stage: Stage
     repeat: Callable[[], object]
@@ -39,7 +39,7 @@ def overhead(function: Callable[Arguments, Result], *args: Arguments.args, **kwa
 
 @contextmanager
 def recording() -> Iterator[list[Step]]:
-    """The steps that run meanwhile, which keep their tensors alive. A library or a user's subject gives none."""
+    """Lists the steps that run in the context, and keeps their tensors alive. Only our own algorithms mark any."""
     steps: list[Step] = []
     token = _recorded.set(steps)
     try:
@@ -49,7 +49,7 @@ def recording() -> Iterator[list[Step]]:
 
 
 def _run(stage: Stage, call: Callable[[], Result]) -> Result:
-    """Steps do not nest."""
+    """Runs one step, which must not mark steps of its own."""
     if (steps := _recorded.get()) is not None:
         steps.append(Step(stage, call))
     return call()

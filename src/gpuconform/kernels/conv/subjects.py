@@ -8,11 +8,11 @@ import gpuconform
 from gpuconform import Arithmetic, Fft, Winograd
 from gpuconform.kernels.conv.algorithm import Algorithm
 from gpuconform.kernels.conv.spatial import direct, direct_tiled, im2col, implicit
-from gpuconform.kernels.conv.transforms import fft, fused_fft, winograd
-from gpuconform.kernels.conv.transforms.winograd_tuned import WINOGRAD4
+from gpuconform.kernels.conv.transforms import fft, fused_fft, winograd, winograd_tuned
 
 FFT = Arithmetic(transform=Fft())
 WINOGRAD = Arithmetic(transform=Winograd(winograd.TILE, filter_size=winograd.TAPS))
+WINOGRAD4 = Arithmetic(transform=Winograd(winograd_tuned.TILE))
 
 conv2d = functools.partial(gpuconform.conv2d, dtypes=[torch.float32], devices=["cpu", "cuda"])
 
@@ -23,4 +23,4 @@ conv2d("implicit", dtypes=[torch.float16, torch.bfloat16])(Algorithm(implicit, a
 conv2d("fft", arithmetic=FFT)(Algorithm(fft))
 conv2d("fft.fused", arithmetic=FFT)(Algorithm(fused_fft))
 conv2d("winograd", arithmetic=WINOGRAD, supports=winograd.why_not)(Algorithm(winograd))
-conv2d("winograd4", arithmetic=WINOGRAD4.arithmetic, supports=WINOGRAD4.why_not)(Algorithm(WINOGRAD4))
+conv2d("winograd4", arithmetic=WINOGRAD4, supports=winograd_tuned.why_not)(Algorithm(winograd_tuned))

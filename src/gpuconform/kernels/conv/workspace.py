@@ -1,4 +1,4 @@
-"""Keeping an algorithm's workspace under a cap, by convolving piece by piece.
+"""Keeps an algorithm's workspace under a cap, by convolving piece by piece.
 
 A piece is a box of outputs. No sum is split, so each output is computed and rounded as it would be in the whole.
 """
@@ -15,31 +15,31 @@ from gpuconform.kernels.conv.stages import overhead
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs
 
 CAP_BYTES = 2**31
-"""The least power of two under which no timed layer is split."""
+"""This is the smallest power of two under which no timed layer is split."""
 
 SAMPLES, FILTERS, ROWS, COLUMNS = AXES = range(4)
 
 Extents = tuple[int, ...]
-Needs = Callable[[ConvCase], int]
+WorkspaceBytes = Callable[[ConvCase], int]
 
 
 @dataclass(frozen=True)
 class Split:
-    """`extents` is the shape of a piece's output. `workspace_bytes` counts the copies that pieces need too."""
+    """How a case is cut: `extents` is the shape of a piece's output. `workspace_bytes` counts the copies too."""
 
     extents: Extents
     workspace_bytes: int
 
 
 @functools.lru_cache(maxsize=1024)
-def split(needs: Needs, case: ConvCase, element_bytes: int, copied: bool, cap_bytes: int) -> Split:
-    """Pieces that fit, for an algorithm that `needs` some bytes, and whose operands may have to be `copied` first."""
-    held = functools.partial(_held_bytes, needs, case, element_bytes, copied)
-    extents, ladders = case.out_shape, _ladders(case)
+def split(workspace_of: WorkspaceBytes, case: ConvCase, element_bytes: int, copied: bool, cap_bytes: int) -> Split:
+    """Finds pieces that fit under the cap. `copied` says that the operands must first be made contiguous."""
+    held = functools.partial(_held_bytes, workspace_of, case, element_bytes, copied)
+    extents, allowed = case.out_shape, _allowed_extents(case)
     while held(extents) > cap_bytes:
         smaller = {
-            axis: _with(extents, axis, ladder[ladder.index(extents[axis]) + 1])
-            for axis, ladder in enumerate(ladders)
+            axis: _with_extent(extents, axis, choices[choices.index(extents[axis]) + 1])
+            for axis, choices in enumerate(allowed)
             if extents[axis] > 1
         }
         if not smaller:
@@ -47,16 +47,18 @@ def split(needs: Needs, case: ConvCase, element_bytes: int, copied: bool, cap_by
                 f"a single output of {case} needs {held(extents):,} bytes of workspace, over the cap of "
                 f"{cap_bytes:,}; take an algorithm that needs less, such as direct"
             )
-        extents = smaller.get(SAMPLES) or max(smaller.values(), key=functools.partial(_saving, needs, case, extents))
+        extents = smaller.get(SAMPLES) or max(
+            smaller.values(), key=functools.partial(_saving, workspace_of, case, extents)
+        )
     # An axis that was cut early may not have been the one at fault.
     for axis in reversed(AXES):
-        grown = (_with(extents, axis, extent) for extent in ladders[axis])
+        grown = (_with_extent(extents, axis, extent) for extent in allowed[axis])
         extents = next(candidate for candidate in grown if held(candidate) <= cap_bytes)
     return Split(extents, held(extents))
 
 
 def in_pieces(convolve: Callable[[ConvInputs], torch.Tensor], inputs: ConvInputs, extents: Extents) -> torch.Tensor:
-    """The output is channels-last if the first piece's is."""
+    """Convolves each piece and assembles the output, which is channels-last if the first piece's is."""
     case, y = inputs.case, None
     for box in itertools.product(*(_spans(case, axis, extents[axis]) for axis in AXES)):
         piece = convolve(_operands(inputs, box))
@@ -70,23 +72,23 @@ def in_pieces(convolve: Callable[[ConvInputs], torch.Tensor], inputs: ConvInputs
     return y
 
 
-def _ladders(case: ConvCase) -> list[list[int]]:
-    """The extents that each axis may have, largest first. Powers of two cut through few of a kernel's tiles."""
+def _allowed_extents(case: ConvCase) -> list[list[int]]:
+    """Lists the extents that each axis may have, largest first. Powers of two cut through few of a kernel's tiles."""
 
-    def ladder(length: int) -> list[int]:
+    def halvings(length: int) -> list[int]:
         return [length, *(1 << power for power in reversed(range((length - 1).bit_length())))]
 
     per_group = case.out_channels // case.groups
-    filters = [groups * per_group for groups in ladder(case.groups)] + ladder(per_group)[1:]
-    return [ladder(case.batch), filters, *map(ladder, case.out_size)]
+    filters = [groups * per_group for groups in halvings(case.groups)] + halvings(per_group)[1:]
+    return [halvings(case.batch), filters, *map(halvings, case.out_size)]
 
 
-def _with(extents: Extents, axis: int, extent: int) -> Extents:
+def _with_extent(extents: Extents, axis: int, extent: int) -> Extents:
     return (*extents[:axis], extent, *extents[axis + 1 :])
 
 
 def _run_length(case: ConvCase, axis: int, extent: int) -> int:
-    """What pieces are cut from: a piece holds whole groups, or filters of one group."""
+    """Returns the length that pieces are cut from. A piece holds whole groups, or filters of a single group."""
     per_group = case.out_channels // case.groups
     return per_group if axis == FILTERS and extent < per_group else case.out_shape[axis]
 
@@ -101,7 +103,7 @@ def _spans(case: ConvCase, axis: int, extent: int) -> list[slice]:
 
 
 def _piece(case: ConvCase, extents: Extents) -> ConvCase:
-    """Where rows or columns are cut, the padding along them is written out."""
+    """Returns a piece as a case. Where rows or columns are cut, their padding becomes part of the input."""
     groups = max(1, extents[FILTERS] * case.groups // case.out_channels)
     size, padding = list(case.size), list(case.padding)
     for axis, outputs in enumerate(extents[ROWS:]):
@@ -111,16 +113,20 @@ def _piece(case: ConvCase, extents: Extents) -> ConvCase:
     return replace(counts, out_channels=extents[FILTERS], size=(size[0], size[1]), padding=(padding[0], padding[1]))
 
 
-def _saving(needs: Needs, case: ConvCase, extents: Extents, cut: Extents) -> float:
-    """Bytes for the part of the outputs that a cut gives up. Copies are left out, since a first cut adds one."""
-    return (needs(_piece(case, extents)) - needs(_piece(case, cut))) / (1 - math.prod(cut) / math.prod(extents))
+def _saving(workspace_of: WorkspaceBytes, case: ConvCase, extents: Extents, cut: Extents) -> float:
+    """Returns the bytes that a cut saves, per fraction of outputs cut off. It ignores copies: a first cut adds one."""
+    return (workspace_of(_piece(case, extents)) - workspace_of(_piece(case, cut))) / (
+        1 - math.prod(cut) / math.prod(extents)
+    )
 
 
-def _held_bytes(needs: Needs, case: ConvCase, element_bytes: int, copied: bool, extents: Extents) -> int:
-    """The last piece along an axis may be smaller, and a smaller case may take a plan that needs more."""
+def _held_bytes(
+    workspace_of: WorkspaceBytes, case: ConvCase, element_bytes: int, copied: bool, extents: Extents
+) -> int:
+    """Takes the worst piece: the last along an axis may be smaller, and so get a plan that needs more."""
     lengths = ({extent, _run_length(case, axis, extent) % extent or extent} for axis, extent in enumerate(extents))
     pieces = [_piece(case, shape) for shape in itertools.product(*lengths)]
-    return max(needs(piece) + element_bytes * _copied_elements(case, piece, copied) for piece in pieces)
+    return max(workspace_of(piece) + element_bytes * _copied_elements(case, piece, copied) for piece in pieces)
 
 
 def _copied_elements(case: ConvCase, piece: ConvCase, copied: bool) -> int:
@@ -142,7 +148,7 @@ def _operands(inputs: ConvInputs, box: tuple[slice, ...]) -> ConvInputs:
 
 
 def _window(x: torch.Tensor, corner: list[int], piece: ConvCase) -> torch.Tensor:
-    """The piece's input, with zeros where it lies outside x."""
+    """Returns the piece's input, with zeros where it lies outside x."""
     inside = window = x.new_zeros(piece.x_shape)
     for axis, start in enumerate(corner, ROWS):
         first, last = max(start, 0), min(start + window.shape[axis], x.shape[axis])

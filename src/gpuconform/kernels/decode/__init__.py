@@ -1,4 +1,1 @@
-"""A language model's decoder on quantized weights: kernels, reference and benchmark.
-
-See docs/reference/workloads/decoding.md.
-"""
+"""A language model's decoder on quantized weights, and its kernels. See docs/reference/workloads/decoding.md."""

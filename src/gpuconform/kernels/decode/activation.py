@@ -7,13 +7,13 @@ from gpuconform.device.cuda import blocks_for
 from gpuconform.kernels.decode.sources import source
 
 KINDS = ("gated_silu", "gelu", "gelu_tanh")
-"""In the order of the kernel's own list."""
+"""They are in the order of the enum in activation.cu."""
 
 THREADS = 128
 
 
 def activate(kind: str, x: torch.Tensor, factor: torch.Tensor | None = None) -> torch.Tensor:
-    """`x` and `factor` have the same strides, and may be the halves of one product."""
+    """Returns the activation of `x`, times `factor`. Both have the same strides, as two halves of one product do."""
     return (on_cuda if x.is_cuda else on_cpu)(kind, x, factor)
 
 

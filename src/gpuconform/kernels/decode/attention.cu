@@ -5,9 +5,9 @@
 // `cache`, which is the same memory unless it had to be transposed; cache.cu describes its strides. With no `cache`
 // and a `rotary` of 0, this is attention alone. The position comes from memory, so one graph serves every step.
 //
-// Work: a block for each head of each sequence. HEAD / 8 lanes form a team, which reads one position at a time, 16
-// bytes a lane, and has UNROLL keys and UNROLL values in flight. Each team keeps a running softmax of its positions
-// in fp32. The teams meet once, in a fixed order, so results repeat bit for bit.
+// Work: a block for each head of each sequence. HEAD / 8 lanes form a subwarp, which reads one position at a time,
+// 16 bytes a lane, and has UNROLL keys and UNROLL values in flight. Each subwarp keeps an online softmax of its
+// positions in fp32. They are combined once, in a fixed order, so results repeat bit for bit.
 
 #include "../../device/half.cuh"
 #include "../../device/overlap.cuh"
@@ -15,28 +15,28 @@
 #include "rotary.cuh"
 
 constexpr int LANES = HEAD / VECTOR;
-constexpr int TEAMS = WARPS * 32 / LANES;
+constexpr int SUBWARPS = WARPS * 32 / LANES;
 constexpr int UNROLL = 4;
 constexpr float LOG2_E = 1.44269504f;
-static_assert(LANES <= 32 && HEAD <= WARPS * 32, "a team is within a warp, and each element of a head has a thread");
+static_assert(LANES <= 32 && HEAD <= WARPS * 32, "a subwarp is within a warp, and each element of a head has a thread");
 
 struct Tile {
   Vector keys[UNROLL], values[UNROLL];
 };
 
-// The pointers are at the lane's part of the team's next position, and `left` positions remain from there on.
-__device__ inline void fetch(Tile& tile, const Vector* keys, const Vector* values, int left) {
+// The pointers are at the lane's part of the subwarp's next position, and `remaining` positions lie ahead.
+__device__ inline void fetch(Tile& tile, const Vector* keys, const Vector* values, int remaining) {
 #pragma unroll
   for (int u = 0; u < UNROLL; ++u) {
     tile.keys[u] = tile.values[u] = Vector{};
-    if (u * TEAMS < left) {
-      tile.keys[u] = keys[u * TEAMS * LANES];
-      tile.values[u] = values[u * TEAMS * LANES];
+    if (u * SUBWARPS < remaining) {
+      tile.keys[u] = keys[u * SUBWARPS * LANES];
+      tile.values[u] = values[u * SUBWARPS * LANES];
     }
   }
 }
 
-// In units of ln 2.
+// Scores are scaled by log2(e), so that the softmax can use exp2.
 __device__ inline float score_of(const Vector& query, const Vector& key) {
   float sum = 0;
 #pragma unroll
@@ -46,19 +46,20 @@ __device__ inline float score_of(const Vector& query, const Vector& key) {
 
 // With 32 warps on each multiprocessor, an H100 holds all of Vicuna 7B's blocks at batch 16. The largest heads are
 // fewer, and need more registers.
-constexpr int RESIDENT = WARPS == 32 ? 1 : (HEAD == 256 ? 16 : 32) / WARPS;
+constexpr int RESIDENT_BLOCKS = WARPS == 32 ? 1 : (HEAD == 256 ? 16 : 32) / WARPS;
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT)
-    attend(const Half* queries, const Half* keys, const Half* values, const long long* positions, const Turn* turns,
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
+    attend(const Half* queries, const Half* keys, const Half* values, const long long* positions, const CosSin* cos_sin,
            const Vector* past, Half* cache, Half* y, long long stride, long long capacity, long long heads,
            long long rotary, long long interleaved, long long kind_stride, long long head_stride,
            long long position_stride) {
-  __shared__ Vector fresh[3][LANES];
-  __shared__ float tops[WARPS], totals[WARPS], outputs[WARPS][HEAD];
+  __shared__ Vector new_token[3][LANES];
+  __shared__ float maxima[WARPS], totals[WARPS], outputs[WARPS][HEAD];
   let_next_kernel_start();
   wait_for_earlier_kernels();
 
-  const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, team = thread / LANES, part = thread % LANES;
+  const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32;
+  const int subwarp = thread / LANES, part = thread % LANES;
   const unsigned sequence = blockIdx.x / unsigned(heads), head = blockIdx.x % unsigned(heads);
   if (positions[sequence] >= capacity) return;
   const int position = positions[sequence];
@@ -67,16 +68,16 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT)
   const Vector* past_keys = past + blockIdx.x * capacity * LANES + thread;
   const Vector* past_values = past_keys + gridDim.x * capacity * LANES;
   Tile tile;
-  fetch(tile, past_keys, past_values, position - team);
+  fetch(tile, past_keys, past_values, position - subwarp);
 
   if (thread < HEAD) {
     const long long from = sequence * stride + head * HEAD;
     const Half value = values[from + thread];
-    const Half query = turned(queries + from, thread, turns, position, rotary, interleaved);
-    const Half key = turned(keys + from, thread, turns, position, rotary, interleaved);
-    reinterpret_cast<Half*>(fresh[0])[thread] = query;
-    reinterpret_cast<Half*>(fresh[1])[thread] = key;
-    reinterpret_cast<Half*>(fresh[2])[thread] = value;
+    const Half query = rotated(queries + from, thread, cos_sin, position, rotary, interleaved);
+    const Half key = rotated(keys + from, thread, cos_sin, position, rotary, interleaved);
+    reinterpret_cast<Half*>(new_token[0])[thread] = query;
+    reinterpret_cast<Half*>(new_token[1])[thread] = key;
+    reinterpret_cast<Half*>(new_token[2])[thread] = value;
     if (cache) {
       Half* to = cache + blockIdx.x * head_stride + position * position_stride + thread;
       to[0] = key;
@@ -85,46 +86,46 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT)
   }
   __syncthreads();
 
-  // Every team starts from the new token's score, so no maximum is ever infinite. Only the first counts that token.
-  const Vector query = fresh[0][part], new_key = fresh[1][part], new_value = fresh[2][part];
-  float top = score_of(query, new_key), total = team == 0 ? 1.0f : 0.0f, sums[VECTOR];
+  // Every subwarp starts from the new token's score, so no maximum is ever infinite. Only the first counts that token.
+  const Vector query = new_token[0][part], new_key = new_token[1][part], new_value = new_token[2][part];
+  float maximum = score_of(query, new_key), total = subwarp == 0 ? 1.0f : 0.0f, sums[VECTOR];
 #pragma unroll
-  for (int i = 0; i < VECTOR; ++i) sums[i] = team == 0 ? element_of(new_value, i) : 0.0f;
+  for (int i = 0; i < VECTOR; ++i) sums[i] = subwarp == 0 ? element_of(new_value, i) : 0.0f;
 
 #pragma unroll 1
-  for (int left = position; left > 0; left -= UNROLL * TEAMS) {
-    float scores[UNROLL], new_top = top;
+  for (int remaining = position; remaining > 0; remaining -= UNROLL * SUBWARPS) {
+    float scores[UNROLL], new_maximum = maximum;
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
       scores[u] = score_of(query, tile.keys[u]);
-      if (u * TEAMS < left - team) new_top = fmaxf(new_top, scores[u]);
+      if (u * SUBWARPS < remaining - subwarp) new_maximum = fmaxf(new_maximum, scores[u]);
     }
-    const float fade = exp2f(top - new_top);
-    top = new_top;
-    total *= fade;
+    const float rescale = exp2f(maximum - new_maximum);
+    maximum = new_maximum;
+    total *= rescale;
 #pragma unroll
-    for (int i = 0; i < VECTOR; ++i) sums[i] *= fade;
+    for (int i = 0; i < VECTOR; ++i) sums[i] *= rescale;
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
-      const float weight = u * TEAMS < left - team ? exp2f(scores[u] - top) : 0.0f;
+      const float weight = u * SUBWARPS < remaining - subwarp ? exp2f(scores[u] - maximum) : 0.0f;
       total += weight;
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) sums[i] += weight * element_of(tile.values[u], i);
     }
-    past_keys += UNROLL * TEAMS * LANES;
-    past_values += UNROLL * TEAMS * LANES;
-    fetch(tile, past_keys, past_values, left - team - UNROLL * TEAMS);
+    past_keys += UNROLL * SUBWARPS * LANES;
+    past_values += UNROLL * SUBWARPS * LANES;
+    fetch(tile, past_keys, past_values, remaining - subwarp - UNROLL * SUBWARPS);
   }
 
-  const float top_of_warp = max_over_lanes<LANES, 32>(top);
-  if (lane == 0) tops[warp] = top_of_warp;
+  const float warp_maximum = max_over_lanes<LANES, 32>(maximum);
+  if (lane == 0) maxima[warp] = warp_maximum;
   __syncthreads();
-  const float fade = exp2f(top - max_over_lanes<1, WARPS>(tops[lane % WARPS]));
-  total = sum_over_lanes<LANES, 32>(total * fade);
+  const float rescale = exp2f(maximum - max_over_lanes<1, WARPS>(maxima[lane % WARPS]));
+  total = sum_over_lanes<LANES, 32>(total * rescale);
   if (lane == 0) totals[warp] = total;
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
-    const float sum = sum_over_lanes<LANES, 32>(sums[i] * fade);
+    const float sum = sum_over_lanes<LANES, 32>(sums[i] * rescale);
     if (lane < LANES) outputs[warp][part * VECTOR + i] = sum;
   }
   __syncthreads();

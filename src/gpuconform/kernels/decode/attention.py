@@ -13,7 +13,7 @@ from gpuconform.kernels.decode.tokens import Sequences
 HEAD_SIZES = (64, 128, 256)
 
 FEW_BLOCKS = 128
-"""Up to here each block has a large GPU's multiprocessor to itself, and fills it with warps to shorten its wait."""
+"""Up to this many blocks, each has a large GPU's multiprocessor to itself, and fills it with warps to end sooner."""
 
 
 def attend(
@@ -23,9 +23,9 @@ def attend(
     rotary: Rotary | None = None,
     cache: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attention of one new token a sequence to itself and to the `past`, a dense cache.
+    """Attends from each sequence's new token to itself and to the `past`, a dense cache.
 
-    `qkv` is three [batch, hidden] with the same strides. If given, `rotary` turns the queries and keys first, and
+    `qkv` is three [batch, hidden] with the same strides. If given, `rotary` rotates the queries and keys first, and
     `cache` gets the new keys and values.
     """
     return (on_cuda if past.is_cuda else on_cpu)(qkv, sequences, past, rotary, cache)
@@ -42,7 +42,7 @@ def on_cuda(
     warps, y = 32 if batch * heads <= FEW_BLOCKS else 8, past.new_empty(batch, heads * head_size)
     source("attention", HEAD=head_size, WARPS=warps).launch(
         *("attend", batch * heads, warps * 32),
-        *(*qkv, sequences.positions, rotary.turns if rotary else None, past, cache, y),
+        *(*qkv, sequences.positions, rotary.cos_sin if rotary else None, past, cache, y),
         *(qkv[0].stride(0), capacity, heads),
         *((rotary.width, int(rotary.interleaved)) if rotary else (0, 0)),
         *cache_strides(past if cache is None else cache),
@@ -73,9 +73,9 @@ def on_cpu(
 
 
 def attend_to_prompt(qkv: Sequence[torch.Tensor], batch: int, head_size: int) -> torch.Tensor:
-    """Causal attention among the [batch * count, hidden] rows of each sequence."""
+    """Computes causal attention among the [batch * count, hidden] rows of each sequence."""
     queries, keys, values = (x.view(batch, len(x) // batch, -1, head_size).transpose(1, 2) for x in qkv)
-    # cuDNN's back end would build a plan for each new shape, which takes longer than the whole prompt.
+    # cuDNN's backend would build a plan for each new shape, which takes longer than the whole prompt.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         y = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
     return y.transpose(1, 2).reshape(qkv[0].shape)

@@ -10,10 +10,10 @@
 #include "lanes.cuh"
 #include "rotary.cuh"
 
-extern "C" __global__ void rotate(const Half* queries, const Half* keys, const long long* positions, const Turn* turns,
-                                  Half* y, long long query_stride, long long key_stride, long long count,
-                                  long long capacity, long long heads, long long head_size, long long rotary,
-                                  long long interleaved) {
+extern "C" __global__ void rotate(const Half* queries, const Half* keys, const long long* positions,
+                                  const CosSin* cos_sin, Half* y, long long query_stride, long long key_stride,
+                                  long long count, long long capacity, long long heads, long long head_size,
+                                  long long rotary, long long interleaved) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
 
@@ -22,8 +22,8 @@ extern "C" __global__ void rotate(const Half* queries, const Half* keys, const l
   const int size = head_size, width = heads * head_size;
   for (int at = threadIdx.x; at < width; at += blockDim.x) {
     const int i = at % size;
-    const Half query = turned(queries + row * query_stride + at - i, i, turns, position, rotary, interleaved);
-    const Half key = turned(keys + row * key_stride + at - i, i, turns, position, rotary, interleaved);
+    const Half query = rotated(queries + row * query_stride + at - i, i, cos_sin, position, rotary, interleaved);
+    const Half key = rotated(keys + row * key_stride + at - i, i, cos_sin, position, rotary, interleaved);
     y[row * width + at] = query;
     y[(gridDim.x + row) * width + at] = key;
   }

@@ -11,9 +11,9 @@ from gpuconform.operators.quantized_gemm.models import ROTARY_BASE, Model
 
 @dataclass(frozen=True)
 class Rotary:
-    """`turns` is fp32 [capacity, pairs, 2]: the cosine and the sine of each pair's angle at each position."""
+    """A rotary embedding. `cos_sin` is fp32 [capacity, pairs, 2], for each pair's angle at each position."""
 
-    turns: torch.Tensor
+    cos_sin: torch.Tensor
     interleaved: bool
     head_size: int
 
@@ -21,16 +21,16 @@ class Rotary:
     def of(cls, model: Model, capacity: int, device: torch.device) -> "Rotary":
         rates = ROTARY_BASE ** -(torch.arange(0, model.rotary, 2, dtype=torch.float64) / model.rotary)
         angles = torch.arange(capacity)[:, None] * rates
-        turns = torch.stack((angles.cos(), angles.sin()), dim=2)
-        return cls(turns.to(device, torch.float32), model.interleaved, model.head_size)
+        cos_sin = torch.stack((angles.cos(), angles.sin()), dim=2)
+        return cls(cos_sin.to(device, torch.float32), model.interleaved, model.head_size)
 
     @property
     def width(self) -> int:
-        return 2 * self.turns.shape[1]
+        return 2 * self.cos_sin.shape[1]
 
 
 def new_cache(model: Model, sequences: Sequences, direct: bool) -> torch.Tensor:
-    """One layer's keys and values, as [2, batch, heads, capacity, head size].
+    """Allocates one layer's keys and values, as [2, batch, heads, capacity, head size].
 
     A `direct` cache lies in memory in that order, which is how attention reads it. Otherwise the position is
     outermost, as in a cache that grows by appending. NaN shows any read of an entry that was never written.
@@ -42,12 +42,12 @@ def new_cache(model: Model, sequences: Sequences, direct: bool) -> torch.Tensor:
 
 
 def cache_strides(cache: torch.Tensor) -> tuple[int, int, int]:
-    """From keys to values, from head to head through all sequences, and from position to position."""
+    """Returns the strides from keys to values, from head to head through all sequences, and between positions."""
     return cache.stride(0), cache.stride(2), cache.stride(3)
 
 
 def rotate(queries: torch.Tensor, keys: torch.Tensor, sequences: Sequences, rotary: Rotary) -> torch.Tensor:
-    """Both [batch * count, hidden] operands, turned by their positions and stacked."""
+    """Rotates both [batch * count, hidden] operands by their positions, and returns them stacked."""
     return (rotate_on_cuda if keys.is_cuda else rotate_on_cpu)(queries, keys, sequences, rotary)
 
 
@@ -55,7 +55,7 @@ def rotate_on_cuda(queries: torch.Tensor, keys: torch.Tensor, sequences: Sequenc
     (rows, hidden), y = keys.shape, keys.new_empty(2, *keys.shape)
     source("cache").launch(
         *("rotate", rows, 1024),
-        *(queries, keys, sequences.positions, rotary.turns, y, queries.stride(0), keys.stride(0)),
+        *(queries, keys, sequences.positions, rotary.cos_sin, y, queries.stride(0), keys.stride(0)),
         *(rows // sequences.batch, sequences.capacity, hidden // rotary.head_size, rotary.head_size),
         *(rotary.width, int(rotary.interleaved)),
         overlap=True,
@@ -66,7 +66,7 @@ def rotate_on_cuda(queries: torch.Tensor, keys: torch.Tensor, sequences: Sequenc
 def rotate_on_cpu(queries: torch.Tensor, keys: torch.Tensor, sequences: Sequences, rotary: Rotary) -> torch.Tensor:
     rows, width = len(keys), rotary.width
     y = torch.stack((queries, keys)).float().view(2, rows, -1, rotary.head_size)
-    cosine, sine = rotary.turns[sequences.ahead(rows // sequences.batch).flatten(), None].unbind(-1)
+    cosine, sine = rotary.cos_sin[sequences.next_positions(rows // sequences.batch).flatten(), None].unbind(-1)
     if rotary.interleaved:
         first, second = y[..., 0:width:2], y[..., 1:width:2]
     else:
@@ -76,7 +76,7 @@ def rotate_on_cpu(queries: torch.Tensor, keys: torch.Tensor, sequences: Sequence
 
 
 def append(keys: torch.Tensor, values: torch.Tensor, sequences: Sequences, cache: torch.Tensor) -> None:
-    """Store [batch * count, hidden] keys and values, from each sequence's position on."""
+    """Stores [batch * count, hidden] keys and values, from each sequence's position on."""
     (append_on_cuda if keys.is_cuda else append_on_cpu)(keys, values, sequences, cache)
 
 
@@ -93,4 +93,4 @@ def append_on_cuda(keys: torch.Tensor, values: torch.Tensor, sequences: Sequence
 def append_on_cpu(keys: torch.Tensor, values: torch.Tensor, sequences: Sequences, cache: torch.Tensor) -> None:
     _, batch, heads, _, head_size = cache.shape
     entries = torch.stack((keys, values)).view(2, batch, -1, heads, head_size)
-    cache.transpose(2, 3)[:, torch.arange(batch)[:, None], sequences.ahead(len(keys) // batch)] = entries
+    cache.transpose(2, 3)[:, torch.arange(batch)[:, None], sequences.next_positions(len(keys) // batch)] = entries

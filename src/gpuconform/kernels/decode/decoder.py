@@ -19,12 +19,12 @@ from gpuconform.kernels.decode.tokens import Sequences, embed, pick
 P = ParamSpec("P")
 T = TypeVar("T")
 
-Calls = dict[str, list[Callable[[], object]]]
-Attention = Callable[[Sequence[torch.Tensor], torch.Tensor], torch.Tensor]
+LaunchesByKernel = dict[str, list[Callable[[], object]]]
+AttentionStep = Callable[[Sequence[torch.Tensor], torch.Tensor], torch.Tensor]
 
 
 class Decoder:
-    """`batch` sequences of up to `capacity` tokens each, the prompt included. Call `start`, and then `step`."""
+    """Decodes `batch` sequences of up to `capacity` tokens, the prompt included. Call `start`, then `step`."""
 
     def __init__(self, network: Network, batch: int, capacity: int, switches: Switches = ALL_ON) -> None:
         model, device = network.model, network.device
@@ -40,7 +40,7 @@ class Decoder:
         self._rotary = Rotary.of(model, capacity, device) if model.rotary else None
         self._length = 0
         self._captured: tuple[torch.cuda.CUDAGraph, torch.Tensor] | None = None
-        self._calls: Calls | None = None
+        self._calls: LaunchesByKernel | None = None
 
     @property
     def tokens(self) -> torch.Tensor:
@@ -75,11 +75,11 @@ class Decoder:
         return logits
 
     def generate(self, prompt: torch.Tensor, count: int) -> torch.Tensor:
-        """The logits [batch, count, vocabulary] of `count` new tokens."""
+        """Generate `count` new tokens, and return their logits [batch, count, vocabulary]."""
         return torch.stack([self.start(prompt), *(self.step().clone() for _ in range(count - 1))], dim=1)
 
-    def step_in_parts(self) -> Calls:
-        """Take a step and return its launches by kernel, to be timed. Calling them spoils the sequences."""
+    def step_in_parts(self) -> LaunchesByKernel:
+        """Take a step and return its launches by kernel, to be timed. Calling them corrupts the sequences."""
         self._count_step()
         calls = self._calls = {}
         try:
@@ -108,7 +108,7 @@ class Decoder:
         self._captured = graph, replayed_logits
         return logits
 
-    def _hidden(self, count: int, attention: Attention) -> torch.Tensor:
+    def _hidden(self, count: int, attention: AttentionStep) -> torch.Tensor:
         model, parameters = self._model, self._network.parameters
         x = self._run("embed", embed, self.sequences, count, parameters.token_embedding, parameters.position_embedding)
         for layer, cache in zip(self._layers, self.caches, strict=True):

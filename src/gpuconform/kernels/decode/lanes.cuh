@@ -22,7 +22,7 @@ __device__ inline Vector rounded_vector(const float (&values)[VECTOR]) {
   return vector;
 }
 
-// Over the lanes that differ only in the bits from FIRST up to, but without, END. All of them get the result.
+// These reduce over the lanes whose numbers differ only in the bits of value FIRST to END / 2. All get the result.
 template <int FIRST, int END>
 __device__ inline float sum_over_lanes(float value) {
 #pragma unroll

@@ -8,19 +8,19 @@ import torch
 
 from gpuconform.core.outcomes import NotApplicable
 from gpuconform.kernels.decode.attention import HEAD_SIZES
-from gpuconform.kernels.decode.norm import WIDEST
+from gpuconform.kernels.decode.norm import MAX_WIDTH
 from gpuconform.kernels.decode.parameters import Norm, Parameters, Projection
 from gpuconform.kernels.qgemm.linear import KERNELS
 from gpuconform.operators.quantized_gemm.models import Model
 
 PARTS = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
-"""The products that a combined one stands for."""
+"""Maps each combined projection to the separate ones that it stands for."""
 
 SCRATCH_BYTES = 2 * 2**30
-"""For a layer's unpacked codes, the copies made in packing them, and a prompt's activations."""
+"""This much is allowed for a layer's unpacked codes, the copies made to pack them, and a prompt's activations."""
 
 Linear = Callable[..., torch.Tensor]
-"""A product with its bias: (x, residual=None) to y."""
+"""A packed projection with its bias, which maps (x, residual=None) to y."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class PackedLayer:
 
 
 class Network:
-    """Shared by any number of decoders. Raises NotApplicable if the device cannot run the kernel."""
+    """Packed weights, which any number of decoders can share. Raises NotApplicable if the GPU lacks the kernel."""
 
     def __init__(self, parameters: Parameters, kernel: str = "auto") -> None:
         if kernel not in KERNELS:
@@ -43,7 +43,7 @@ class Network:
         self._layers: dict[bool, list[PackedLayer]] = {}
 
     def layers(self, combined: bool) -> list[PackedLayer]:
-        """Packed on first use. Only the form that was last asked for is kept."""
+        """Packs the layers on first use, with combined or separate projections. Only the last packing is kept."""
         if combined not in self._layers:
             self._layers.clear()
             self._layers[combined] = [self._pack_layer(index, combined) for index in range(self.model.layers)]
@@ -62,7 +62,7 @@ class Network:
 
 
 def needed_bytes(model: Model, bits: int, group_size: int | None, tokens: int) -> int:
-    """An estimate, for a network and a cache of this many tokens in all."""
+    """Estimates the memory of the packed weights and of a cache of this many tokens in all."""
     sizes = {name: k * n * (bits / 8 + 2 / (group_size or k)) for name, (k, n) in model.projections.items()}
     ends = sizes.pop("head") + 3 * model.vocabulary * model.hidden
     return int(ends + model.layers * (sum(sizes.values()) + 4 * tokens * model.hidden)) + SCRATCH_BYTES
@@ -87,8 +87,8 @@ def _part(projection: Projection, index: int, parts: int) -> Projection:
 def _require_supported(model: Model) -> None:
     if model.hidden % model.heads or model.head_size not in HEAD_SIZES:
         raise ValueError(f"{model.title}: a head must have 64, 128 or 256 elements, not {model.hidden / model.heads:g}")
-    if model.hidden > WIDEST:
-        raise ValueError(f"{model.title}: the hidden size must be at most {WIDEST}, not {model.hidden}")
+    if model.hidden > MAX_WIDTH:
+        raise ValueError(f"{model.title}: the hidden size must be at most {MAX_WIDTH}, not {model.hidden}")
     if model.intermediate % 8:
         raise ValueError(f"{model.title}: the intermediate size must be a multiple of 8, not {model.intermediate}")
     if model.rotary % 2 or model.rotary > model.head_size:

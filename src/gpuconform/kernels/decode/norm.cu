@@ -11,12 +11,12 @@ struct Epsilon {
   float value;
 };
 
-__device__ inline float sum_over_block(float value, float (&of_warps)[32]) {
+__device__ inline float sum_over_block(float value, float (&warp_sums)[32]) {
   const unsigned lane = threadIdx.x % 32;
   value = sum_over_lanes<1, 32>(value);
-  if (lane == 0) of_warps[threadIdx.x / 32] = value;
+  if (lane == 0) warp_sums[threadIdx.x / 32] = value;
   __syncthreads();
-  return sum_over_lanes<1, 32>(lane < blockDim.x / 32 ? of_warps[lane] : 0.0f);
+  return sum_over_lanes<1, 32>(lane < blockDim.x / 32 ? warp_sums[lane] : 0.0f);
 }
 
 extern "C" __global__ void __launch_bounds__(1024)

@@ -8,7 +8,7 @@ from gpuconform.device.cuda import blocks_for, by_value
 from gpuconform.kernels.decode.parameters import Norm
 from gpuconform.kernels.decode.sources import source
 
-WIDEST = 8192
+MAX_WIDTH = 8192
 ELEMENTS_PER_WARP = 256
 
 

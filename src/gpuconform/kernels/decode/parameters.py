@@ -11,14 +11,14 @@ from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.operators.quantized_gemm.models import Model
 
 QKV_GAIN = 1.4
-"""Gives attention scores a deviation of 2, so that a few positions carry most of a head's weight."""
+"""This gain gives attention scores a deviation of 2, so that a few positions carry most of the weight."""
 
 BIAS_DEVIATION = 0.2
 
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm has no `shift`."""
+    """The parameters of a layer norm, or of an RMS norm if there is no `shift`."""
 
     gain: torch.Tensor
     shift: torch.Tensor | None
@@ -41,7 +41,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Parameters:
-    """All in fp16. `layer` makes a layer when asked, since a large model's unpacked codes need not fit at once."""
+    """A model in fp16. `layer` makes a layer on demand, since a large model's unpacked codes may not fit at once."""
 
     model: Model
     token_embedding: torch.Tensor

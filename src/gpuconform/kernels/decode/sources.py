@@ -12,6 +12,6 @@ def source(name: str, **constants: int) -> Source:
 
 
 def all_sources() -> list[Source]:
-    """Each file, with attention at the smallest and the largest head and in both shapes of block."""
+    """Lists every file, and attention twice: for the smallest and the largest head, and for both sizes of block."""
     attention = [source("attention", HEAD=head, WARPS=warps) for head, warps in ((64, 32), (256, 8))]
     return [*map(source, ("norm", "activation", "tokens", "cache")), *attention]

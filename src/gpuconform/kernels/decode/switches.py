@@ -1,11 +1,11 @@
-"""The decoder's optimizations. Apart from it, so that the command line can name them without torch."""
+"""The decoder's optimizations. This module imports no torch, so that the command line can name them."""
 
 from dataclasses import dataclass, fields
 
 
 @dataclass(frozen=True)
 class Switches:
-    """docs/reference/workloads/decoding.md says what runs in the place of each."""
+    """Which optimizations are on. docs/reference/workloads/decoding.md says what runs when each is off."""
 
     combined: bool = True
     graph: bool = True

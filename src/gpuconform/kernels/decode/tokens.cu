@@ -11,8 +11,8 @@
 
 constexpr int LOGITS_AT_ONCE = 16;
 
-extern "C" __global__ void embed(const long long* tokens, const long long* positions, const Vector* of_token,
-                                 const Vector* of_position, Vector* y, long long count, long long capacity,
+extern "C" __global__ void embed(const long long* tokens, const long long* positions, const Vector* token_table,
+                                 const Vector* position_table, Vector* y, long long count, long long capacity,
                                  long long width) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
@@ -22,28 +22,28 @@ extern "C" __global__ void embed(const long long* tokens, const long long* posit
   if (position >= capacity) return;
   const long long token = tokens[sequence * capacity + position];
   for (int at = threadIdx.x; at < vectors; at += blockDim.x) {
-    Vector embedding = of_token[token * vectors + at];
-    if (of_position) {
-      const Vector place = of_position[position * vectors + at];
+    Vector embedding = token_table[token * vectors + at];
+    if (position_table) {
+      const Vector added = position_table[position * vectors + at];
       float sums[VECTOR];
 #pragma unroll
-      for (int i = 0; i < VECTOR; ++i) sums[i] = element_of(embedding, i) + element_of(place, i);
+      for (int i = 0; i < VECTOR; ++i) sums[i] = element_of(embedding, i) + element_of(added, i);
       embedding = rounded_vector(sums);
     }
     y[blockIdx.x * vectors + at] = embedding;
   }
 }
 
-struct Choice {
+struct Candidate {
   float logit;
   int token;
 };
 
-__device__ inline Choice better(Choice a, Choice b) {
+__device__ inline Candidate better(Candidate a, Candidate b) {
   return b.logit > a.logit || (b.logit == a.logit && b.token < a.token) ? b : a;
 }
 
-__device__ inline Choice best_of_warp(Choice best) {
+__device__ inline Candidate best_of_warp(Candidate best) {
 #pragma unroll
   for (int bit = 1; bit < 32; bit *= 2) {
     best = better(best, {__shfl_xor_sync(ALL_LANES, best.logit, bit), __shfl_xor_sync(ALL_LANES, best.token, bit)});
@@ -54,7 +54,7 @@ __device__ inline Choice best_of_warp(Choice best) {
 extern "C" __global__ void __launch_bounds__(1024)
     pick(const Half* logits, long long* tokens, long long* positions, long long vocabulary, long long stride,
          long long capacity) {
-  __shared__ Choice of_warps[32];
+  __shared__ Candidate warp_choices[32];
   let_next_kernel_start();
   wait_for_earlier_kernels();
 
@@ -62,8 +62,8 @@ extern "C" __global__ void __launch_bounds__(1024)
   const int last = vocabulary - 1, threads = blockDim.x, lane = threadIdx.x % 32;
   const long long next = positions[blockIdx.x] + 1;
   // A NaN is never better than this, so the token is in the vocabulary whatever the logits are.
-  const Choice none = {-3e38f, 0};
-  Choice best = none;
+  const Candidate none = {-3e38f, 0};
+  Candidate best = none;
   for (int first = threadIdx.x; first <= last; first += LOGITS_AT_ONCE * threads) {
 #pragma unroll
     for (int i = 0; i < LOGITS_AT_ONCE; ++i) {
@@ -72,9 +72,9 @@ extern "C" __global__ void __launch_bounds__(1024)
     }
   }
   best = best_of_warp(best);
-  if (lane == 0) of_warps[threadIdx.x / 32] = best;
+  if (lane == 0) warp_choices[threadIdx.x / 32] = best;
   __syncthreads();
-  best = best_of_warp(lane < threads / 32 ? of_warps[lane] : none);
+  best = best_of_warp(lane < threads / 32 ? warp_choices[lane] : none);
   if (threadIdx.x == 0 && next < capacity) {
     tokens[blockIdx.x * capacity + next] = best.token;
     positions[blockIdx.x] = next;

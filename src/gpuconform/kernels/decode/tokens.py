@@ -22,35 +22,37 @@ class Sequences:
     def capacity(self) -> int:
         return self.tokens.shape[1]
 
-    def ahead(self, count: int) -> torch.Tensor:
-        """The next `count` positions of each sequence."""
+    def next_positions(self, count: int) -> torch.Tensor:
+        """Returns the next `count` positions of each sequence."""
         return self.positions[:, None] + torch.arange(count, device=self.positions.device)
 
 
-def embed(sequences: Sequences, count: int, of_token: torch.Tensor, of_position: torch.Tensor | None) -> torch.Tensor:
-    """[batch * count, hidden], for the next `count` tokens of each sequence."""
-    return (embed_on_cuda if of_token.is_cuda else embed_on_cpu)(sequences, count, of_token, of_position)
+def embed(
+    sequences: Sequences, count: int, token_table: torch.Tensor, position_table: torch.Tensor | None
+) -> torch.Tensor:
+    """Returns the embeddings [batch * count, hidden] of the next `count` tokens of each sequence."""
+    return (embed_on_cuda if token_table.is_cuda else embed_on_cpu)(sequences, count, token_table, position_table)
 
 
 def embed_on_cuda(
-    sequences: Sequences, count: int, of_token: torch.Tensor, of_position: torch.Tensor | None
+    sequences: Sequences, count: int, token_table: torch.Tensor, position_table: torch.Tensor | None
 ) -> torch.Tensor:
-    y = of_token.new_empty(sequences.batch * count, of_token.shape[1])
-    tensors = (sequences.tokens, sequences.positions, of_token, of_position, y)
+    y = token_table.new_empty(sequences.batch * count, token_table.shape[1])
+    tensors = (sequences.tokens, sequences.positions, token_table, position_table, y)
     source("tokens").launch("embed", len(y), 512, *tensors, count, sequences.capacity, y.shape[1], overlap=True)
     return y
 
 
 def embed_on_cpu(
-    sequences: Sequences, count: int, of_token: torch.Tensor, of_position: torch.Tensor | None
+    sequences: Sequences, count: int, token_table: torch.Tensor, position_table: torch.Tensor | None
 ) -> torch.Tensor:
-    positions = sequences.ahead(count)
-    y = of_token[sequences.tokens.gather(1, positions)]
-    return (y if of_position is None else y + of_position[positions]).flatten(0, 1)
+    positions = sequences.next_positions(count)
+    y = token_table[sequences.tokens.gather(1, positions)]
+    return (y if position_table is None else y + position_table[positions]).flatten(0, 1)
 
 
 def pick(sequences: Sequences, logits: torch.Tensor) -> None:
-    """Move each sequence that has room on by one position, and put the first of its likeliest tokens there."""
+    """Advances each sequence that has room by one position, and puts the first of its likeliest tokens there."""
     (pick_on_cuda if logits.is_cuda else pick_on_cpu)(sequences, logits)
 
 

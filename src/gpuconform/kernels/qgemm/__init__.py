@@ -1,1 +1,1 @@
-"""Weight-only int4 and int8 GEMM kernels."""
+"""Our weight-only int4 and int8 GEMM kernels. linear.py is their entry point."""

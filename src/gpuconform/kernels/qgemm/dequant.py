@@ -7,10 +7,10 @@ import torch
 from gpuconform.device.cuda import Source, read_source
 from gpuconform.device.precision import fp32_sums
 from gpuconform.kernels.qgemm.gemv import RowByRow
-from gpuconform.kernels.qgemm.packing import Format
-from gpuconform.kernels.qgemm.product import Addend, rounded
+from gpuconform.kernels.qgemm.packing import WeightFormat
+from gpuconform.kernels.qgemm.product import Addend, add_and_round
 
-COLUMNS_A_THREAD = 8
+COLUMNS_PER_THREAD = 8
 
 
 class Dequant(RowByRow):
@@ -19,13 +19,13 @@ class Dequant(RowByRow):
     rounds_weights = True
 
     @staticmethod
-    def source(format_: Format) -> Source:
+    def source(format_: WeightFormat) -> Source:
         return read_source(Path(__file__).with_name("dequant.cu"), None, **format_.constants)
 
     def dense(self) -> torch.Tensor:
         packed = self.packed
         dense = packed.scales.new_empty(self.layout.n, self.layout.padded_k)
-        vectors = dense.numel() // COLUMNS_A_THREAD
+        vectors = dense.numel() // COLUMNS_PER_THREAD
         source = self.source(self.layout.format)
         source.launch_each(self.kernel, vectors, packed.codes, packed.scales, packed.zeros, dense, vectors)
         return dense
@@ -34,4 +34,4 @@ class Dequant(RowByRow):
         with fp32_sums():
             if bias is None and residual is None:
                 return x @ self.dense().T
-            return rounded(torch.mm(x, self.dense().T, out_dtype=torch.float32), bias, residual, x.dtype)
+            return add_and_round(torch.mm(x, self.dense().T, out_dtype=torch.float32), bias, residual, x.dtype)

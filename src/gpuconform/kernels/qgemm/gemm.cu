@@ -2,25 +2,25 @@
 //
 // Weights take the 16-row side of the instruction, so that a small m wastes only part of the 8-column side. They
 // are cut into tiles of 16 rows by 128 columns: [n / 16, k / 128, BITS / 2, 32 lanes] vectors of A fragments (see
-// fragments.cuh). Columns are dealt so that a lane's B fragments for two instructions are 16 consecutive bytes of x;
+// fragments.cuh). Columns are ordered so that a lane's B fragments for two instructions are 16 consecutive bytes of x;
 // such a pair covers 32 columns, and so never spans two groups.
 // scales and zeros are [n / 16, groups, 8] pairs, for rows r and r + 8. GROUP is 0 for one group a row.
 //
-// A block makes TILES * 16 outputs for each of BATCH * 8 rows of x, and its warps share out k. Codes become exact
-// whole numbers, each group's sum is scaled in fp32, and the warps meet in shared memory in a fixed order,
-// so results repeat bit for bit. BLOCKS is how many blocks should fit a multiprocessor, which sets the registers.
+// A block makes TILES * 16 outputs for each of BATCH * 8 rows of x, and its warps divide k. Codes become exact
+// integers, each group's sum is scaled in fp32, and the warps' sums are added in shared memory in a fixed order, so
+// results repeat bit for bit. RESIDENT_BLOCKS blocks should fit on a multiprocessor, which limits the registers.
 
 #include "fragments.cuh"
 
 constexpr int PAIRS_PER_GROUP = GROUP ? GROUP / 32 : 4, GROUPS_PER_TILE = 4 / PAIRS_PER_GROUP;
 
-// One lane's share of a block's weights, for 128 columns.
+// One lane's part of a block's weights, for 128 columns.
 struct Step {
   uint4 codes[TILES][STEP_VECTORS];
   Half2 scales[TILES][GROUPS_PER_TILE], zeros[TILES][GROUPS_PER_TILE];
 };
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS)
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
 gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Half2* __restrict__ zeros,
      const uint4* __restrict__ x, Half* __restrict__ y, Offset m, Offset n, Offset k, const Half* bias,
      const Half* residual) {
@@ -66,24 +66,24 @@ gemm(const uint4* __restrict__ codes, const Half2* __restrict__ scales, const Ha
 #pragma unroll
       for (int g = 0; g < GROUPS_PER_TILE; ++g)
         add_group<PAIRS_PER_GROUP>(sums[t], weights.codes[t], g, weights.scales[t][g],
-                                   ZEROS ? weights.zeros[t][g] : BOTH_MIDDLE, activations);
+                                   ZEROS ? weights.zeros[t][g] : BOTH_MIDPOINT, activations);
   }
 
   // Four floats of padding put the lanes of a warp into different banks.
-  __shared__ float meeting[WARPS][BATCH * 8][TILES * 16 + 4];
+  __shared__ float partials[WARPS][BATCH * 8][TILES * 16 + 4];
 #pragma unroll
   for (int t = 0; t < TILES; ++t)
 #pragma unroll
     for (int b = 0; b < BATCH; ++b)
 #pragma unroll
-      for (int i = 0; i < 4; ++i) meeting[warp][b * 8 + quad * 2 + i % 2][t * 16 + i / 2 * 8 + row] = sums[t][b][i];
+      for (int i = 0; i < 4; ++i) partials[warp][b * 8 + quad * 2 + i % 2][t * 16 + i / 2 * 8 + row] = sums[t][b][i];
   __syncthreads();
   for (int i = threadIdx.x; i < BATCH * 8 * TILES * 16; i += WARPS * 32) {
     const int x_row = i / (TILES * 16), output = i % (TILES * 16);
     if (first_x + x_row >= m || first_tile * 16 + output >= n) continue;
     float sum = 0;
 #pragma unroll
-    for (int w = 0; w < WARPS; ++w) sum += meeting[w][x_row][output];
+    for (int w = 0; w < WARPS; ++w) sum += partials[w][x_row][output];
     if (FUSED) sum = with_addends(sum, bias, residual, first_x + x_row, first_tile * 16 + output, n);
     y[(first_x + x_row) * n + first_tile * 16 + output] = to_half(sum);
   }

@@ -3,29 +3,33 @@
 import torch
 
 from gpuconform.device.architectures import Architecture
-from gpuconform.kernels.qgemm.packing import Nesting, Tables, fragment_axes
-from gpuconform.kernels.qgemm.product import Block, PortableProduct
+from gpuconform.kernels.qgemm.packing import Permutation, Tables, fragment_axes
+from gpuconform.kernels.qgemm.product import BlockConfig, PortableProduct
 from gpuconform.operators.quantized_gemm.codes import pack_codes, unpack_codes
 
 ROWS = {"tile": -1, "upper": 2, "row": 8}
-TABLE = Nesting(ROWS, {"group": -1}, ("tile", "group", "row", "upper"))
+TABLE = Permutation(ROWS, {"group": -1}, ("tile", "group", "row", "upper"))
 
 
-def block(batch: int, tiles: int, warps: int, resident: int) -> Block:
-    return Block(batch * 8, tiles * 16, warps, (("BATCH", batch), ("TILES", tiles), ("BLOCKS", resident)))
+def block(batch: int, tiles: int, warps: int, resident: int) -> BlockConfig:
+    return BlockConfig(
+        batch * 8, tiles * 16, warps, (("BATCH", batch), ("TILES", tiles), ("RESIDENT_BLOCKS", resident))
+    )
 
 
 BLOCKS = {
     4: (block(1, tiles=1, warps=8, resident=4), block(2, 2, 8, 2), block(4, 4, 4, 2)),
     8: (block(1, tiles=1, warps=8, resident=2), block(2, 1, 8, 2), block(4, 2, 4, 2)),
 }
-"""By bits, for up to 8, 16 and any number of rows. Wider codes leave registers for fewer tiles."""
+"""Each width of codes has a block for up to 8, up to 16 and more rows. Wider codes leave room for fewer tiles."""
 
 
-def _codes(bits: int) -> Nesting:
+def _codes(bits: int) -> Permutation:
     columns = {"step": -1, "vector": bits // 2, "pair": 8 // bits, "quad": 4, "instruction": 2}
     lanes = ("tile", "step", "vector", "row", "quad")
-    return Nesting(ROWS, columns | {"register": 2, "element": 2}, (*lanes, "pair", "instruction", *fragment_axes(bits)))
+    return Permutation(
+        ROWS, columns | {"register": 2, "element": 2}, (*lanes, "pair", "instruction", *fragment_axes(bits))
+    )
 
 
 class Gemm(PortableProduct):
@@ -52,5 +56,5 @@ class Gemm(PortableProduct):
         )
 
     @classmethod
-    def block_for(cls, m: int, bits: int) -> Block:
+    def block_for(cls, m: int, bits: int) -> BlockConfig:
         return next((block for block in BLOCKS[bits] if m <= block.rows), BLOCKS[bits][-1])

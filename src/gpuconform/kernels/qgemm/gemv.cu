@@ -4,14 +4,14 @@
 // group a row. k is a multiple of 128, and the tables are padded to whole blocks of rows.
 //
 // A warp makes ROWS outputs for each of BATCH rows of x. Each lane takes 32 consecutive columns at a time, which
-// is one or two 16-byte loads and never spans two groups. Codes become exact whole numbers, the scale multiplies
-// their sum, and the lanes meet in a fixed order, so results repeat bit for bit.
+// is one or two 16-byte loads and never spans two groups. Codes become exact integers, the scale multiplies
+// their sum, and the lanes' sums are added in a fixed order, so results repeat bit for bit.
 
 #include "../../device/half.cuh"
 
-// A code set into the fraction of 2^(23 - bit), at that bit, adds exactly its value.
-__device__ constexpr unsigned carrier_bits(int bit) { return unsigned(127 + 23 - bit) << 23; }
-__device__ constexpr float carrier(int bit) { return float(1 << (23 - bit)); }
+// Converts by a magic number: a code that is ORed into the fraction of 2^(23 - bit), at that bit, adds its own value.
+__device__ constexpr unsigned magic_bits(int bit) { return unsigned(127 + 23 - bit) << 23; }
+__device__ constexpr float magic(int bit) { return float(1 << (23 - bit)); }
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
 gemv(const uint4* __restrict__ codes, const Half* __restrict__ scales, const Half* __restrict__ zeros,
@@ -52,10 +52,10 @@ gemv(const uint4* __restrict__ codes, const Half* __restrict__ scales, const Hal
       for (int r = 0; r < ROWS; ++r)
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          const int place = (w * 8 + i) * BITS, bit = place % 16;
-          const unsigned half_word = words[r][place / 32] >> place % 32 / 16 * 16;
-          const unsigned bits = mask_and_set(half_word, ((1u << BITS) - 1) << bit, carrier_bits(bit));
-          const float weight = __uint_as_float(bits) - (carrier(bit) + zero[r]);
+          const int position = (w * 8 + i) * BITS, bit = position % 16;
+          const unsigned half_word = words[r][position / 32] >> position % 32 / 16 * 16;
+          const unsigned bits = mask_and_set(half_word, ((1u << BITS) - 1) << bit, magic_bits(bit));
+          const float weight = __uint_as_float(bits) - (magic(bit) + zero[r]);
 #pragma unroll
           for (int b = 0; b < BATCH; ++b) partial[b][r] = fmaf(activations[b][i], weight, partial[b][r]);
         }

@@ -1,4 +1,4 @@
-// Clusters, and wgmma on an operand in registers, in inline PTX.
+// Inline PTX for clusters, and for wgmma with its A operand in registers.
 
 #include "../../device/copy_engine.cuh"
 #include "../../device/warpgroups.cuh"
@@ -8,7 +8,7 @@ __device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// From the same place in the shared memory of another block of the cluster.
+// Reads the same address in the shared memory of another block of the cluster.
 __device__ inline float4 read_from_rank(const float* shared, int rank) {
   Address remote;
   float4 v;

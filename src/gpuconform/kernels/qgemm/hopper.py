@@ -5,8 +5,8 @@ import torch
 from gpuconform.device.architectures import Architecture
 from gpuconform.device.cuda import blocks_for, multiprocessors_of
 from gpuconform.device.launching import tensor_map
-from gpuconform.kernels.qgemm.packing import K_TILE, VECTOR_BYTES, Nesting, Tables, fragment_axes
-from gpuconform.kernels.qgemm.plans import NARROW_ROWS, Plan, Strip, plan_for, strip_for
+from gpuconform.kernels.qgemm.packing import K_TILE, VECTOR_BYTES, Permutation, Tables, fragment_axes
+from gpuconform.kernels.qgemm.plans import NARROW_ROWS, NarrowPlan, WgmmaPlan, narrow_plan_for, wgmma_plan_for
 from gpuconform.kernels.qgemm.product import Addend, PackedProduct
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.operators.quantized_gemm.codes import pack_codes, unpack_codes
@@ -14,20 +14,20 @@ from gpuconform.operators.quantized_gemm.codes import pack_codes, unpack_codes
 ROWS = {"record": -1, "tile": 4, "upper": 2, "row": 8}
 
 
-def _codes(bits: int) -> Nesting:
+def _codes(bits: int) -> Permutation:
     columns = {"step": -1, "vector": bits // 2, "instruction": 16 // bits, "register": 2, "quad": 4, "element": 2}
     lanes = ("record", "step", "tile", "vector", "row", "quad")
-    return Nesting(ROWS, columns, (*lanes, "instruction", *fragment_axes(bits)))
+    return Permutation(ROWS, columns, (*lanes, "instruction", *fragment_axes(bits)))
 
 
-def _table(group_size: int) -> Nesting:
-    return Nesting(
+def _table(group_size: int) -> Permutation:
+    return Permutation(
         ROWS, {"step": -1, "group": K_TILE // group_size}, ("record", "step", "group", "tile", "row", "upper")
     )
 
 
 class Wgmma(PackedProduct):
-    """Its packed tables are views of one tensor of records."""
+    """Launches wgmma.cu. Its packed tables are views of one tensor of records."""
 
     kernel = "wgmma"
     n_tile = 256
@@ -62,16 +62,16 @@ class Wgmma(PackedProduct):
         )
 
     def on_cuda(self, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
-        plan = plan_for(len(x), self.layout.n, self.layout.k, multiprocessors_of(x.device))
-        return self.by_tiles(plan, x, bias, residual)
+        plan = wgmma_plan_for(len(x), self.layout.n, self.layout.k, multiprocessors_of(x.device))
+        return self.launch_wgmma(plan, x, bias, residual)
 
-    def by_tiles(self, plan: Plan, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
+    def launch_wgmma(self, plan: WgmmaPlan, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
         (m, k), n, tile, format_ = x.shape, self.layout.n, plan.tile, self.layout.format
         y, clusters = x.new_empty(m, n), blocks_for(m, tile.rows) * blocks_for(n, tile.outputs)
         tile.source(format_).launch(
             "wgmma_product",
             clusters * plan.split,
-            tile.teams * 128,
+            tile.warpgroups * 128,
             *(tensor_map(x, tile.rows), self.packed.codes, bias, residual, y, m, n, k, plan.split),
             shared_bytes=tile.shared_bytes(format_),
             cluster=plan.split,
@@ -81,23 +81,23 @@ class Wgmma(PackedProduct):
 
 
 class NarrowOrWgmma(Wgmma):
-    """For few rows wgmma.cu is bound by its instructions and its start, not by memory, so those go to narrow.cu."""
+    """Gives few rows to narrow.cu: there wgmma.cu is bound by its instructions and its start, not by memory."""
 
     def on_cuda(self, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
         if len(x) > NARROW_ROWS:
             return super().on_cuda(x, bias, residual)
-        strip = strip_for(len(x), self.layout.n, self.layout.format, multiprocessors_of(x.device))
-        return self.by_strips(strip, x, bias, residual)
+        plan = narrow_plan_for(len(x), self.layout.n, self.layout.format, multiprocessors_of(x.device))
+        return self.launch_narrow(plan, x, bias, residual)
 
-    def by_strips(self, strip: Strip, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
+    def launch_narrow(self, plan: NarrowPlan, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
         (m, k), n = x.shape, self.layout.n
         y = x.new_empty(m, n)
-        strip.source(self.layout.format).launch(
+        plan.source(self.layout.format).launch(
             "narrow",
-            blocks_for(n, strip.outputs),
-            strip.warps * 32,
+            blocks_for(n, plan.outputs),
+            plan.warps * 32,
             *(x, self.packed.codes, bias, residual, y, m, n, k),
-            shared_bytes=strip.shared_bytes,
+            shared_bytes=plan.shared_bytes,
             overlap=True,
         )
         return y

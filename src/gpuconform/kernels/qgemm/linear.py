@@ -30,4 +30,4 @@ KERNELS: dict[str, Callable[[Weights], PackedProduct]] = {"auto": linear} | {
 }
 
 ENTRY_POINT = "auto-fp16"
-"""The id under which the entry point is timed."""
+"""The entry point is timed under this subject id."""

@@ -1,4 +1,4 @@
-"""What all kernels' formats share: columns in group order, padded to whole tiles, codes packed into bytes."""
+"""The steps of packing that all kernels share: columns are sorted by group, padded to whole tiles, and permuted."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,8 +21,8 @@ def why_not(case: QgemmCase) -> str | None:
 
 
 @dataclass(frozen=True)
-class Format:
-    """What a kernel is compiled for. `group_size` is 0 for one scale a row."""
+class WeightFormat:
+    """The format of weights that a kernel is compiled for. `group_size` is 0 for one scale a row."""
 
     group_size: int
     zero_points: bool
@@ -36,12 +36,12 @@ class Format:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How packed weights relate to the original ones."""
+class PackedLayout:
+    """The original shape of packed weights, and the order of their columns if it has changed."""
 
     n: int
     k: int
-    format: Format
+    format: WeightFormat
     column_order: torch.Tensor | None
 
     @property
@@ -49,7 +49,7 @@ class Layout:
         return self.k + -self.k % K_TILE
 
     def arrange(self, x: torch.Tensor, multiple: int = K_TILE) -> torch.Tensor:
-        """Activations as a kernel reads them, in rows of a `multiple` of columns. Most are already so."""
+        """Orders, pads to a `multiple` of columns and aligns the activations. Most need none of that, and no copy."""
         if x.dim() != 2 or x.shape[1] != self.k or x.dtype != self.format.dtype:
             wanted = f"{DTYPE_NAMES[str(self.format.dtype)]} activations of shape [M, {self.k}]"
             raise ValueError(f"expected {wanted}, got {x.dtype} {list(x.shape)}")
@@ -63,15 +63,15 @@ class Layout:
 
 @dataclass(frozen=True)
 class Tables:
-    """Codes, scales and zero points. `zeros` is None if all are 2^(bits − 1), and then costs no bandwidth."""
+    """The codes, scales and zero points. `zeros` is None if all are 2^(bits − 1), which saves bandwidth."""
 
     codes: torch.Tensor
     scales: torch.Tensor
     zeros: torch.Tensor | None
 
 
-def tiled(weights: Weights, n_tile: int) -> tuple[Layout, Tables]:
-    """Unpacked tables with each group's columns together. The padding has scales or activations of zero."""
+def sorted_and_padded(weights: Weights, n_tile: int) -> tuple[PackedLayout, Tables]:
+    """Puts each group's columns together and pads to whole tiles. The padding meets scales or activations of zero."""
     (n, k), groups, zeros = weights.codes.shape, weights.scales.shape[1], weights.zeros
     if weights.bits not in (4, 8) or weights.scales.dtype not in (torch.float16, torch.bfloat16):
         raise ValueError(f"expected 4 or 8 bits with fp16 or bf16 scales, got {weights.bits}, {weights.scales.dtype}")
@@ -82,9 +82,9 @@ def tiled(weights: Weights, n_tile: int) -> tuple[Layout, Tables]:
         raise ValueError("group_index must give every group but the last 32, 64 or 128 columns")
     zero_points = bool((zeros != 1 << (weights.bits - 1)).any())
     if zero_points and not torch.equal(zeros, zeros.round().clamp(0, 1 << weights.bits)):
-        raise ValueError(f"zero points must be whole numbers from 0 to {1 << weights.bits}")
-    format_ = Format(group_size, zero_points, weights.bits, weights.scales.dtype)
-    layout = Layout(n, k, format_, None if torch.equal(order, columns) else order)
+        raise ValueError(f"zero points must be integers from 0 to {1 << weights.bits}")
+    format_ = WeightFormat(group_size, zero_points, weights.bits, weights.scales.dtype)
+    layout = PackedLayout(n, k, format_, None if torch.equal(order, columns) else order)
 
     def pad(table: torch.Tensor, width: int) -> torch.Tensor:
         return functional.pad(table, (0, width - table.shape[1], 0, -n % n_tile)).contiguous()
@@ -94,8 +94,8 @@ def tiled(weights: Weights, n_tile: int) -> tuple[Layout, Tables]:
     return layout, Tables(codes, pad(weights.scales, width), pad(zeros, width) if zero_points else None)
 
 
-def in_groups(layout: Layout, tables: Tables) -> tuple[Layout, Tables]:
-    """For a kernel that knows only groups: a row's one scale is repeated for each tile of columns."""
+def in_groups(layout: PackedLayout, tables: Tables) -> tuple[PackedLayout, Tables]:
+    """Repeats a row's single scale for each tile of columns, for a kernel that knows only groups."""
     if layout.format.group_size:
         return layout, tables
     scales, zeros = (t if t is None else t.repeat(1, layout.padded_k // K_TILE) for t in (tables.scales, tables.zeros))
@@ -104,8 +104,8 @@ def in_groups(layout: Layout, tables: Tables) -> tuple[Layout, Tables]:
 
 
 @dataclass(frozen=True)
-class Nesting:
-    """A matrix's rows and columns split into named axes, the outermost of size −1, and their order in memory."""
+class Permutation:
+    """Splits a matrix's rows and columns into named axes, the outermost of size −1, and stores them in a new order."""
 
     rows: Mapping[str, int]
     columns: Mapping[str, int]
@@ -123,5 +123,5 @@ class Nesting:
 
 
 def fragment_axes(bits: int) -> tuple[str, ...]:
-    """How one lane's A fragment nests, as fragments.cuh reads it."""
+    """Returns the order of the axes within one lane's A fragment, as fragments.cuh reads it."""
     return ("element", "register", "upper") if bits == 4 else ("register", "element", "upper")

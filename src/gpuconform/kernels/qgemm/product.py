@@ -1,4 +1,4 @@
-"""The part of a packed product that does not depend on the kernel."""
+"""The base classes of our weight-only GEMMs: checking the operands, launching, and the CPU implementation."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch.nn import functional
 from gpuconform.core.outcomes import NotApplicable
 from gpuconform.device.architectures import Architecture
 from gpuconform.device.cuda import Source, architecture_on, blocks_for, read_source
-from gpuconform.kernels.qgemm.packing import K_TILE, Format, Tables, in_groups, tiled
+from gpuconform.kernels.qgemm.packing import K_TILE, Tables, WeightFormat, in_groups, sorted_and_padded
 from gpuconform.operators.quantized_gemm.case import Weights
 
 Addend = torch.Tensor | None
@@ -21,7 +21,7 @@ class PackedProduct(ABC):
     """Packs weights once; then maps [M, K] to [M, N], from the packed weights on either kind of device.
 
     Weights are padded to `n_tile` rows, and activations to `k_multiple` columns. A kernel that `rounds_weights`
-    scales them in the activations' dtype; any other multiplies by whole numbers and scales each group's sum.
+    scales them in the activations' dtype; any other multiplies by integers and scales each group's sum.
     """
 
     kernel: ClassVar[str]
@@ -33,7 +33,7 @@ class PackedProduct(ABC):
         codes = weights.codes
         if codes.is_cuda and (reason := self.why_not_on(architecture_on(codes.device), weights.scales.dtype)):
             raise NotApplicable(f"{self.kernel}: {reason}")
-        layout, tables = tiled(weights, self.n_tile)
+        layout, tables = sorted_and_padded(weights, self.n_tile)
         self.layout, tables = in_groups(layout, tables) if self.rounds_weights else (layout, tables)
         self.packed = self.pack(tables)
 
@@ -43,15 +43,15 @@ class PackedProduct(ABC):
 
     @abstractmethod
     def pack(self, tables: Tables) -> Tables:
-        """From one code an element to the kernel's layout."""
+        """Converts tables with one code in each element to the kernel's layout."""
 
     @abstractmethod
     def unpack(self) -> Tables:
-        """The inverse of `pack`."""
+        """Undoes `pack`."""
 
     @abstractmethod
     def on_cuda(self, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
-        """Of operands that are arranged and dense."""
+        """Launches the kernel. `x` has been through `PackedLayout.arrange`, and the addends are contiguous."""
 
     def __call__(self, x: torch.Tensor, bias: Addend = None, residual: Addend = None) -> torch.Tensor:
         """`bias` [N] and `residual` [M, N] are added in fp32, before the one rounding."""
@@ -64,22 +64,22 @@ class PackedProduct(ABC):
         return self.on_cuda(x, bias, residual) if x.is_cuda else self.on_cpu(x, bias, residual)
 
     def on_cpu(self, x: torch.Tensor, bias: Addend, residual: Addend) -> torch.Tensor:
-        """The kernel's arithmetic, with sums in fp32."""
+        """Rounds where the kernel does, with sums in fp32."""
         tables, n = self.unpack(), self.layout.n
         wide, groups = functional.pad(x, (0, self.layout.padded_k - x.shape[1])).float(), tables.scales.shape[1]
         zeros = 1 << (self.layout.format.bits - 1) if tables.zeros is None else tables.zeros[:n, :, None]
-        whole, scales = tables.codes[:n].view(n, groups, -1).float().sub_(zeros), tables.scales[:n].float()
+        integers, scales = tables.codes[:n].view(n, groups, -1).float().sub_(zeros), tables.scales[:n].float()
         if self.rounds_weights:
-            sums = wide @ whole.mul_(scales[:, :, None]).flatten(1).to(x.dtype).float().T
+            sums = wide @ integers.mul_(scales[:, :, None]).flatten(1).to(x.dtype).float().T
         else:
             sums = torch.zeros(len(x), n)
             for group, columns in enumerate(wide.chunk(groups, 1)):
-                sums.addcmul_(columns @ whole[:, group].T, scales[:, group])
-        return rounded(sums, bias, residual, x.dtype)
+                sums.addcmul_(columns @ integers[:, group].T, scales[:, group])
+        return add_and_round(sums, bias, residual, x.dtype)
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockConfig:
     """One specialization of a kernel: the piece of y that a block makes, and the constants that give it."""
 
     rows: int
@@ -89,15 +89,15 @@ class Block:
 
 
 class PortableProduct(PackedProduct):
-    """One whose blocks each take all of K, and so need nothing of each other."""
+    """A kernel whose blocks each take all of K, so that it needs no clusters."""
 
     @classmethod
     @abstractmethod
-    def block_for(cls, m: int, bits: int) -> Block:
-        """The fastest for this many rows."""
+    def block_for(cls, m: int, bits: int) -> BlockConfig:
+        """Returns the fastest specialization for this many rows."""
 
     @classmethod
-    def source(cls, block: Block, format_: Format, fused: bool = False) -> Source:
+    def source(cls, block: BlockConfig, format_: WeightFormat, fused: bool = False) -> Source:
         constants = format_.constants | dict(block.constants, WARPS=block.warps, FUSED=fused)
         return read_source(Path(__file__).with_name(f"{cls.kernel}.cu"), None, **constants)
 
@@ -123,7 +123,7 @@ class PortableProduct(PackedProduct):
         return y
 
 
-def rounded(sums: torch.Tensor, bias: Addend, residual: Addend, dtype: torch.dtype) -> torch.Tensor:
+def add_and_round(sums: torch.Tensor, bias: Addend, residual: Addend, dtype: torch.dtype) -> torch.Tensor:
     for addend in (bias, residual):
         if addend is not None:
             sums += addend

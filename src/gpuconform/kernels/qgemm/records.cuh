@@ -8,8 +8,8 @@
 constexpr int GROUPS = 128 / GROUP, CODE_BYTES = 64 * 128 * BITS / 8, TABLE_BYTES = GROUPS * 64 * 2;
 constexpr int RECORD_BYTES = CODE_BYTES + TABLE_BYTES * (1 + ZEROS);
 
-// One lane's share of one tile of a record.
-struct Share {
+// One lane's part of one tile of a record.
+struct LaneWeights {
   uint4 codes[STEP_VECTORS];
   Half2 scales[GROUPS], zeros[GROUPS];
 };
@@ -23,18 +23,18 @@ __device__ inline const Half2* tables_in(const char* record, int tile, int row) 
 }
 
 template <bool FROM_GLOBAL>
-__device__ inline Share share_of(const char* record, int tile, int lane) {
-  Share share;
+__device__ inline LaneWeights load_weights(const char* record, int tile, int lane) {
+  LaneWeights weights;
 #pragma unroll
   for (int v = 0; v < STEP_VECTORS; ++v) {
     // Weights are read once, and should not push the activations out of the caches.
-    if constexpr (FROM_GLOBAL) share.codes[v] = __ldcs(codes_in(record, tile, lane) + v * 32);
-    else share.codes[v] = codes_in(record, tile, lane)[v * 32];
+    if constexpr (FROM_GLOBAL) weights.codes[v] = __ldcs(codes_in(record, tile, lane) + v * 32);
+    else weights.codes[v] = codes_in(record, tile, lane)[v * 32];
   }
 #pragma unroll
   for (int g = 0; g < GROUPS; ++g) {
-    share.scales[g] = tables_in(record, tile, lane / 4)[g * 32];
-    share.zeros[g] = ZEROS ? tables_in(record, tile, lane / 4)[(GROUPS + g) * 32] : BOTH_MIDDLE;
+    weights.scales[g] = tables_in(record, tile, lane / 4)[g * 32];
+    weights.zeros[g] = ZEROS ? tables_in(record, tile, lane / 4)[(GROUPS + g) * 32] : BOTH_MIDPOINT;
   }
-  return share;
+  return weights;
 }

@@ -1,40 +1,40 @@
 // y [m, n] = x [m, k] times quantized weights [n, k], on Hopper's warpgroup tensor cores. Compiles for sm_90a only;
-// gemm.cu is the portable form. It takes the records of records.cuh. k is a multiple of 8.
+// gemm.cu is the portable kernel. It takes the records of records.cuh. k is a multiple of 8.
 //
-// A block makes TEAMS * 64 outputs for each of ROWS rows of x; a team is four warps. The copy engine keeps
-// STAGES steps of weights and activations in shared memory, and the warps take turns to ask it for the next. Weights
-// are scaled, and so rounded once, in registers, for CHUNK instructions at a time while the previous ones run. The
-// `split` blocks of a cluster share out k and add their sums in a fixed order, so results repeat bit for bit.
+// A block makes WARPGROUPS * 64 outputs for each of ROWS rows of x; a warpgroup is four warps. TMA keeps STAGES steps
+// of weights and activations in shared memory, and the warps take turns to ask it for the next. Weights are scaled,
+// and so rounded once, in registers, for CHUNK instructions at a time while the previous ones run. The `split` blocks
+// of a cluster divide k and add their sums in a fixed order, so results repeat bit for bit.
 
 #include "hopper.cuh"
 #include "../../device/overlap.cuh"
 #include "records.cuh"
 
-constexpr int WARPS = TEAMS * 4, OUTPUTS = TEAMS * 64, BOX_BYTES = ROWS * 128, MAX_SPLIT = 8;
+constexpr int WARPS = WARPGROUPS * 4, OUTPUTS = WARPGROUPS * 64, BOX_BYTES = ROWS * 128, MAX_SPLIT = 8;
 // Four floats of padding put the lanes of a warp into different banks.
-constexpr int MEETING_WIDTH = OUTPUTS + 4;
+constexpr int PARTIALS_WIDTH = OUTPUTS + 4;
 
 union Shared {
   struct {
     char boxes[STAGES][2][BOX_BYTES];
-    char records[STAGES][TEAMS][RECORD_BYTES];
+    char records[STAGES][WARPGROUPS][RECORD_BYTES];
   } stages;
-  float meeting[ROWS][MEETING_WIDTH];
+  float partials[ROWS][PARTIALS_WIDTH];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2);
 
-// The cluster's threads share out the tile in runs of four outputs.
+// The cluster's threads divide the tile into runs of four outputs.
 __device__ inline void write_outputs(const Shared& shared, const Half* bias, const Half* residual, Half* y,
                                      Offset first_x, Offset first_output, Offset m, Offset n, int rank, int split) {
   const int runs = int(min(Offset(ROWS), m - first_x)) * (OUTPUTS / 4);
   for (int run = rank * WARPS * 32 + threadIdx.x; run < runs; run += split * WARPS * 32) {
-    const float* const place = &shared.meeting[run / (OUTPUTS / 4)][run % (OUTPUTS / 4) * 4];
+    const float* const own = &shared.partials[run / (OUTPUTS / 4)][run % (OUTPUTS / 4) * 4];
     const Offset row = first_x + run / (OUTPUTS / 4), column = first_output + run % (OUTPUTS / 4) * 4;
     float4 parts[MAX_SPLIT] = {};
-    if (split == 1) parts[0] = *reinterpret_cast<const float4*>(place);
+    if (split == 1) parts[0] = *reinterpret_cast<const float4*>(own);
 #pragma unroll
     for (int r = 0; r < MAX_SPLIT; ++r)
-      if (split > 1 && r < split) parts[r] = read_from_rank(place, r);
+      if (split > 1 && r < split) parts[r] = read_from_rank(own, r);
     float sums[4] = {parts[0].x, parts[0].y, parts[0].z, parts[0].w};
     if (split > 1)
 #pragma unroll
@@ -55,24 +55,24 @@ __device__ inline void write_outputs(const Shared& shared, const Half* bias, con
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS)
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
 wgmma_product(const __grid_constant__ TensorMap x, const char* __restrict__ records, const Half* bias,
-              const Half* residual, Half* y, Offset m, Offset n, Offset k, Offset blocks_a_cluster) {
+              const Half* residual, Half* y, Offset m, Offset n, Offset k, Offset cluster_size) {
   extern __shared__ __align__(1024) char memory[];
   __shared__ Barrier full[STAGES], empty[STAGES];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
 
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, int(threadIdx.x / 32), 0);
-  const int split = int(blocks_a_cluster), rank = blockIdx.x % unsigned(split), all_steps = int((k + 127) / 128);
+  const int split = int(cluster_size), rank = blockIdx.x % unsigned(split), all_steps = int((k + 127) / 128);
   const int first_step = all_steps * rank / split, steps = all_steps * (rank + 1) / split - first_step;
   const unsigned tile = blockIdx.x / unsigned(split), batches = unsigned((m + ROWS - 1) / ROWS);
   const int first_x = tile % batches * ROWS;
-  const Offset first_record = Offset(tile / batches) * TEAMS;
+  const Offset first_record = Offset(tile / batches) * WARPGROUPS;
 
   const auto fetch_weights = [&](int step, int stage) {
-    arrive_expecting(full[stage], TEAMS * RECORD_BYTES + 2 * BOX_BYTES);
+    arrive_expecting(full[stage], WARPGROUPS * RECORD_BYTES + 2 * BOX_BYTES);
 #pragma unroll
-    for (int r = 0; r < TEAMS; ++r)
+    for (int r = 0; r < WARPGROUPS; ++r)
       copy_bytes(address_of(shared.stages.records[stage][r]),
                  records + ((first_record + r) * all_steps + first_step + step) * RECORD_BYTES, RECORD_BYTES,
                  full[stage]);
@@ -100,12 +100,12 @@ wgmma_product(const __grid_constant__ TensorMap x, const char* __restrict__ reco
 
   float sums[ROWS / 2] = {};
   int tries_left = MAX_TRIES;
-  Half2 middle_offsets = offsets_of(BOTH_MIDDLE);
-  pin(middle_offsets);
+  Half2 midpoint_offsets = offsets_of(BOTH_MIDPOINT);
+  pin(midpoint_offsets);
 #pragma unroll 1
   for (int step = 0, stage = 0, round = 0, previous = 0; step < steps; ++step) {
     wait_on(full[stage], round, tries_left);
-    const Share weights = share_of<false>(shared.stages.records[stage][warp / 4], warp % 4, lane);
+    const LaneWeights weights = load_weights<false>(shared.stages.records[stage][warp / 4], warp % 4, lane);
     const Address boxes = address_of(shared.stages.boxes[stage]);
 
 #pragma unroll
@@ -114,9 +114,10 @@ wgmma_product(const __grid_constant__ TensorMap x, const char* __restrict__ reco
 #pragma unroll
       for (int c = 0; c < CHUNK; ++c) {
         const int g = (first + c) * 16 / GROUP;
-        dequantize(weights.codes, first + c, ZEROS ? offsets_of(weights.zeros[g]) : middle_offsets, a[c]);
+        dequantize(weights.codes, first + c, ZEROS ? offsets_of(weights.zeros[g]) : midpoint_offsets, a[c]);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) pin(a[c][i] = fma2(a[c][i], both_of(weights.scales[g], i % 2), BOTH_MINUS_ZERO));
+        for (int i = 0; i < 4; ++i)
+          pin(a[c][i] = fma2(a[c][i], broadcast_half(weights.scales[g], i % 2), BOTH_MINUS_ZERO));
       }
       before_wgmma();
 #pragma unroll
@@ -142,7 +143,7 @@ wgmma_product(const __grid_constant__ TensorMap x, const char* __restrict__ reco
 #pragma unroll
   for (int i = 0; i < ROWS / 2; ++i) {
     pin(sums[i]);
-    shared.meeting[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + i % 4 / 2 * 8 + lane / 4] = sums[i];
+    shared.partials[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + i % 4 / 2 * 8 + lane / 4] = sums[i];
   }
   if (split > 1) cluster_sync();
   else __syncthreads();

@@ -24,8 +24,8 @@ direct(const float* __restrict__ x, const float* __restrict__ weight, const floa
   const Offset out_plane = Offset(s.out_height) * s.out_width;
 
   Offset block = blockIdx.x;
-  const int first_in_group = take(block, (group_filters + FILTERS - 1) / FILTERS) * FILTERS;
-  const int group = take(block, s.groups);
+  const int first_in_group = divmod(block, (group_filters + FILTERS - 1) / FILTERS) * FILTERS;
+  const int group = divmod(block, s.groups);
   const int first_filter = group * group_filters + first_in_group;
   const int filters = min(FILTERS, group_filters - first_in_group);
 
@@ -36,7 +36,7 @@ direct(const float* __restrict__ x, const float* __restrict__ weight, const floa
     const Offset pixel = (block * PIXELS + p) * THREADS + threadIdx.x;
     const bool exists = pixel < s.batch * out_plane;
     Offset sample = exists ? pixel : 0;
-    const int column = take(sample, s.out_width), row = take(sample, s.out_height);
+    const int column = divmod(sample, s.out_width), row = divmod(sample, s.out_height);
     top[p] = row * s.stride_y - s.padding_y;
     left[p] = column * s.stride_x - s.padding_x;
     corner[p] = ((sample * s.channels + group * group_channels) * s.height + top[p]) * s.width + left[p];

@@ -6,8 +6,9 @@
 // keeps their sums for one patch in registers. The block walks the channels in chunks, and copies the next chunk's
 // weights and patches, each with its own halo, into shared memory while it multiplies this one's.
 //
-// The first blocks make a whole tile each. The tiles that would leave the last wave part empty are shared: the
-// remaining blocks each take an equal run of their chunks, and `add_shares` adds up the sums in a fixed order.
+// The first blocks make a whole tile each. The tiles that would leave the last wave part empty are split, as in
+// stream-K: the remaining blocks each take an equal run of their chunks, and `add_partials` adds up the partial sums
+// in a fixed order.
 
 #include "../shape.cuh"
 #include "../../../device/shared.cuh"
@@ -21,8 +22,8 @@ constexpr int SUMS = ROWS * COLUMNS;
 
 static_assert(CHUNK % 4 == 0 && FILTERS % (8 * WARPS) == 0);
 
-struct Work {
-  Offset whole_tiles, shared_tiles, sharers, chunks;
+struct Schedule {
+  Offset whole_tiles, split_tiles, split_blocks, chunks;
 };
 
 struct Stage {
@@ -42,14 +43,14 @@ struct Patch {
 
 __device__ inline Tile tile_at(Offset index, const Shape& s) {
   const int group_filters = s.filters / s.groups;
-  const int first_in_group = take(index, (group_filters + FILTERS - 1) / FILTERS) * FILTERS;
-  const int group = take(index, s.groups);
+  const int first_in_group = divmod(index, (group_filters + FILTERS - 1) / FILTERS) * FILTERS;
+  const int group = divmod(index, s.groups);
   return {index * LANES, group, group * group_filters + first_in_group, min(FILTERS, group_filters - first_in_group)};
 }
 
 __device__ inline Patch patch_at(Offset index, const Shape& s) {
-  const int left = take(index, (s.out_width + COLUMNS - 1) / COLUMNS) * COLUMNS;
-  const int top = take(index, (s.out_height + ROWS - 1) / ROWS) * ROWS;
+  const int left = divmod(index, (s.out_width + COLUMNS - 1) / COLUMNS) * COLUMNS;
+  const int top = divmod(index, (s.out_height + ROWS - 1) / ROWS) * ROWS;
   return {index, top, left};
 }
 
@@ -58,27 +59,27 @@ struct Copier {
   const float *corner, *taps;
   int offsets[PATCH_WORDS];
   bool inside[PATCH_WORDS];
-  int warp, eighth, quarter, filters_left;
+  int warp, quad, in_quad, filters_left;
 
   __device__ Copier(const float* x, const float* weight, const Tile& tile, int first_channel, const Shape& s) {
-    warp = threadIdx.x / LANES, eighth = threadIdx.x % LANES / 4, quarter = threadIdx.x % 4;
-    const int group_channels = s.channels / s.groups, in_tile = warp * WARP_FILTERS + eighth;
-    const Patch p = patch_at(tile.first_patch + 8 * warp + eighth, s);
+    warp = threadIdx.x / LANES, quad = threadIdx.x % LANES / 4, in_quad = threadIdx.x % 4;
+    const int group_channels = s.channels / s.groups, in_tile = warp * WARP_FILTERS + quad;
+    const Patch p = patch_at(tile.first_patch + 8 * warp + quad, s);
     const int top = p.top - s.padding_y, left = p.left - s.padding_x;
     corner = plane_of(x, s, p.sample, tile.group * group_channels + first_channel) + Offset(top) * s.width + left;
 #pragma unroll
     for (int word = 0; word < PATCH_WORDS; ++word) {
-      const int row = (4 * word + quarter) / PATCH_WIDTH, column = (4 * word + quarter) % PATCH_WIDTH;
+      const int row = (4 * word + in_quad) / PATCH_WIDTH, column = (4 * word + in_quad) % PATCH_WIDTH;
       offsets[word] = row * s.width + column;
       inside[word] = p.sample < s.batch && row < PATCH_HEIGHT && unsigned(top + row) < unsigned(s.height) &&
                      unsigned(left + column) < unsigned(s.width);
     }
-    taps = weight + (Offset(tile.first_filter + in_tile) * group_channels + first_channel) * (TAPS * TAPS) + quarter;
+    taps = weight + (Offset(tile.first_filter + in_tile) * group_channels + first_channel) * (TAPS * TAPS) + in_quad;
     filters_left = tile.filters - in_tile;
   }
 
   __device__ void start_next_chunk(Stage& stage, int channels_left, const Shape& s) {
-    const Address patches = address_of(stage.patches[0][8 * warp + eighth]) + 4 * quarter;
+    const Address patches = address_of(stage.patches[0][8 * warp + quad]) + 4 * in_quad;
 #pragma unroll
     for (int c = 0; c < CHUNK; ++c, corner += Offset(s.height) * s.width)
       if (c < channels_left)
@@ -87,9 +88,9 @@ struct Copier {
           start_copy<4>(patches + 16 * (c * LANES * PATCH_WORDS + word), corner + offsets[word], inside[word]);
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
-      const Address weights = address_of(stage.weights[warp][octet]) + 4 * (8 * quarter + eighth);
+      const Address weights = address_of(stage.weights[warp][octet]) + 4 * (8 * in_quad + quad);
       const float* from = taps + Offset(s.channels / s.groups) * (8 * octet * TAPS * TAPS);
-      const int taps_left = 8 * octet < filters_left ? min(CHUNK, channels_left) * TAPS * TAPS - quarter : 0;
+      const int taps_left = 8 * octet < filters_left ? min(CHUNK, channels_left) * TAPS * TAPS - in_quad : 0;
 #pragma unroll
       for (int tap = 0; tap < CHUNK * TAPS * TAPS; tap += 4)
         start_copy<4>(weights + 32 * tap, from + tap, tap < taps_left);
@@ -118,19 +119,19 @@ struct Writer {
     }
   }
 
-  __device__ void write(const float (&sums)[SUMS], float* passage, const float* __restrict__ bias,
+  __device__ void write(const float (&sums)[SUMS], float* staging, const float* __restrict__ bias,
                         float* __restrict__ y, int filter, const Shape& s) const {
     const int lane = threadIdx.x % LANES;
-    const float added = bias ? bias[filter] : 0.0f;
+    const float bias_value = bias ? bias[filter] : 0.0f;
 #pragma unroll
-    for (int i = 0; i < SUMS; ++i) passage[(i / COLUMNS * LANES + lane) * COLUMNS + i % COLUMNS] = sums[i] + added;
+    for (int i = 0; i < SUMS; ++i) staging[(i / COLUMNS * LANES + lane) * COLUMNS + i % COLUMNS] = sums[i] + bias_value;
     __syncwarp();
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       float* line = y + (Offset(filter) * s.out_height + row) * s.out_width;
 #pragma unroll
       for (int i = 0; i < COLUMNS; ++i) {
-        const float value = passage[(row * COLUMNS + i) * LANES + lane];
+        const float value = staging[(row * COLUMNS + i) * LANES + lane];
         if (row < rows[i]) line[targets[i]] = value;
       }
     }
@@ -159,7 +160,7 @@ __device__ inline void add_channel(const Stage& stage, int channel, float (&sums
     for (int f = 0; f < WARP_FILTERS; ++f)
 #pragma unroll
       for (int step = 0; step < SUMS; ++step) {
-        // Going to and fro, each product shares an operand with the one before, which spares a register read.
+        // In serpentine order each product shares an operand with the one before, which spares a register read.
         const int i = f % 2 ? SUMS - 1 - step : step;
         const float value = patch[(i / COLUMNS + tap / TAPS) * PATCH_WIDTH + i % COLUMNS + tap % TAPS];
         sums[f][i] = fmaf(value, weights[f], sums[f][i]);
@@ -167,30 +168,31 @@ __device__ inline void add_channel(const Stage& stage, int channel, float (&sums
   }
 }
 
-// A block's run of chunks crosses tiles and a tile crosses runs, but no two such pieces have the same sum of indices.
-__device__ inline Offset share_at(Offset sharer, Offset shared_tile, int filter_in_tile) {
-  return ((sharer + shared_tile) * FILTERS + filter_in_tile) * (SUMS * LANES) + threadIdx.x % LANES;
+// Where a block stores its partial sums of a tile. A block may span several tiles and a tile several blocks, but no
+// two such pairs have the same sum of indices.
+__device__ inline Offset partial_at(Offset split_block, Offset split_tile, int filter_in_tile) {
+  return ((split_block + split_tile) * FILTERS + filter_in_tile) * (SUMS * LANES) + threadIdx.x % LANES;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 direct_tiled(const float* __restrict__ x, const float* __restrict__ weight, const float* __restrict__ bias,
-             float* __restrict__ y, float* __restrict__ partial, const Shape s, const Work work) {
+             float* __restrict__ y, float* __restrict__ partial, const Shape s, const Schedule schedule) {
   extern __shared__ __align__(16) unsigned char memory[];
   Stage* stages = reinterpret_cast<Stage*>(memory);
   static_assert(2 * sizeof(Stage) == SHARED_BYTES && WARPS * SUMS * LANES * sizeof(float) <= SHARED_BYTES);
 
-  const Offset sharer = blockIdx.x - work.whole_tiles, all_chunks = work.shared_tiles * work.chunks;
+  const Offset split_block = blockIdx.x - schedule.whole_tiles, all_chunks = schedule.split_tiles * schedule.chunks;
   Offset index = blockIdx.x;
-  int chunk = 0, remaining = int(work.chunks);
-  if (sharer >= 0) {
-    index = sharer * all_chunks / work.sharers;
-    remaining = int((sharer + 1) * all_chunks / work.sharers - index);
-    chunk = take(index, int(work.chunks));
-    index += work.whole_tiles;
+  int chunk = 0, remaining = int(schedule.chunks);
+  if (split_block >= 0) {
+    index = split_block * all_chunks / schedule.split_blocks;
+    remaining = int((split_block + 1) * all_chunks / schedule.split_blocks - index);
+    chunk = divmod(index, int(schedule.chunks));
+    index += schedule.whole_tiles;
   }
 
   for (; remaining > 0; ++index, chunk = 0) {
-    const int chunks = min(remaining, int(work.chunks) - chunk);
+    const int chunks = min(remaining, int(schedule.chunks) - chunk);
     int channels = min(chunks * CHUNK, s.channels / s.groups - chunk * CHUNK);
     const Tile tile = tile_at(index, s);
     Copier copier(x, weight, tile, chunk * CHUNK, s);
@@ -208,39 +210,39 @@ direct_tiled(const float* __restrict__ x, const float* __restrict__ weight, cons
     __syncthreads();
 
     const int warp = threadIdx.x / LANES, first_in_tile = warp * WARP_FILTERS;
-    if (sharer >= 0) {
-      float* share = partial + share_at(sharer, index - work.whole_tiles, first_in_tile);
+    if (split_block >= 0) {
+      float* slot = partial + partial_at(split_block, index - schedule.whole_tiles, first_in_tile);
 #pragma unroll
-      for (int i = 0; i < WARP_FILTERS * SUMS; ++i) share[i * LANES] = sums[i / SUMS][i % SUMS];
+      for (int i = 0; i < WARP_FILTERS * SUMS; ++i) slot[i * LANES] = sums[i / SUMS][i % SUMS];
     } else {
       const Writer writer(tile, s);
-      float* passage = reinterpret_cast<float*>(memory) + warp * SUMS * LANES;
+      float* staging = reinterpret_cast<float*>(memory) + warp * SUMS * LANES;
 #pragma unroll
       for (int f = 0; f < WARP_FILTERS; ++f)
         if (first_in_tile + f < tile.filters)
-          writer.write(sums[f], passage, bias, y, tile.first_filter + first_in_tile + f, s);
+          writer.write(sums[f], staging, bias, y, tile.first_filter + first_in_tile + f, s);
     }
   }
 }
 
-// A warp finishes one filter of one shared tile.
+// A warp finishes one filter of one split tile.
 extern "C" __global__ void __launch_bounds__(THREADS)
-add_shares(const float* __restrict__ partial, const float* __restrict__ bias, float* __restrict__ y, const Shape s,
-           const Work work) {
-  __shared__ float passages[WARPS][SUMS * LANES];
+add_partials(const float* __restrict__ partial, const float* __restrict__ bias, float* __restrict__ y, const Shape s,
+           const Schedule schedule) {
+  __shared__ float staging[WARPS][SUMS * LANES];
   const int warp = threadIdx.x / LANES, in_tile = blockIdx.x % WARP_FILTERS * WARPS + warp;
-  const Offset shared_tile = blockIdx.x / WARP_FILTERS, all_chunks = work.shared_tiles * work.chunks;
-  const Tile tile = tile_at(work.whole_tiles + shared_tile, s);
+  const Offset split_tile = blockIdx.x / WARP_FILTERS, all_chunks = schedule.split_tiles * schedule.chunks;
+  const Tile tile = tile_at(schedule.whole_tiles + split_tile, s);
   if (in_tile >= tile.filters) return;
 
-  const int first = int(((shared_tile * work.chunks + 1) * work.sharers - 1) / all_chunks);
-  const int last = int(((shared_tile + 1) * work.chunks * work.sharers - 1) / all_chunks);
+  const int first = int(((split_tile * schedule.chunks + 1) * schedule.split_blocks - 1) / all_chunks);
+  const int last = int(((split_tile + 1) * schedule.chunks * schedule.split_blocks - 1) / all_chunks);
   float sums[SUMS] = {};
 #pragma unroll 2
-  for (int sharer = first; sharer <= last; ++sharer) {
-    const float* share = partial + share_at(sharer, shared_tile, in_tile);
+  for (int split_block = first; split_block <= last; ++split_block) {
+    const float* slot = partial + partial_at(split_block, split_tile, in_tile);
 #pragma unroll
-    for (int i = 0; i < SUMS; ++i) sums[i] += share[i * LANES];
+    for (int i = 0; i < SUMS; ++i) sums[i] += slot[i * LANES];
   }
-  Writer(tile, s).write(sums, passages[warp], bias, y, tile.first_filter + in_tile, s);
+  Writer(tile, s).write(sums, staging[warp], bias, y, tile.first_filter + in_tile, s);
 }

@@ -7,7 +7,8 @@
 
 extern "C" __global__ void im2col(const float* __restrict__ x, float* __restrict__ columns, const Shape s) {
   Offset sample = thread_index();
-  const int column = take(sample, s.out_width), row = take(sample, s.out_height), channel = take(sample, s.channels);
+  const int column = divmod(sample, s.out_width), row = divmod(sample, s.out_height);
+  const int channel = divmod(sample, s.channels);
   if (sample >= s.batch) return;
 
   const Offset out_plane = Offset(s.out_height) * s.out_width;
@@ -17,5 +18,5 @@ extern "C" __global__ void im2col(const float* __restrict__ x, float* __restrict
                   Offset(row) * s.out_width + column;
   for (int i = 0; i < s.filter_height; ++i)
     for (int j = 0; j < s.filter_width; ++j, target += out_plane)
-      *target = padded(plane, s, top + i * s.dilation_y, left + j * s.dilation_x);
+      *target = padded_pixel(plane, s, top + i * s.dilation_y, left + j * s.dilation_x);
 }

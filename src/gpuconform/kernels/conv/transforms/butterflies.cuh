@@ -15,12 +15,12 @@ __device__ inline Complex times_i(Complex a) {
   return SIGN > 0 ? Complex{-a.im, a.re} : Complex{a.im, -a.re};
 }
 
-// exp(2 pi i k / N), summed from its series in float64 by the compiler and rounded once.
+// The twiddle factors exp(2 pi i k / N), summed from its series in float64 by the compiler and rounded once.
 template <int N>
-struct Roots {
+struct Twiddles {
   Complex power[N];
 
-  __device__ constexpr Roots() : power{} {
+  __device__ constexpr Twiddles() : power{} {
     for (int k = 0; k < N; ++k) {
       const double angle = 6.283185307179586 * k / N;
       double sums[2] = {}, term = 1;
@@ -30,18 +30,18 @@ struct Roots {
   }
 };
 
-// a * exp(SIGN 2 pi i k / N), for a k that unrolling makes a constant.
+// Returns a * exp(SIGN 2 pi i k / N), for a k that unrolling makes a constant.
 template <int SIGN, int N>
 __device__ __forceinline__ Complex rotated(Complex a, int k) {
   if (k == 0) return a;
   if (4 * k == N) return times_i<SIGN>(a);
-  constexpr Roots<N> roots;
-  return roots.power[k].re * a + roots.power[k].im * times_i<SIGN>(a);
+  constexpr Twiddles<N> twiddles;
+  return twiddles.power[k].re * a + twiddles.power[k].im * times_i<SIGN>(a);
 }
 
-// In place and in natural order, by decimation in time.
+// Transforms in place and in natural order, by decimation in time.
 template <int SIGN, int N>
-__device__ __forceinline__ void fourier(Complex (&a)[N]) {
+__device__ __forceinline__ void fft(Complex (&a)[N]) {
   if constexpr (N == 2) {
     const Complex sum = a[0] + a[1];
     a[1] = a[0] - a[1];
@@ -59,13 +59,13 @@ __device__ __forceinline__ void fourier(Complex (&a)[N]) {
 #pragma unroll
     for (int n = 0; n < N; ++n) parts[n % RADIX][n / RADIX] = a[n];
 #pragma unroll
-    for (int r = 0; r < RADIX; ++r) fourier<SIGN>(parts[r]);
+    for (int r = 0; r < RADIX; ++r) fft<SIGN>(parts[r]);
 #pragma unroll
     for (int k = 0; k < PART; ++k) {
       Complex butterfly[RADIX];
 #pragma unroll
       for (int r = 0; r < RADIX; ++r) butterfly[r] = rotated<SIGN, N>(parts[r][k], r * k);
-      fourier<SIGN>(butterfly);
+      fft<SIGN>(butterfly);
 #pragma unroll
       for (int r = 0; r < RADIX; ++r) a[r * PART + k] = butterfly[r];
     }

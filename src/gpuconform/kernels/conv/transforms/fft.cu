@@ -8,10 +8,10 @@
 extern "C" __global__ void cut_tiles(const float* __restrict__ x, float* __restrict__ tiles, const Shape s,
                                      const Tiling t) {
   Offset sample = thread_index();
-  const int j = take(sample, t.width), i = take(sample, t.height), channel = take(sample, s.channels);
-  const int tile_column = take(sample, t.columns), tile_row = take(sample, t.rows);
+  const int j = divmod(sample, t.width), i = divmod(sample, t.height), channel = divmod(sample, s.channels);
+  const int tile_column = divmod(sample, t.columns), tile_row = divmod(sample, t.rows);
   if (sample >= s.batch) return;
-  tiles[thread_index()] = padded(plane_of(x, s, sample, channel), s, tile_row * t.step_y + i - s.padding_y,
+  tiles[thread_index()] = padded_pixel(plane_of(x, s, sample, channel), s, tile_row * t.step_y + i - s.padding_y,
                                  tile_column * t.step_x + j - s.padding_x);
 }
 
@@ -19,10 +19,11 @@ extern "C" __global__ void cut_tiles(const float* __restrict__ x, float* __restr
 extern "C" __global__ void pad_filters(const float* __restrict__ weight, float* __restrict__ tiles, const Shape s,
                                        const Tiling t) {
   Offset filter = thread_index();
-  const int j = take(filter, t.width), i = take(filter, t.height);
+  const int j = divmod(filter, t.width), i = divmod(filter, t.height);
   if (filter >= Offset(s.filters) * (s.channels / s.groups)) return;
   const int row = i / s.dilation_y, column = j / s.dilation_x;
-  const bool on_tap = i % s.dilation_y == 0 && j % s.dilation_x == 0 && row < s.filter_height && column < s.filter_width;
+  const bool on_tap =
+      i % s.dilation_y == 0 && j % s.dilation_x == 0 && row < s.filter_height && column < s.filter_width;
   tiles[thread_index()] = on_tap ? weight[(filter * s.filter_height + row) * s.filter_width + column] : 0.0f;
 }
 
@@ -30,8 +31,8 @@ extern "C" __global__ void pad_filters(const float* __restrict__ weight, float* 
 extern "C" __global__ void join_tiles(const float* __restrict__ tiles, const float* __restrict__ bias,
                                       float* __restrict__ y, const Shape s, const Tiling t) {
   Offset sample = thread_index();
-  const int column = take(sample, s.out_width) * s.stride_x, row = take(sample, s.out_height) * s.stride_y;
-  const int filter = take(sample, s.filters);
+  const int column = divmod(sample, s.out_width) * s.stride_x, row = divmod(sample, s.out_height) * s.stride_y;
+  const int filter = divmod(sample, s.filters);
   if (sample >= s.batch) return;
   const Offset tile = (sample * t.rows + row / t.step_y) * t.columns + column / t.step_x;
   const float value = tiles[((tile * s.filters + filter) * t.height + row % t.step_y) * t.width + column % t.step_x];

@@ -11,7 +11,7 @@ from gpuconform.operators.conv2d.case import ConvCase, ConvInputs
 
 MIN_TILE = 8
 TILE_PER_OVERLAP = 4
-"""So that at least three quarters of each side of a tile is kept."""
+"""A tile's side is at least this multiple of its overlap, so that three quarters of it is kept."""
 
 
 def source() -> Source:
@@ -19,15 +19,15 @@ def source() -> Source:
 
 
 def workspace_bytes(case: ConvCase) -> int:
-    """cuFFT chooses the size of its work area. One spectrum's worth is allowed for it."""
+    """Allows one spectrum's worth for cuFFT's work area, whose size cuFFT chooses."""
     tiling = _tiling(case)
     rows, columns = tiling.size
     plane, spectrum = rows * columns * torch.float32.itemsize, rows * (columns // 2 + 1) * torch.complex64.itemsize
     inputs, outputs = tiling.count * case.in_channels, tiling.count * case.out_channels
     filters = case.out_channels * case.group_channels
-    # Beside a spectrum are its reordered copy and the work area; beside the products, a copy that cuFFT may spoil.
-    passing = max(2 * max(inputs, filters) * spectrum, outputs * (3 * spectrum + plane))
-    return (inputs + filters) * (plane + spectrum) + passing
+    # Beside a spectrum are its reordered copy and the work area; beside the products, a copy that cuFFT may overwrite.
+    transient = max(2 * max(inputs, filters) * spectrum, outputs * (3 * spectrum + plane))
+    return (inputs + filters) * (plane + spectrum) + transient
 
 
 def on_cuda(inputs: ConvInputs) -> torch.Tensor:
@@ -62,14 +62,14 @@ def _tiling(case: ConvCase) -> Tiling:
 
 
 def _correlate(tiles: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
-    """Circular correlation of [tiles, channels, ...] with [filters, group channels, ...], summed over channels."""
+    """Correlates [tiles, channels, ...] circularly with [filters, group channels, ...], and sums over channels."""
     groups = tiles.shape[1] // filters.shape[1]
     # Frequencies go first, so that each is one dense matrix product.
     spectra = overhead(lambda: torch.fft.rfft2(tiles).unflatten(1, (groups, -1)).permute(3, 4, 1, 0, 2).contiguous())
-    responses = overhead(
+    filter_spectra = overhead(
         lambda: torch.fft.rfft2(filters).unflatten(0, (groups, -1)).permute(3, 4, 0, 1, 2).contiguous()
     )
-    products = overhead(_by_tile, convolution(torch.matmul, spectra, responses.mH))
+    products = overhead(_by_tile, convolution(torch.matmul, spectra, filter_spectra.mH))
     correlated: torch.Tensor = overhead(lambda: torch.fft.irfft2(products, s=tiles.shape[-2:]).contiguous())
     return correlated
 

@@ -1,4 +1,4 @@
-"""Tiling a strided or dilated convolution so that each tile meets a dense filter at stride 1.
+"""Tiles a strided or dilated convolution so that each tile meets a dense filter at stride 1.
 
 Along one axis, taps that are `phases` apart read pixels that are `pitch` apart, and so do outputs that are `spacing`
 apart. So each phase of the taps becomes a channel of its own, and each residue of the outputs gets tiles of its own.
@@ -18,7 +18,7 @@ from gpuconform.operators.conv2d.case import ConvCase
 
 @dataclass(frozen=True)
 class Axis:
-    """Each of `spacing` residues has `tiles` tiles, and each tile yields `step` outputs."""
+    """The tiling of one axis: each of `spacing` residues has `tiles` tiles, and each tile yields `step` outputs."""
 
     phases: int
     spacing: int
@@ -48,7 +48,7 @@ def taps_per_phase(case: ConvCase, axis: int) -> int:
 
 
 class Polyphase:
-    """Square tiles, numbered by sample, row, residue of the row, column and residue of the column."""
+    """A case's square tiles, numbered by sample, row, residue of the row, column and residue of the column."""
 
     def __init__(self, case: ConvCase, side: int) -> None:
         self.case, self.side = case, side
@@ -57,20 +57,20 @@ class Polyphase:
         self.tiles = case.batch * math.prod(axis.tiles * axis.spacing for axis in self.axes)
 
     def cut(self, x: torch.Tensor) -> torch.Tensor:
-        """To [channels × phases, tiles, side, side]."""
+        """Maps the input to [channels × phases, tiles, side, side]."""
         padded = torch.nn.functional.pad(x, (0, 1, 0, 1))
         tiles = padded[:, :, self._pixels(0)][..., self._pixels(1)]
         return tiles.permute(1, 2, 5, 0, 3, 6, 4, 7).reshape(-1, self.tiles, self.side, self.side)
 
     def split(self, weight: torch.Tensor) -> torch.Tensor:
-        """To [filters, group channels × phases, taps per phase, taps per phase]."""
+        """Maps the weight to [filters, group channels × phases, taps per phase, taps per phase]."""
         (down, across), (height, width) = self.axes, self.case.filter_size
         padded = torch.nn.functional.pad(weight, (0, -width % across.phases, 0, -height % down.phases))
         phases = torch.unflatten(torch.unflatten(padded, 3, (-1, across.phases)), 2, (-1, down.phases))
         return phases.permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
 
     def join(self, tiles: torch.Tensor) -> torch.Tensor:
-        """[filters, tiles, side, side] to the output."""
+        """Maps [filters, tiles, side, side] to the output."""
         (down, across), (height, width) = self.axes, self.case.out_size
         grid = self.case.batch, down.tiles, down.spacing, across.tiles, across.spacing
         valid = torch.unflatten(tiles[..., : down.step, : across.step], 1, grid)
@@ -78,7 +78,7 @@ class Polyphase:
         return dense[..., :height, :width].contiguous()
 
     def _pixels(self, index: int) -> torch.Tensor:
-        """[phases, tiles, side]. Every pixel outside the image is the one just past its end."""
+        """Returns pixel indices [phases, tiles, side]. Any pixel outside the image is the one just past its end."""
         case, axis = self.case, self.axes[index]
         outputs = torch.arange(axis.tiles)[:, None] * axis.step * axis.spacing + torch.arange(axis.spacing)
         starts = torch.arange(axis.phases)[:, None] * case.dilation[index] + outputs.flatten() * case.stride[index]

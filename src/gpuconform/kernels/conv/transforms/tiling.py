@@ -1,4 +1,4 @@
-"""Cutting the padded input into overlapping tiles, for the algorithms that transform it."""
+"""Cuts the padded input into overlapping tiles, for the algorithms that transform it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -33,18 +33,18 @@ class Tiling:
         return self.case.batch * self.grid[0] * self.grid[1]
 
     def as_struct(self) -> np.ndarray[Any, Any]:
-        """The `Tiling` of shape.cuh."""
+        """Returns the `Tiling` of shape.cuh."""
         return by_value(np.array([*self.size, *self.step, *self.grid], np.int32))
 
     def cut(self, x: torch.Tensor) -> torch.Tensor:
-        """[batch, channels, height, width] to [tiles, channels, *size]."""
+        """Maps [batch, channels, height, width] to [tiles, channels, *size]."""
         (top, left), (rows, columns) = self.case.padding, self.size
         padded = functional.pad(x, (left, left + columns, top, top + rows))
         tiles = padded.unfold(2, rows, self.step[0]).unfold(3, columns, self.step[1])
         return tiles[:, :, : self.grid[0], : self.grid[1]].permute(0, 2, 3, 1, 4, 5).flatten(0, 2)
 
     def join(self, tiles: torch.Tensor) -> torch.Tensor:
-        """[tiles, filters, at least *step] to the output."""
+        """Maps [tiles, filters, at least *step] to the output."""
         case = self.case
         valid = torch.unflatten(tiles[..., : self.step[0], : self.step[1]], 0, (case.batch, *self.grid))
         dense = valid.permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)

@@ -40,15 +40,15 @@ extern "C" __global__ void transform_filters(const float* __restrict__ weight, f
 extern "C" __global__ void transform_inputs(const float* __restrict__ x, float* __restrict__ v, const Shape s,
                                             const Tiling t) {
   Offset channel = thread_index();
-  const int left = take(channel, t.columns) * 2 - s.padding_x, top = take(channel, t.rows) * 2 - s.padding_y;
-  const int sample = take(channel, s.batch);
+  const int left = divmod(channel, t.columns) * 2 - s.padding_x, top = divmod(channel, t.rows) * 2 - s.padding_y;
+  const int sample = divmod(channel, s.batch);
   if (channel >= s.channels) return;
   const Offset count = Offset(s.channels) * s.batch * t.rows * t.columns;
   const float* plane = plane_of(x, s, sample, int(channel));
   float columns[4][4], line[4];
   for (int j = 0; j < 4; ++j)
-    input_line(padded(plane, s, top, left + j), padded(plane, s, top + 1, left + j),
-               padded(plane, s, top + 2, left + j), padded(plane, s, top + 3, left + j), columns[j]);
+    input_line(padded_pixel(plane, s, top, left + j), padded_pixel(plane, s, top + 1, left + j),
+               padded_pixel(plane, s, top + 2, left + j), padded_pixel(plane, s, top + 3, left + j), columns[j]);
   for (int i = 0; i < 4; ++i) {
     input_line(columns[0][i], columns[1][i], columns[2][i], columns[3][i], line);
     for (int j = 0; j < 4; ++j) v[(i * 4 + j) * count + thread_index()] = line[j];
@@ -58,12 +58,12 @@ extern "C" __global__ void transform_inputs(const float* __restrict__ x, float* 
 extern "C" __global__ void transform_outputs(const float* __restrict__ m, const float* __restrict__ bias,
                                              float* __restrict__ y, const Shape s, const Tiling t) {
   Offset filter = thread_index();
-  const int left = take(filter, t.columns) * 2, top = take(filter, t.rows) * 2, sample = take(filter, s.batch);
+  const int left = divmod(filter, t.columns) * 2, top = divmod(filter, t.rows) * 2, sample = divmod(filter, s.batch);
   if (filter >= s.filters) return;
   const Offset count = Offset(s.filters) * s.batch * t.rows * t.columns;
   const float* tile = m + thread_index();
   float* plane = y + (Offset(sample) * s.filters + filter) * s.out_height * s.out_width;
-  const float added = bias ? bias[filter] : 0.0f;
+  const float bias_value = bias ? bias[filter] : 0.0f;
   float columns[4][2], line[2];
   for (int j = 0; j < 4; ++j)
     output_line(tile[j * count], tile[(4 + j) * count], tile[(8 + j) * count], tile[(12 + j) * count], columns[j]);
@@ -71,6 +71,6 @@ extern "C" __global__ void transform_outputs(const float* __restrict__ m, const 
     output_line(columns[0][i], columns[1][i], columns[2][i], columns[3][i], line);
     for (int j = 0; j < 2; ++j)
       if (top + i < s.out_height && left + j < s.out_width)
-        plane[Offset(top + i) * s.out_width + left + j] = line[j] + added;
+        plane[Offset(top + i) * s.out_width + left + j] = line[j] + bias_value;
   }
 }

@@ -40,27 +40,34 @@ def on_cuda(inputs: ConvInputs) -> torch.Tensor:
     y = inputs.x.new_empty(case.out_shape)
     overhead(source().launch_each, "transform_filters", u[0].numel(), inputs.weight, u, u[0].numel())
     overhead(source().launch_each, "transform_inputs", v[0].numel(), inputs.x, v, *shapes)
-    m = _multiply(case, u, v)
+    m = multiply(case, u, v)
     overhead(source().launch_each, "transform_outputs", m[0].numel(), m, inputs.bias, y, *shapes)
     return y
 
 
-def on_cpu(inputs: ConvInputs) -> torch.Tensor:
+def on_cpu(inputs: ConvInputs, tile: int = TILE) -> torch.Tensor:
+    """Computes F(tile × tile, r × r) for the filter's r, and so serves winograd_tuned.py too."""
     case = inputs.case
-    tiling = Tiling(case, (SIDE, SIDE))
-    output, filter_, input_ = (torch.from_numpy(matrix).float() for matrix in matrices(TILE, TAPS))
+    tiling = tiling_for(case, tile)
+    output, filter_, input_ = (torch.from_numpy(matrix).float() for matrix in matrices(tile, case.filter_size[0]))
     u = overhead(lambda: _transform(filter_, inputs.weight.permute(2, 3, 0, 1)).contiguous())
     v = overhead(lambda: _transform(input_, tiling.cut(inputs.x).permute(2, 3, 1, 0)).contiguous())
-    m = _multiply(case, u, v).unflatten(0, (SIDE, SIDE))
+    m = multiply(case, u.flatten(0, 1), v.flatten(0, 1)).unflatten(0, tiling.size)
     return overhead(lambda: inputs.add_bias(tiling.join(_transform(output, m).permute(3, 2, 0, 1))))
 
 
-def _transform(matrix: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
-    """matrix · tile · matrixᵀ, for tiles that span the first two axes."""
-    return torch.einsum("bj,aj...->ab...", matrix, torch.einsum("ai,ij...->aj...", matrix, tiles))
+def tiling_for(case: ConvCase, tile: int) -> Tiling:
+    side = tile + case.filter_size[0] - 1
+    return Tiling(case, (side, side))
 
 
-def _multiply(case: ConvCase, u: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    products = SIDE * SIDE * case.groups
+def multiply(case: ConvCase, u: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """Multiplies the transformed filters `u` and tiles `v`, with one matrix product for each point and group."""
+    products = len(u) * case.groups
     m = convolution(torch.bmm, u.view(products, -1, case.group_channels), v.view(products, case.group_channels, -1))
-    return m.view(SIDE * SIDE, case.out_channels, -1)
+    return m.view(len(u), case.out_channels, -1)
+
+
+def _transform(matrix: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
+    """Returns matrix · tile · matrixᵀ, for tiles that span the first two axes."""
+    return torch.einsum("bj,aj...->ab...", matrix, torch.einsum("ai,ij...->aj...", matrix, tiles))

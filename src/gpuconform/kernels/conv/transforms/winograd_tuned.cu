@@ -10,25 +10,25 @@
 
 constexpr int SIDE = TILE + TAPS - 1, POINTS = SIDE * SIDE, HALO = (TAPS - 1) / 2;
 
-struct alignas(TILE * sizeof(float)) Run {
+struct alignas(TILE * sizeof(float)) RowVector {
   float at[TILE];
 };
 
-struct Place {
+struct TileCorner {
   Offset sample;
   int top, left;
 };
 
-__device__ inline Place place_of(Offset tile, const Tiling& t) {
-  const int left = take(tile, t.columns) * TILE, top = take(tile, t.rows) * TILE;
+__device__ inline TileCorner corner_of(Offset tile, const Tiling& t) {
+  const int left = divmod(tile, t.columns) * TILE, top = divmod(tile, t.rows) * TILE;
   return {tile, top, left};
 }
 
-__device__ inline bool has_aligned_runs(const float* tensor, int width) {
-  return width % TILE == 0 && reinterpret_cast<unsigned long long>(tensor) % sizeof(Run) == 0;
+__device__ inline bool has_aligned_vectors(const float* tensor, int width) {
+  return width % TILE == 0 && reinterpret_cast<unsigned long long>(tensor) % sizeof(RowVector) == 0;
 }
 
-// The transpose of matrix * in. Once the loops are unrolled, its zeros cost nothing.
+// Gives the transpose of matrix * in. Once the loops are unrolled, its zeros cost nothing.
 template <int TO, int FROM, int LINES>
 __device__ inline void transform_columns(const float (&matrix)[TO][FROM], const float (&in)[FROM][LINES],
                                          float (&out)[LINES][TO]) {
@@ -58,54 +58,54 @@ __device__ inline void transform_filter(const float* __restrict__ taps, float (&
   transform(FILTER, g, u);
 }
 
-// Where the padding keeps the size, the middle of each row is one aligned run that lies wholly inside the image.
-template <bool RUNS>
-__device__ inline void read_tile(const float* __restrict__ plane, const Shape& s, const Place& p,
+// Where the padding keeps the size, the middle of each row is one aligned vector that lies wholly inside the image.
+template <bool VECTORS>
+__device__ inline void read_tile(const float* __restrict__ plane, const Shape& s, const TileCorner& p,
                                  float (&d)[SIDE][SIDE]) {
   const int top = p.top - s.padding_y, left = p.left - s.padding_x;
 #pragma unroll
   for (int i = 0; i < SIDE; ++i) {
     const bool inside = p.sample < s.batch && unsigned(top + i) < unsigned(s.height);
     const float* row = plane + Offset(top + i) * s.width + left;
-    Run run = {};
-    if (RUNS && inside) run = *reinterpret_cast<const Run*>(row + HALO);
+    RowVector vector = {};
+    if (VECTORS && inside) vector = *reinterpret_cast<const RowVector*>(row + HALO);
 #pragma unroll
     for (int j = 0; j < SIDE; ++j)
-      if (RUNS && j >= HALO && j < HALO + TILE)
-        d[i][j] = run.at[j - HALO];
+      if (VECTORS && j >= HALO && j < HALO + TILE)
+        d[i][j] = vector.at[j - HALO];
       else
         d[i][j] = inside && unsigned(left + j) < unsigned(s.width) ? row[j] : 0.0f;
   }
 }
 
-__device__ inline void transform_input(const float* __restrict__ x, const Shape& s, const Place& p, int channel,
+__device__ inline void transform_input(const float* __restrict__ x, const Shape& s, const TileCorner& p, int channel,
                                        float (&v)[SIDE][SIDE]) {
   float d[SIDE][SIDE];
-  if (s.padding_x == HALO && has_aligned_runs(x, s.width))
+  if (s.padding_x == HALO && has_aligned_vectors(x, s.width))
     read_tile<true>(plane_of(x, s, p.sample, channel), s, p, d);
   else
     read_tile<false>(plane_of(x, s, p.sample, channel), s, p, d);
   transform(INPUT, d, v);
 }
 
-__device__ inline void transform_output(const float (&m)[SIDE][SIDE], float added, float* __restrict__ y,
-                                        const Shape& s, const Place& p, int filter) {
+__device__ inline void transform_output(const float (&m)[SIDE][SIDE], float bias_value, float* __restrict__ y,
+                                        const Shape& s, const TileCorner& p, int filter) {
   float outputs[TILE][TILE];
   transform(OUTPUT, m, outputs);
   float* corner = y + ((p.sample * s.filters + filter) * s.out_height + p.top) * s.out_width + p.left;
 #pragma unroll
   for (int i = 0; i < TILE; ++i) {
-    Run run;
+    RowVector vector;
 #pragma unroll
-    for (int j = 0; j < TILE; ++j) run.at[j] = outputs[i][j] + added;
+    for (int j = 0; j < TILE; ++j) vector.at[j] = outputs[i][j] + bias_value;
     float* row = corner + Offset(i) * s.out_width;
     const bool inside = p.top + i < s.out_height;
-    if (has_aligned_runs(y, s.out_width)) {
-      if (inside) *reinterpret_cast<Run*>(row) = run;
+    if (has_aligned_vectors(y, s.out_width)) {
+      if (inside) *reinterpret_cast<RowVector*>(row) = vector;
     } else {
 #pragma unroll
       for (int j = 0; j < TILE; ++j)
-        if (inside && p.left + j < s.out_width) row[j] = run.at[j];
+        if (inside && p.left + j < s.out_width) row[j] = vector.at[j];
     }
   }
 }
@@ -115,7 +115,7 @@ __device__ inline void scatter(const float (&points)[SIDE][SIDE], float* __restr
   for (int i = 0; i < POINTS; ++i, first += stride) *first = points[i / SIDE][i % SIDE];
 }
 
-// One launch for both operands, since either alone may leave most of a GPU idle. The first blocks take the filters.
+// Transforms both operands in one launch, since either alone may leave a GPU idle. The first blocks take the filters.
 extern "C" __global__ void __launch_bounds__(THREADS)
 transform_operands(const float* __restrict__ x, const float* __restrict__ weight, float* __restrict__ u,
                    float* __restrict__ v, const Shape s, const Tiling t, Offset pitch, Offset transposed) {
@@ -128,7 +128,7 @@ transform_operands(const float* __restrict__ x, const float* __restrict__ weight
     transform_filter(weight + pair * (TAPS * TAPS), points);
     scatter(points, u + index, pairs);
   } else if (in_v >= 0 && in_v < s.channels * pitch) {
-    transform_input(x, s, place_of(in_v % pitch, t), int(in_v / pitch), points);
+    transform_input(x, s, corner_of(in_v % pitch, t), int(in_v / pitch), points);
     scatter(points, v + in_v, s.channels * pitch);
   }
 }
@@ -137,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 transform_products(const float* __restrict__ m, const float* __restrict__ bias, float* __restrict__ y, const Shape s,
                    const Tiling t, Offset pitch) {
   const Offset index = thread_index(), filter = index / pitch;
-  const Place p = place_of(index % pitch, t);
+  const TileCorner p = corner_of(index % pitch, t);
   if (filter >= s.filters || p.sample >= s.batch) return;
   float points[SIDE][SIDE];
   const float* point = m + index;
@@ -154,8 +154,8 @@ fused(const float* __restrict__ x, const float* __restrict__ weight, const float
   __shared__ float biases[FUSED_FILTERS];
   const int group_channels = s.channels / s.groups, group_filters = s.filters / s.groups;
   Offset block = blockIdx.x;
-  const int first_in_group = take(block, (group_filters + int(per_block) - 1) / int(per_block)) * int(per_block);
-  const int group = take(block, s.groups), first_filter = group * group_filters + first_in_group;
+  const int first_in_group = divmod(block, (group_filters + int(per_block) - 1) / int(per_block)) * int(per_block);
+  const int group = divmod(block, s.groups), first_filter = group * group_filters + first_in_group;
   const int filters = min(int(per_block), group_filters - first_in_group);
 
   for (int i = threadIdx.x; i < filters * FUSED_CHANNELS; i += THREADS) {
@@ -166,7 +166,7 @@ fused(const float* __restrict__ x, const float* __restrict__ weight, const float
     scatter(points, u[f][c][0], 1);
     if (c == 0) biases[f] = bias ? bias[first_filter + f] : 0.0f;
   }
-  const Place p = place_of(block * THREADS + threadIdx.x, t);
+  const TileCorner p = corner_of(block * THREADS + threadIdx.x, t);
   float v[FUSED_CHANNELS][SIDE][SIDE] = {};
 #pragma unroll
   for (int c = 0; c < FUSED_CHANNELS; ++c)

@@ -9,13 +9,14 @@ struct Operand {
   Offset strides[4];
 };
 
-// Neighbouring threads take two vectors, which fill a sector, of neighbouring pixels, which share sectors in NCHW.
-extern "C" __global__ void into_vectors(const unsigned short* from, uint4* to, const Operand o, Offset together) {
+// Neighbouring threads take `per_sector` vectors of one pixel: two if possible, which fill a 32-byte sector of the
+// output. Then come neighbouring pixels, which share sectors of an NCHW input.
+extern "C" __global__ void to_channels_last(const unsigned short* from, uint4* to, const Operand o, Offset per_sector) {
   let_next_kernel_start();
   const int vectors = int(o.channels + 7) / 8;
   Offset index = thread_index();
-  const int next = take(index, together), column = take(index, o.width), row = take(index, o.height);
-  const int vector = take(index, vectors / int(together)) * together + next, group = take(index, o.groups);
+  const int next = divmod(index, per_sector), column = divmod(index, o.width), row = divmod(index, o.height);
+  const int vector = divmod(index, vectors / int(per_sector)) * per_sector + next, group = divmod(index, o.groups);
   wait_for_earlier_kernels();
   if (index >= o.count) return;
 

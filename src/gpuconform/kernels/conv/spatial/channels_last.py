@@ -1,4 +1,4 @@
-"""The layout that the implicit GEMM takes: channels-last, with the channels of a group padded to 16-byte vectors."""
+"""Copies an operand for the implicit GEMM: channels-last, with each group's channels padded to 16-byte vectors."""
 
 import functools
 import math
@@ -22,15 +22,15 @@ def padded_channels(case: ConvCase) -> int:
     return blocks_for(case.group_channels, VECTOR) * VECTOR
 
 
-def in_vectors(case: ConvCase, operand: torch.Tensor) -> torch.Tensor:
-    """x or the weight as [count, height, width, padded channels]: the operand itself, if it is laid out so."""
+def to_channels_last(case: ConvCase, operand: torch.Tensor) -> torch.Tensor:
+    """Returns x or the weight as [count, height, width, padded channels], with no copy if it is laid out so."""
     channels, padded, last = case.group_channels, padded_channels(case), operand.permute(0, 2, 3, 1)
     if channels == padded and last.is_contiguous() and last.data_ptr() % (VECTOR * ELEMENT_BYTES) == 0:
         return last
     count, height, width, groups = *last.shape[:3], last.shape[3] // channels
     vectors = last.new_empty(count, height, width, groups * padded)
     described = by_value(np.array([count, groups, channels, height, width, *operand.stride()], np.int64))
-    blocks, together = blocks_for(vectors.numel() // VECTOR, THREADS_PER_BLOCK), math.gcd(padded // VECTOR, 2)
+    blocks, per_sector = blocks_for(vectors.numel() // VECTOR, THREADS_PER_BLOCK), math.gcd(padded // VECTOR, 2)
     launch = functools.partial(source().launch, overlap=True)
-    overhead(launch, "into_vectors", blocks, THREADS_PER_BLOCK, operand, vectors, described, together)
+    overhead(launch, "to_channels_last", blocks, THREADS_PER_BLOCK, operand, vectors, described, per_sector)
     return vectors
