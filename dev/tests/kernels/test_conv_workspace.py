@@ -183,7 +183,7 @@ def test_a_split_call_conforms_repeats_and_keeps_a_nan_in_its_reach(cpu, name, c
     hit, spoiled = reference(inputs).value.isnan(), function(*inputs).isnan()
     assert hit.any()
     assert spoiled[hit].all()
-    assert not spoiled[~Conv().reach(case, subject, "x", index, hit)].any()
+    assert not spoiled[~Conv().nan_reach(case, subject, "x", index, hit)].any()
 
 
 @pytest.mark.parametrize("cap_bytes", [CAP_BYTES, 12_000], ids=["whole", "split"])
