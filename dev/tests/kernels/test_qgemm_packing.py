@@ -1,4 +1,4 @@
-"""The packed formats of the weight-only kernels, their CPU forms, and their plans."""
+"""The packed formats of the weight-only kernels, their CPU implementations, and their plans."""
 
 from dataclasses import replace
 
@@ -49,7 +49,7 @@ def test_the_reference_on_a_product_worked_by_hand():
 
 
 @given(case=cases, seed=st.integers(0, 99), data=st.data())
-def test_the_cpu_forms_conform_on_any_shape(cpu, case, seed, data):
+def test_the_cpu_implementation_conform_on_any_shape(cpu, case, seed, data):
     ours = our_quantized_gemms(cpu, Level.DEEP)
     assert len(ours) == 4 * len(KERNELS)
     first = data.draw(st.sampled_from(range(0, len(ours), len(KERNELS))))
@@ -117,7 +117,7 @@ def test_a_weight_lies_in_the_fragment_that_ptx_prescribes(row, column):
 
 
 @pytest.mark.parametrize("kernel", [Gemv, Gemm])
-def test_the_cpu_form_reads_the_packed_weights(kernel):
+def test_the_cpu_implementation_reads_the_packed_weights(kernel):
     product, x = kernel(one_code(3, 5)), torch.ones(1, 128).half()
     assert product.packed.codes.nbytes == 64 * 128 // 2
     assert product(x)[0, 3] == 15 - 8 * 128
@@ -132,7 +132,7 @@ def test_what_a_kernel_cannot_take_is_refused(kernel):
         kernel(weights)(torch.ones(1, 64).half())
     with pytest.raises(ValueError, match="group_index"):
         kernel(replace(weights, scales=torch.ones(64, 2).half(), group_index=torch.arange(128) // 100))
-    with pytest.raises(ValueError, match="whole numbers from 0 to 16"):
+    with pytest.raises(ValueError, match="integers from 0 to 16"):
         kernel(replace(weights, zeros=weights.zeros - 0.5))
     with pytest.raises(ValueError, match="fp16 or bf16 scales"):
         kernel(replace(weights, scales=weights.scales.float()))
