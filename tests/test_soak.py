@@ -5,12 +5,15 @@ It cannot see faults of the fp32, fp64 and special-function units, or in memory 
 
 import pytest
 
-from gpuconform.runner.collection import OfSoak
 from gpuconform.workloads.soak.case import soak_cases
 
 pytestmark = [pytest.mark.workload("soak"), pytest.mark.alone]
 
 
-@pytest.mark.over(case=OfSoak(soak_cases))
-def test_every_word_and_every_output_stays_right(case, soaked, check):
-    check(soaked(case))
+def cases(device, level, soak_s):
+    return soak_cases(device, level) if soak_s else []
+
+
+@pytest.mark.over(case=cases)
+def test_every_word_and_every_output_stays_right(case, run_soak, check):
+    check(run_soak(case))

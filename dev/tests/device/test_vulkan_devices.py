@@ -220,9 +220,9 @@ def test_the_advised_refresh_leaves_out_a_back_end_that_measured_nothing(small_s
 
 def test_only_auto_above_the_smoke_level_adds_vulkan_to_cuda():
     def adds(device, level):
-        unset = dict.fromkeys(("out", "baselines", "recording", "checkpoint", "weights", "soak", "require_baseline"))
+        unset = dict.fromkeys(("out", "baselines", "recording", "require_baseline"))
         option = SimpleNamespace(device=device, level=level, seed=0, kernels=[], **unset)
-        return read_settings(SimpleNamespace(option=option), controls=False).all_backends
+        return read_settings(SimpleNamespace(option=option), writes_results=False).all_backends
 
     assert all([adds("auto", "standard"), adds("auto", "deep")])
     assert not any([adds("auto", "smoke"), adds("cuda", "deep")])

@@ -61,7 +61,7 @@ def test_a_count_of_memory_never_points_to_the_card(root, h100, monkeypatch):
     # These tests' configuration would refuse the suite's markers.
     monkeypatch.setattr(pytest.mark, "_config", None)
     module, claims = runpy.run_path(str(root / "tests" / "test_peaks.py")), {}
-    settings = SimpleNamespace(devices=[h100], level=Level.DEEP)
+    settings = SimpleNamespace(devices=[h100], level=Level.DEEP, inputs={})
     for name in (name for name in module if name.startswith("test_")):
         marks, rows = {mark.name: mark for mark in module[name].pytestmark}, []
         definition = SimpleNamespace(get_closest_marker=marks.get, iter_markers=lambda key, of=marks: iter([of[key]]))

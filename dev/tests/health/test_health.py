@@ -26,9 +26,9 @@ from gpuconform.report.terminal.comparison import as_markdown
 from gpuconform.report.terminal.verdict import verdict_lines
 from gpuconform.results.comparison.changes import compare_runs
 from gpuconform.results.record import CheckRecord, read_run
-from gpuconform.runner.audit import Audit
-from gpuconform.runner.monitor import Monitor
-from gpuconform.runner.roster import CollectedTests
+from gpuconform.runner.collection import CollectedTests
+from gpuconform.runner.health_monitor import HealthMonitor
+from gpuconform.runner.recorder import RunRecorder
 from gpuconform.runner.settings import Settings
 
 BUSY = {"busy_percent": 100, "clock_events": 0}
@@ -282,7 +282,7 @@ def test_the_sampler_samples_until_it_is_ended_and_frees_its_events(nvml, monkey
 
 @pytest.mark.parametrize("function", ["nvmlInitWithFlags", "nvmlDeviceGetTemperature", "nvmlEventSetFree"])
 def test_a_call_that_blocks_does_not_hold_the_run_up(function, nvml, monkeypatch, h100):
-    library, monitor, began = nvml(card()), Monitor(), time.monotonic()
+    library, monitor, began = nvml(card()), HealthMonitor(), time.monotonic()
     library.blocked.add(function)
     monkeypatch.setattr(sampler, "TIMEOUT_S", 0.05)
     monitor.follow([h100])
@@ -305,7 +305,7 @@ def test_a_lost_gpu_that_may_be_another_is_not_critical(nvml):
 @pytest.mark.parametrize(("cards", "severity"), [(1, "critical"), (2, "unknown")])
 def test_a_vulkan_adapter_is_watched_if_its_name_tells_the_card(cards, severity, nvml):
     nvml(*[card({}, {"xids": [79]})] * cards)
-    devices, monitor = [Device("vulkan", Hardware(f"{HEALTHY['name']}, Vulkan"), 0)], Monitor()
+    devices, monitor = [Device("vulkan", Hardware(f"{HEALTHY['name']}, Vulkan"), 0)], HealthMonitor()
     monitor.follow(devices)
     monitor.end()
     assert [(finding.device, finding.severity) for finding in monitor.findings(devices)] == [("vulkan0", severity)]
@@ -318,12 +318,12 @@ def audited(nvml, monkeypatch, tmp_path, h100):
     def run(change, verdict=Verdict.CONFORMS, status=0):
         nvml(card({}, change))
         monkeypatch.setattr(driver, "visible_uuids", lambda: ["GPU-0"])
-        audit = Audit(Settings(Level.STANDARD, 0, None, tmp_path / "results.json", None, ()))
+        recorder = RunRecorder(Settings(Level.STANDARD, 0, None, tmp_path / "results.json", None, ()))
         option, plugins = SimpleNamespace(device="auto", gpus=None), SimpleNamespace(get_plugin={}.get)
         session = SimpleNamespace(config=SimpleNamespace(option=option, pluginmanager=plugins, add_cleanup=id))
-        audit.pytest_sessionstart(session)
-        audit.enrol(CollectedTests((h100,), {}, (CheckRecord("tests/test_a.py::test_a", verdict, "cuda0"),)))
-        list(audit.pytest_sessionfinish(session, status))
+        recorder.pytest_sessionstart(session)
+        recorder.add_tests(CollectedTests((h100,), {}, (CheckRecord("tests/test_a.py::test_a", verdict, "cuda0"),)))
+        list(recorder.pytest_sessionfinish(session, status))
         record = read_run(tmp_path)
         assert session.exitstatus == record.exit_code
         return record

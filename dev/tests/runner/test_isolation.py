@@ -24,7 +24,7 @@ def test_out_of_memory():
     import torch
     torch.empty(2**50)
 def test_poisons(pytestconfig):
-    pytestconfig.pluginmanager.get_plugin("gpuconform-worker").pin = discovery.DeviceRef(0, "GPU-0")
+    pytestconfig.pluginmanager.get_plugin("gpuconform-worker").device = discovery.DeviceRef(0, "GPU-0")
     errors.context_is_lost = lambda: True
     os.environ["POISONED"] = "1"
     raise RuntimeError("device-side assert <&\\x01>")

@@ -19,8 +19,8 @@ from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.report.export.allure import begin_results, write_results
 from gpuconform.report.export.junit import junit_xml
 from gpuconform.results.record import CheckRecord, RunRecord, read_run
-from gpuconform.runner.outputs import claim_allure, claim_file, claim_results, discard_earlier
-from gpuconform.runner.selection import selection_of
+from gpuconform.runner.outputs import discard_earlier, lock_allure, lock_file, lock_results
+from gpuconform.runner.settings import selection_of
 from gpuconform.runner.suite import run_suite
 
 OUTPUTS = ("--out", "out", "--junit-xml=out/junit.xml", "--alluredir=out")
@@ -55,7 +55,7 @@ def test_what_is_no_run_removes_nothing(earlier, option):
 
 @pytest.mark.parametrize(
     "claim",
-    [claim_results, lambda out, claims: claim_file(out / "junit.xml", claims), lambda o, c: claim_allure(o, False, c)],
+    [lock_results, lambda out, claims: lock_file(out / "junit.xml", claims), lambda o, c: lock_allure(o, False, c)],
 )
 def test_an_output_has_one_run_at_a_time(tmp_path, claim):
     with ExitStack() as first:

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from gpuconform.device import nvml
 from gpuconform.device.discovery import DeviceRef
-from gpuconform.runner.controller import default_workers
-from gpuconform.runner.scheduling import SeatScheduling
+from gpuconform.runner.workers.controller import default_workers
+from gpuconform.runner.workers.scheduling import DeviceScheduling
 
 
-class Worker:
-    def __init__(self, seat, leads):
-        self.leads = leads
-        self.seat, self.queue, self.shutting_down, self.collected = seat, [], False, False
+class FakeNode:
+    def __init__(self, slot, is_primary):
+        self.is_primary = is_primary
+        self.slot, self.queue, self.shutting_down, self.collected = slot, [], False, False
 
     def send_runtest_some(self, indexes):
         assert not self.shutting_down
@@ -34,27 +34,27 @@ class Worker:
 
 @settings(max_examples=300)
 @given(st.lists(st.booleans(), max_size=25), st.integers(1, 2), st.integers(1, 3), st.randoms(use_true_random=False))
-def test_every_test_ends_once_and_a_measurement_has_its_device_alone(waits, seats, workers_each, random):
-    ids = [[f"{seat}-{number}" for number in range(len(waits))] for seat in range(seats)]
+def test_every_test_ends_once_and_a_measurement_has_its_device_alone(waits, slots, workers_each, random):
+    ids = [[f"{slot}-{number}" for number in range(len(waits))] for slot in range(slots)]
     alone = {test for tests in ids for test, wait in zip(tests, waits, strict=True) if wait}
-    scheduling = SeatScheduling(seats, lambda w: w.seat, lambda w: alone, lambda w: w.leads, finished=set())
-    live, ended = [Worker(seat, number == 0) for seat in range(seats) for number in range(workers_each)], Counter()
+    scheduling = DeviceScheduling(slots, lambda w: w.slot, lambda w: alone, lambda w: w.is_primary, finished=set())
+    live, ended = [FakeNode(slot, number == 0) for slot in range(slots) for number in range(workers_each)], Counter()
     while live:
         worker = random.choice([worker for worker in live if worker.can_move])
         if not worker.collected:
             worker.collected = True
             scheduling.add_node(worker)
-            scheduling.add_node_collection(worker, ids[worker.seat])
+            scheduling.add_node_collection(worker, ids[worker.slot])
             if scheduling.collection_is_completed:
                 scheduling.schedule()
         elif not worker.queue:
             live.remove(worker)
             assert scheduling.remove_node(worker) is None
         else:
-            ended[test := ids[worker.seat][worker.queue[0]]] += 1
-            assert test not in alone or not any(w.queue for w in live if w.seat == worker.seat and w is not worker)
+            ended[test := ids[worker.slot][worker.queue[0]]] += 1
+            assert test not in alone or not any(w.queue for w in live if w.slot == worker.slot and w is not worker)
             if random.random() < 0.2:
-                live[live.index(worker)] = Worker(worker.seat, worker.leads)
+                live[live.index(worker)] = FakeNode(worker.slot, worker.is_primary)
                 assert scheduling.remove_node(worker) == test
             else:
                 scheduling.mark_test_complete(worker, worker.queue.pop(0))
@@ -64,8 +64,8 @@ def test_every_test_ends_once_and_a_measurement_has_its_device_alone(waits, seat
 
 def test_the_leader_makes_the_measurements_though_it_is_done_first():
     ids = [str(number) for number in range(17)]
-    scheduling = SeatScheduling(1, lambda w: 0, lambda w: ids[16:], lambda w: w.leads, finished=set())
-    leader, other = workers = Worker(0, leads=True), Worker(0, leads=False)
+    scheduling = DeviceScheduling(1, lambda w: 0, lambda w: ids[16:], lambda w: w.is_primary, finished=set())
+    leader, other = workers = FakeNode(0, is_primary=True), FakeNode(0, is_primary=False)
     for worker in workers:
         scheduling.add_node(worker)
         scheduling.add_node_collection(worker, ids)

@@ -2,25 +2,25 @@
 
 import argparse
 import os
+import runpy
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from gpuconform.core.levels import Level
 from gpuconform.results.record import read_run
-from gpuconform.runner import pulse
-from gpuconform.runner.durations import duration_s
-from gpuconform.runner.pulse import Barrier, Watchdog
-from gpuconform.runner.settings import Settings
+from gpuconform.runner.workers import watchdog
+from gpuconform.runner.workers.watchdog import Barrier, Watchdog
+from gpuconform.workloads.soak.duration import duration_s
 
 BEATS = """
 import ctypes, time
-from gpuconform.runner.pulse import Watchdog
-pulse = Watchdog(limit_s=0.5, exits=True, descriptor=2)
+from gpuconform.runner.workers.watchdog import Watchdog
+watchdog = Watchdog(limit_s=0.5, exits=True, descriptor=2)
 for _ in range(100):
-    pulse.beat()
+    watchdog.heartbeat()
     time.sleep(0.01)
 print("outlived the limit", flush=True)
 ctypes.PyDLL(None).sleep(60)
@@ -37,10 +37,11 @@ def test_other_durations_are_refused(text):
         duration_s(text)
 
 
-def test_only_a_soak_is_replayed_with_the_option(cpu):
-    settings = Settings(Level.STANDARD, 0, None, None, None, (), soak_s=600)
-    assert "--soak=600s" in settings.replay_command("tests/test_soak.py::test", cpu)
-    assert "--soak" not in settings.replay_command("tests/test_conv.py::test", cpu)
+def test_only_a_soak_is_replayed_with_the_option(root):
+    hook = runpy.run_path(root / "fixtures" / "soak.py")["pytest_gpuconform_replay_option"]
+    config = SimpleNamespace(option=SimpleNamespace(soak=600))
+    options = [hook(SimpleNamespace(nodeid=f"tests/test_{name}.py::test", config=config)) for name in ("soak", "conv")]
+    assert options == ["--soak=600s", None]
 
 
 def test_beats_outlive_the_limit_and_a_hang_does_not(python):
@@ -50,16 +51,16 @@ def test_beats_outlive_the_limit_and_a_hang_does_not(python):
 
 
 def test_a_device_waits_for_the_others_but_not_for_ever(tmp_path, monkeypatch):
-    monkeypatch.setattr(pulse, "MAX_WAIT_S", 0.01)
-    (note := tmp_path / "note").touch()
-    os.utime(note, (0, 0))
-    beating = Watchdog(0, False, 2, meeting := Barrier(tmp_path, devices=2), note)
-    assert not beating.wait_for_the_others(0)
-    assert note.stat().st_mtime > 0
-    assert beating.wait_for_the_others(3)
-    meeting.end()
+    monkeypatch.setattr(watchdog, "MAX_WAIT_S", 0.01)
+    (status := tmp_path / "status").touch()
+    os.utime(status, (0, 0))
+    timer = Watchdog(0, False, 2, barrier := Barrier(tmp_path, devices=2), status)
+    assert not timer.wait_for_other_devices(0)
+    assert status.stat().st_mtime > 0
+    assert timer.wait_for_other_devices(3)
+    barrier.end()
     with pytest.raises(KeyboardInterrupt):
-        beating.beat()
+        timer.heartbeat()
 
 
 def test_a_run_that_selects_no_soak_is_not_green(cli):

@@ -32,9 +32,9 @@ def pytest_addoption():
 
     patch.object(pytest.Metafunc, "parametrize", listed).start()
     patch(
-        "gpuconform.runner.plugin.find_device_refs", lambda *_: [DeviceRef(card.index, card.uuid) for card in CARDS]
+        "gpuconform.device.discovery.find_device_refs", lambda *_: [DeviceRef(card.index, card.uuid) for card in CARDS]
     ).start()
-    patch("gpuconform.runner.plugin.find_devices", lambda *_: CARDS).start()
+    patch("gpuconform.device.discovery.find_devices", lambda *_: CARDS).start()
     patch("gpuconform.device.cuda.require_toolchain").start()
 
 

@@ -3,20 +3,20 @@
 import io
 import json
 import math
+import runpy
 import tarfile
 import zipfile
 from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save, save_file
 
-from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.numerics.draws import HOST, RandomSource
-from gpuconform.runner.settings import Settings, on_devices
 from gpuconform.workloads.networks import weights_file
 from gpuconform.workloads.networks.architecture import ALEXNET
 from gpuconform.workloads.networks.cases import SHRUNK
@@ -144,11 +144,11 @@ def test_a_run_takes_one_file_of_each_network(read, tmp_path):
             read_weights([path])
 
 
-def test_a_wrong_file_keeps_a_run_from_starting(cpu, tmp_path):
+def test_a_wrong_file_keeps_a_run_from_starting(root, tmp_path):
     save_file(ALEX, path := tmp_path / "small.safetensors")
-    settings = Settings(Level.SMOKE, 0, None, None, None, (), weights_paths=(path,))
+    read_inputs = runpy.run_path(root / "fixtures" / "networks.py")["pytest_gpuconform_inputs"]
     with pytest.raises(FatalError, match=r"key 'features.0.weight' has the shape \[8, 3, 11, 11\]"):
-        on_devices(settings, [cpu])
+        read_inputs(SimpleNamespace(option=SimpleNamespace(weights=[path])))
 
 
 def test_a_file_is_judged_at_full_size_and_replayed(cli, tmp_path):

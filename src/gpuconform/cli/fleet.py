@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from gpuconform.fleet.findings import MAX_AGE_DAYS
-from gpuconform.runner.durations import duration_s
+from gpuconform.workloads.soak.duration import duration_s
 
 if TYPE_CHECKING:
     from gpuconform.fleet.merging import MergeOptions

@@ -1,69 +1,48 @@
-"""Which tests there are: each claim, on each device, over the subjects and cases that the level takes."""
+"""Which tests there are: each test function, on each device, over the subjects and cases of the level."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
 
-from gpuconform.core.outcomes import Suspect
+from gpuconform.core.outcomes import Suspect, Verdict
 from gpuconform.device.discovery import BACKENDS, Device
-from gpuconform.runner.settings import CHECKPOINT_TESTS, NETWORK_TESTS, SOAK_TESTS, Settings
+from gpuconform.device.stack import stack_of
+from gpuconform.results.record import CheckRecord
+from gpuconform.runner.settings import SETTINGS, Settings
 
 DEFAULT_BACKENDS = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
 class Claim:
-    """What a test is about. `parameters` holds the id of each of its subjects and cases.
-
-    `suspect` is what a failure would point to.
-    """
+    """What one test is about."""
 
     device: Device
     workload: str
     parameters: dict[str, str]
+    """The id of its subject and of each of its cases, by the name of the argument."""
     suspect: Suspect = "card"
-
-
-@dataclass(frozen=True)
-class OfCheckpoint:
-    """A source that takes the run's checkpoint before the device and the level. Without one it has no values."""
-
-    source: Callable[..., Sequence[Any]]
-
-
-@dataclass(frozen=True)
-class OfWeights:
-    """A source that takes the files of `--weights`, which may be none, before the device and the level."""
-
-    source: Callable[..., Sequence[Any]]
-
-
-@dataclass(frozen=True)
-class OfSoak:
-    """A source that has values only in a run with `--soak`."""
-
-    source: Callable[..., Sequence[Any]]
-
-
-Source = Callable[..., Sequence[Any]] | OfCheckpoint | OfWeights | OfSoak
+    """What a failure would point to."""
 
 
 def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
-    """Expand `over(name=source, ...)`, where a source maps a device and a level to values that have an id.
+    """Expand the marker `over(*conditions, name=source, ...)` into one test for each device and combination of values.
 
-    A function before the sources gets each combination by those names, and says whether it is a test.
+    A source maps a device and a level to values that have an id. It also gets any of `Settings.inputs` that it names
+    as a parameter. A condition gets each combination by name, and says whether that is a test.
     """
     marker = metafunc.definition.get_closest_marker("over")
     conditions, sources = (marker.args, marker.kwargs) if marker else ((), {})
-    counted_under = next(metafunc.definition.iter_markers("workload"))
-    workload, suspect = counted_under.args[0], counted_under.kwargs.get("suspect", "card")
+    workload_marker = next(metafunc.definition.iter_markers("workload"))
+    workload, suspect = workload_marker.args[0], workload_marker.kwargs.get("suspect", "card")
     # Subjects vary fastest, so that all of them meet a case while its reference is still cached.
     nesting = sorted(sources, key=lambda name: name == "subject")
-    rows, back_ends = [], _back_ends(metafunc.definition)
-    for device in (device for device in settings.devices if device.kind in back_ends):
+    rows, backends = [], _backends(metafunc.definition)
+    for device in (device for device in settings.devices if device.kind in backends):
         for values in itertools.product(*(_values(sources[name], device, settings) for name in nesting)):
             chosen = dict(zip(nesting, values, strict=True))
             if not all(condition(**chosen) for condition in conditions):
@@ -79,22 +58,17 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
     metafunc.parametrize(["device", *nesting], rows)
 
 
-def _back_ends(test: pytest.Item) -> Sequence[str]:
-    """A misspelt name would drop the test from every run."""
+def _backends(test: pytest.Item) -> Sequence[str]:
+    """Return the backends that a test runs on. A misspelt name is refused, as it would drop the test from all runs."""
     marker = test.get_closest_marker("backends")
     if marker and not (marker.args and set(marker.args) <= set(BACKENDS)):
         pytest.fail(f"{test.name}: backends{marker.args} must name some of {', '.join(BACKENDS)}", pytrace=False)
     return marker.args if marker else DEFAULT_BACKENDS
 
 
-def _values(source: Source, device: Device, settings: Settings) -> Sequence[Any]:
-    if isinstance(source, OfCheckpoint):
-        return source.source(settings.checkpoint, device, settings.level) if settings.checkpoint else []
-    if isinstance(source, OfWeights):
-        return source.source(settings.weights, device, settings.level)
-    if isinstance(source, OfSoak):
-        return source.source(device, settings.level) if settings.soak_s else []
-    return source(device, settings.level)
+def _values(source: Callable[..., Sequence[Any]], device: Device, settings: Settings) -> Sequence[Any]:
+    wanted = inspect.signature(source).parameters
+    return source(device, settings.level, **{name: value for name, value in settings.inputs.items() if name in wanted})
 
 
 def claim_of(item: pytest.Item) -> Claim | None:
@@ -102,54 +76,70 @@ def claim_of(item: pytest.Item) -> Claim | None:
     return marker.args[0] if marker else None
 
 
-def measures(item: pytest.Item) -> bool:
+def is_measurement(item: pytest.Item) -> bool:
     return "gate" in getattr(item, "fixturenames", ())
 
 
-def times(item: pytest.Item) -> bool:
-    return measures(item) and "latency" in item.name.partition("[")[0]
+def is_latency(item: pytest.Item) -> bool:
+    return is_measurement(item) and "latency" in item.name.partition("[")[0]
 
 
-def soaks(item: pytest.Item) -> bool:
-    return item.nodeid.startswith(SOAK_TESTS)
+def arguments_of(item: pytest.Item) -> dict[str, Any]:
+    """Return a test's device, subject and cases, by the name of the argument."""
+    return item.callspec.params if isinstance(item, pytest.Function) else {}
 
 
-def spikes_on_a_gpu(item: pytest.Item) -> bool:
-    claim = claim_of(item)
-    return bool(claim and claim.workload == "spiking" and claim.device.is_gpu)
+def input_options(item: pytest.Item) -> list[str]:
+    """List the workloads' options that a replay of this test needs."""
+    return list(item.config.hook.pytest_gpuconform_replay_option(item=item))
 
 
-def judges_a_layer(item: pytest.Item) -> bool:
-    """Whether it brings a layer of the checkpoint to a subject that takes it."""
-    from gpuconform.workloads.checkpoint.cases import why_declined
-
-    chosen = vars(item)["callspec"].params if item.nodeid.startswith(CHECKPOINT_TESTS) else {}
-    return "subject" in chosen and why_declined(chosen["subject"], chosen["case"]) is None
-
-
-def judged_weights(item: pytest.Item) -> object:
-    """The file of `--weights` that it brings to a subject that takes a layer, if any."""
-    from gpuconform.workloads.networks.judgement import supports_any_layer
-
-    chosen = vars(item)["callspec"].params if item.nodeid.startswith(NETWORK_TESTS) else {}
-    return chosen["case"].file if chosen and supports_any_layer(chosen["subject"], chosen["case"]) else None
-
-
-def spellable(text: str) -> str:
-    """`-k` has no way to write the "=" in an id, so both sides are matched with a stand-in."""
+def for_keyword(text: str) -> str:
+    """Replace "=", which `-k` cannot express. An id and the expression that should match it both go through this."""
     return text.replace("=", ":")
 
 
 def for_recording(everything: Sequence[pytest.Item], selected: Sequence[pytest.Item], mode: str) -> list[pytest.Item]:
-    """The selected measurements and, for "all", the numerics of whatever they measure, selected or not."""
-    kept = set(filter(measures, selected))
+    """Keep the selected measurements and, for "all", the numerics of whatever they measure, selected or not."""
+    kept = set(filter(is_measurement, selected))
     if mode != "all":
         kept = {item for item in kept if not item.get_closest_marker("repeats")} or kept
     # The probes take minutes, and say nothing more about the cases that are measured.
     measured = {(item.path, _implementation(item)) for item in kept} if mode == "all" else set()
-    return [i for i in everything if i in kept or (not measures(i) and (i.path, _implementation(i)) in measured)]
+    return [i for i in everything if i in kept or (not is_measurement(i) and (i.path, _implementation(i)) in measured)]
 
 
 def _implementation(item: pytest.Item) -> object:
     claim = claim_of(item)
     return claim and (claim.device, claim.workload, claim.parameters.get("subject"))
+
+
+@dataclass(frozen=True)
+class CollectedTests:
+    """What a process tells the recorder about its tests, before it runs any."""
+
+    devices: tuple[Device, ...] = ()
+    stack: dict[str, str] = field(default_factory=dict)
+    tests: tuple[CheckRecord, ...] = ()
+    """The record that each test has until it has run."""
+    alone: frozenset[str] = frozenset()
+    """The tests that must not share their device."""
+    left_out: tuple[str, ...] = ()
+    input_options: dict[str, list[str]] = field(default_factory=dict)
+    """What a replay of each test needs, in case its worker crashes."""
+
+
+def collected_tests(session: pytest.Session) -> CollectedTests:
+    settings, tests = session.config.stash[SETTINGS], []
+    for item in session.items:
+        if claim := claim_of(item):
+            about = (claim.device.id, claim.workload, claim.parameters)
+            # A worker that crashes sends no record, so its suspect comes from this one.
+            reason = "collected, but never run"
+            tests.append(CheckRecord(item.nodeid, Verdict.NOT_RUN, *about, reason, suspect=claim.suspect))
+    alone = frozenset(item.nodeid for item in session.items if is_measurement(item) or item.get_closest_marker("alone"))
+    # The verdict must not name a backend on which no test was selected.
+    kinds = {claim.device.kind for claim in map(claim_of, session.items) if claim} or {settings.devices[0].kind}
+    devices = tuple(device for device in settings.devices if device.kind in kinds)
+    inputs = {item.nodeid: options for item in session.items if (options := input_options(item))}
+    return CollectedTests(devices, stack_of(devices), tuple(tests), alone, settings.left_out, inputs)

@@ -37,7 +37,7 @@ def load_subjects(sources: Sequence[str], device: Device, level: Level) -> None:
 
 
 def absolute(source: str) -> str:
-    """A file's full path, so that a printed command works from any folder. A module's name stays as it is."""
+    """Return a file's full path, so that a printed command works from any folder. A module's name stays as it is."""
     return str(Path(source).resolve()) if _is_file(source) else source
 
 

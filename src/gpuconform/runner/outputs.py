@@ -1,22 +1,25 @@
-"""A run's output files are its own: never an earlier run's, and never shared with one that is still going.
+"""A run's output files, which are never an earlier run's and never shared with one that is still going.
 
-pytest.ini loads this as a plugin, which is before pytest refuses an option or loads conftest.py. PYTEST_DONT_REWRITE
+pytest.ini loads this plugin, so it acts before pytest refuses an option or loads conftest.py. PYTEST_DONT_REWRITE
 """
 
 import argparse
 import fcntl
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from gpuconform.core.files import clear_path, make_folder
+from gpuconform.core.files import clear_path, make_folder, write_bytes
 from gpuconform.core.outcomes import FatalError
 from gpuconform.fleet import summary
-from gpuconform.results.record import FILE_NAME
+from gpuconform.report.export.junit import junit_xml
+from gpuconform.results.record import FILE_NAME, RunRecord
 
 WORKER_VARIABLE = "GPUCONFORM_WORKER"
 NOT_A_RUN = (
@@ -41,39 +44,60 @@ def discard_earlier(arguments: Sequence[str]) -> None:
     for names in (["--out"], ["--junitxml", "--junit-xml"], ["--alluredir"]):
         parser.add_argument(*names, nargs="?")
     given, _ = parser.parse_known_args(arguments)
-    # A run that gets far enough to claim them for itself reports any error.
-    with suppress(FatalError, OSError), ExitStack() as claims:
+    # A run that gets far enough to lock them for itself reports any error.
+    with suppress(FatalError, OSError), ExitStack() as locks:
         if given.out is not None and Path(given.out, FILE_NAME).exists():
-            claim_results(Path(given.out), claims)
-    with suppress(FatalError, OSError), ExitStack() as claims:
+            lock_results(Path(given.out), locks)
+    with suppress(FatalError, OSError), ExitStack() as locks:
         if given.junitxml and Path(given.junitxml).is_file():
-            claim_file(Path(given.junitxml), claims)
-    with suppress(FatalError, OSError), ExitStack() as claims:
+            lock_file(Path(given.junitxml), locks)
+    with suppress(FatalError, OSError), ExitStack() as locks:
         if given.alluredir and Path(given.alluredir).is_dir():
-            claim_allure(Path(given.alluredir), False, claims)
+            lock_allure(Path(given.alluredir), False, locks)
 
 
-def claim_results(folder: Path, claims: ExitStack) -> Path:
-    path = claim_file(folder / FILE_NAME, claims)
+def take_over_outputs(config: pytest.Config) -> list[Callable[[RunRecord], None]]:
+    """Clear and lock every output of the run, and return the functions that write them from its finished record.
+
+    `--junitxml` and `--alluredir` are taken from their own plugins, so that both agree with the run's exit code.
+    """
+    exports: list[Callable[[RunRecord], None]] = []
+    config.add_cleanup((locks := ExitStack()).close)
+    if config.option.out is not None:
+        results = lock_results(config.option.out, locks)
+        exports.append(lambda _: summary.write_summary(results))
+    if junit := config.getoption("xmlpath", None):
+        config.option.xmlpath = None
+        exports.append(partial(_write_junit, lock_file(Path(junit), locks)))
+    if folder := config.getoption("allure_report_dir", None):
+        from gpuconform.report.export.allure import write_results
+
+        _silence_allure_pytest(config)
+        exports.append(partial(write_results, lock_allure(Path(folder), config.option.clean_alluredir, locks)))
+    return exports
+
+
+def lock_results(folder: Path, locks: ExitStack) -> Path:
+    path = lock_file(folder / FILE_NAME, locks)
     clear_path(folder / summary.FILE_NAME)
     return path
 
 
-def claim_file(path: Path, claims: ExitStack) -> Path:
-    claims.enter_context(_locked(path.parent, path.name, path))
+def lock_file(path: Path, locks: ExitStack) -> Path:
+    locks.enter_context(_locked(path.parent, path.name, path))
     return clear_path(path)
 
 
-def claim_allure(folder: Path, clean: bool, claims: ExitStack) -> Path:
+def lock_allure(folder: Path, clean: bool, locks: ExitStack) -> Path:
     from gpuconform.report.export.allure import begin_results
 
-    claims.enter_context(_locked(folder, "allure", folder))
+    locks.enter_context(_locked(folder, "allure", folder))
     return begin_results(folder, clean)
 
 
 @contextmanager
 def _locked(folder: Path, name: str, output: Path) -> Iterator[None]:
-    """The lock ends with the process, however that ends."""
+    """Hold a lock that also ends with the process, however that ends."""
     make_folder(folder)
     with ExitStack() as held:
         try:
@@ -84,3 +108,15 @@ def _locked(folder: Path, name: str, output: Path) -> Iterator[None]:
             # Lustre may be mounted without locks. A folder that cannot be written shows with the output itself.
             pass
         yield
+
+
+def _silence_allure_pytest(config: pytest.Config) -> None:
+    """Switch it off in the workers too, or each would clean the folder. They parse the arguments, and the last wins."""
+    config.option.allure_report_dir = None
+    arguments = list(config.invocation_params.args)
+    arguments.insert(arguments.index("--") if "--" in arguments else len(arguments), "--alluredir=")
+    config.invocation_params = replace(config.invocation_params, args=tuple(arguments))
+
+
+def _write_junit(path: Path, run: RunRecord) -> None:
+    write_bytes(path, junit_xml(run))

@@ -15,7 +15,7 @@ from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device.processes import as_child, run_captured, run_child
 from gpuconform.results.baselines.pooling import MeasuringTest, require_clean_run
 from gpuconform.results.record import FILE_NAME, CheckRecord, RunRecord, read_run
-from gpuconform.runner.collection import claim_of, measures, spellable
+from gpuconform.runner.collection import arguments_of, claim_of, for_keyword, is_measurement
 
 RUN = (sys.executable, "-m", "gpuconform", "run")
 LISTING = pydantic.TypeAdapter(list[MeasuringTest])
@@ -23,7 +23,7 @@ MARKERS = ("workload", "over", "claim")
 
 
 def measure(arguments: Sequence[str], processes: int) -> list[RunRecord]:
-    """Only the first process checks numerics. Raises FatalError at the first run that must not become a baseline."""
+    """Measure in several processes, the first with numerics. Raises FatalError at a run unfit to be a baseline."""
     runs = []
     for number in range(1, processes + 1):
         print(f"Process {number} of {processes}: {'numerics and ' if number == 1 else ''}measurements", flush=True)
@@ -41,7 +41,7 @@ def measure(arguments: Sequence[str], processes: int) -> list[RunRecord]:
 
 
 def list_measuring_tests(arguments: Sequence[str]) -> list[MeasuringTest]:
-    """Those of every level, whatever a refresh selected. `arguments` name the devices and the user's kernels."""
+    """List the measuring tests of every level. `arguments` name the devices and the user's kernels."""
     # Options from the environment could leave whole files out, whose entries would then look orphaned.
     environment = {name: value for name, value in os.environ.items() if name != "PYTEST_ADDOPTS"}
     with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
@@ -63,8 +63,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_collection_finish(session: pytest.Session) -> None:
     listed = []
     for item in session.items:
-        if (claim := claim_of(item)) and measures(item):
-            subject = item.callspec.params.get("subject") if isinstance(item, pytest.Function) else None
+        if (claim := claim_of(item)) and is_measurement(item):
+            subject = arguments_of(item).get("subject")
             case, built_in = "-".join(claim.parameters.values()), bool(getattr(subject, "built_in", True))
             listed.append(
                 MeasuringTest(claim.device.id, claim.workload, case, claim.parameters.get("subject"), built_in)
@@ -73,14 +73,14 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def matching(run: RunRecord, keyword: str) -> list[CheckRecord]:
-    """The tests that `-k` would have selected, by pytest's own parser."""
+    """List the tests that `-k` would have selected, by pytest's own parser."""
     if not keyword.strip():
         raise FatalError("-k is empty; name the tests, or leave it out to take all that differ from their baseline")
     gpus = {device.id for device in run.devices if device.is_gpu}
 
     def matches(expression: Expression, test: CheckRecord) -> bool:
         path, _, name = test.id.partition("::")
-        words = [*path.split("/"), spellable(name), *MARKERS, *(["gpu"] if test.device in gpus else [])]
+        words = [*path.split("/"), for_keyword(name), *MARKERS, *(["gpu"] if test.device in gpus else [])]
 
         def holds(part: str, /, **arguments: object) -> bool:
             if arguments:
@@ -90,7 +90,7 @@ def matching(run: RunRecord, keyword: str) -> list[CheckRecord]:
         return expression.evaluate(holds)
 
     try:
-        expression = Expression.compile(spellable(keyword.lstrip()))
+        expression = Expression.compile(for_keyword(keyword.lstrip()))
     except SyntaxError as error:
         raise FatalError(f"-k {keyword!r}: at column {error.offset}: {error.msg}") from error
     return [test for test in run.tests if matches(expression, test)]

@@ -13,7 +13,7 @@ from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, Verdict
 from gpuconform.device.processes import as_child, run_captured
 from gpuconform.measure.readings import Timing
 from gpuconform.results.record import FILE_NAME, CheckRecord, read_run
-from gpuconform.runner.collection import claim_of, times
+from gpuconform.runner.collection import claim_of, is_latency
 from gpuconform.runner.settings import SETTINGS
 
 PROCESSES = 2
@@ -22,13 +22,13 @@ BATCH = 50
 
 
 class Remeasurer:
-    """One for each session."""
+    """Times the slow tests of one session again, and keeps the results of each batch."""
 
     def __init__(self, session: pytest.Session) -> None:
-        self._timed = list(filter(times, session.items))
+        self._timed = list(filter(is_latency, session.items))
         self._records: dict[tuple[int, str], CheckRecord] = {}
-        self.tests = len(self._timed) * session.config.stash[SETTINGS].workers_apart
-        """How many the whole run times."""
+        self.tests = len(self._timed) * session.config.stash[SETTINGS].device_slots
+        """The number of timed tests in the whole run."""
 
     def processes_for(self, item: pytest.Item, progress: Callable[[str], None]) -> list[Callable[[], Timing]]:
         return [partial(self._timing, item, number, progress) for number in range(PROCESSES)]
@@ -37,7 +37,7 @@ class Remeasurer:
         if (number, item.nodeid) not in self._records:
             progress(f"{item.name} is slow; timing it in fresh process {number + 1} of {PROCESSES}")
             following = self._timed[self._timed.index(item) + 1 :] if item in self._timed else []
-            batch = [item, *(other for other in following if _place(other) == _place(item))][:BATCH]
+            batch = [item, *(other for other in following if _file_and_device(other) == _file_and_device(item))][:BATCH]
             self._records |= {(number, test): record for test, record in _run_fresh(batch).items()}
         record = self._records[number, item.nodeid]
         if record.verdict is Verdict.UNFIT:
@@ -47,12 +47,12 @@ class Remeasurer:
         return Timing(measured.samples, measured.dropped, measured.kernels, measured.first_call_us)
 
 
-def _place(item: pytest.Item) -> object:
+def _file_and_device(item: pytest.Item) -> object:
     return item.path, (claim := claim_of(item)) and claim.device
 
 
 def _run_fresh(items: Sequence[pytest.Item]) -> dict[str, CheckRecord]:
-    """The process sees one CUDA device, which is therefore its first. Vulkan's cannot be hidden."""
+    """Time the tests in a new process. That sees one CUDA device, as cuda0. Vulkan's devices cannot be hidden."""
     config, claim = items[0].config, claim_of(items[0])
     assert claim is not None
     settings, device = config.stash[SETTINGS], claim.device

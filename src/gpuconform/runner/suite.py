@@ -1,11 +1,14 @@
 """Where the suite and its baselines are, in a checkout or in an installed package, and how to start it."""
 
+import configparser
 import os
 import shlex
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+import platformdirs
 
 from gpuconform.core.outcomes import FatalError
 
@@ -14,11 +17,10 @@ INSTALLED = (PACKAGE / "_suite").is_dir()
 ROOT = PACKAGE / "_suite" if INSTALLED else PACKAGE.parents[1]
 
 OPTIONS_THAT_TAKE_A_TEST = ("--deselect", "--ignore", "-k")
-OPTIONS_THAT_TAKE_A_PATH = ("--out", "--baselines", "--kernels", "--checkpoint", "--weights")
 
 
 def baseline_folders(chosen: Path | None, must_exist: bool = True) -> list[Path]:
-    """Later folders take precedence, and a refresh writes to the last. That is never inside an installed package."""
+    """List the folders of baselines. Later ones win. A refresh writes to the last, which is never in site-packages."""
     if chosen is not None:
         # A mistyped folder would otherwise switch off every gate that waits for a baseline.
         if not chosen.is_dir() and (must_exist or chosen.exists()):
@@ -26,12 +28,11 @@ def baseline_folders(chosen: Path | None, must_exist: bool = True) -> list[Path]
         return [chosen]
     if not INSTALLED:
         return [ROOT / "baselines"]
-    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
-    return [ROOT / "baselines", data / "gpuconform" / "baselines"]
+    return [ROOT / "baselines", platformdirs.user_data_path("gpuconform") / "baselines"]
 
 
 def command(*arguments: str) -> str:
-    """A command line of ours to paste into a shell, whether or not this environment is activated there."""
+    """Return a command line of ours to paste into a shell, whether or not this environment is activated there."""
     script = shutil.which("gpuconform")
     on_path = script is not None and Path(script).parent == Path(sys.executable).parent
     return shlex.join([*(["gpuconform"] if on_path else [sys.executable, "-m", "gpuconform"]), *arguments])
@@ -59,10 +60,15 @@ def run_suite(arguments: Sequence[str]) -> int:
 
 
 def with_paths_attached(arguments: Sequence[str]) -> list[str]:
-    """Before it knows our options, pytest takes a path after one for a test path, and loads the conftest.py there."""
+    """Write `--out DIR` as `--out=DIR`, and likewise for each of `path_options` in pytest.ini.
+
+    Before it knows our options, pytest takes a path after one for a test path, and loads the conftest.py there.
+    """
+    (ini := configparser.ConfigParser()).read(ROOT / "pytest.ini", encoding="utf-8")
+    options = ini["gpuconform"]["path_options"].split()
     joined: list[str] = []
     for argument in arguments:
-        attached = joined and joined[-1] in OPTIONS_THAT_TAKE_A_PATH and not argument.startswith("-")
+        attached = joined and joined[-1] in options and not argument.startswith("-")
         joined.append(f"{joined.pop()}={argument}" if attached else argument)
     return joined
 

@@ -1,4 +1,4 @@
-"""The value of `--soak`."""
+"""Parsing the value of `--soak`."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""What a running test finds out, and how that travels to the controller with its reports."""
+"""The findings of a running test, the verdict that follows from them, and how its record reaches the recorder."""
 
 import re
 import traceback
@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 import pydantic
 import pytest
 
-from gpuconform.core.finding import CRASH, FIXED, Finding
+from gpuconform.core.finding import CRASH, FIXED, TORCH_CHANGED, Finding
 from gpuconform.core.outcomes import BusyOrThrottled, CheckSkipped, JudgeError, Suspect, Verdict
+from gpuconform.operators.subjects import Subject
 from gpuconform.results.baselines.gate import Gate
 from gpuconform.results.known_faults.matching import SubjectFaults, key_of_test
 from gpuconform.results.record import CheckRecord, Measurement
@@ -24,16 +25,17 @@ JUDGING_MODULES = re.compile(r"gpuconform\.(numerics\..*|.*\.reference)")
 
 
 @dataclass
-class Evidence:
-    """`suspect` is set where a failure points to something else than the test's claim says."""
+class CheckLog:
+    """What one test has found so far."""
 
     expectations: SubjectFaults
     replay_options: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     gate: Gate | None = None
     measurement: Measurement | None = None
-    no_answer: CheckSkipped | None = None
+    skip_reason: CheckSkipped | None = None
     suspect: Suspect | None = None
+    """Set where a failure points to something other than the suspect of the test's claim."""
 
     def check(self, findings: Finding | list[Finding]) -> None:
         """Keep findings, and fail the test if any is a failure."""
@@ -49,7 +51,7 @@ class Evidence:
         return ", ".join(sorted({finding.known_fault for finding in self.findings if finding.known_fault}))
 
     def conclude(self) -> None:
-        """For a test that has not failed so far."""
+        """End a test that has not failed so far. It still fails if it checked nothing, or lacks a fault that is due."""
         if all(finding.remark for finding in self.findings):
             self.suspect = "suite"
             pytest.fail("the test ended without checking anything", pytrace=False)
@@ -63,11 +65,11 @@ class Evidence:
             pytest.xfail(f"known fault: {self.known_faults}")
 
 
-_EVIDENCE = pytest.StashKey[Evidence]()
+_CHECK_LOG = pytest.StashKey[CheckLog]()
 
 
-def evidence_of(item: pytest.Item) -> Evidence:
-    if _EVIDENCE not in item.stash:
+def check_log_of(item: pytest.Item) -> CheckLog:
+    if _CHECK_LOG not in item.stash:
         claim = claim_of(item)
         expectations = SubjectFaults({}, "", "")
         # Our own kernels are how a sick card is found, so no entry excuses them.
@@ -75,27 +77,27 @@ def evidence_of(item: pytest.Item) -> Evidence:
             faults = item.config.stash[SETTINGS].known_faults[claim.device.id]
             subject = f"{claim.workload}/{claim.parameters.get('subject', '')}"
             expectations = SubjectFaults(faults, subject, key_of_test(item.nodeid, claim.parameters))
-        item.stash[_EVIDENCE] = Evidence(expectations)
-    return item.stash[_EVIDENCE]
+        item.stash[_CHECK_LOG] = CheckLog(expectations)
+    return item.stash[_CHECK_LOG]
 
 
 @contextmanager
-def typed_skips(item: pytest.Item) -> Iterator[None]:
-    """Only a CheckSkipped becomes a skip. Any other exception is a failure."""
+def classifying_errors(item: pytest.Item) -> Iterator[None]:
+    """Turn a CheckSkipped into a skip. Any other exception is a failure, and gets a suspect."""
     try:
-        with _out_of_memory_told_apart(item):
+        with _classifying_out_of_memory(item):
             yield
     except CheckSkipped as reason:
-        evidence_of(item).no_answer = reason
+        check_log_of(item).skip_reason = reason
         raise pytest.skip.Exception(f"{reason.verdict}: {reason}", _use_item_location=True) from None
     except Exception as error:
         if claim := claim_of(item):
-            _attribute(error, claim, evidence_of(item))
+            _attribute(error, claim, check_log_of(item))
         raise
 
 
-def _attribute(error: Exception, claim: Claim, evidence: Evidence) -> None:
-    """Says whose error it is. One of the subject's becomes a finding, so that it can be a known fault."""
+def _attribute(error: Exception, claim: Claim, log: CheckLog) -> None:
+    """Decide whose error it is. An error of the subject becomes a finding, so that it can be a known fault."""
     from gpuconform.device.errors import context_is_lost
     from gpuconform.numerics.reference import WrongReference
 
@@ -103,22 +105,22 @@ def _attribute(error: Exception, claim: Claim, evidence: Evidence) -> None:
     lost = claim.device.is_cuda and context_is_lost()
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
     if isinstance(error, WrongReference) and claim.device.is_gpu:
-        evidence.suspect = "card"
+        log.suspect = "card"
         error.add_note("the reference was computed on this GPU, so the subject is not at fault")
     elif not lost and (isinstance(error, JudgeError | WrongReference) or any(map(JUDGING_MODULES.fullmatch, modules))):
-        evidence.suspect = "suite"
+        log.suspect = "suite"
         error.add_note("raised by the suite's own code, so the subject is not at fault")
     else:
         if subject := claim.parameters.get("subject"):
             error.add_note(f"raised while the subject {subject} was judged")
         words = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"[:MAX_REASON_LENGTH]
-        evidence.findings.append(evidence.expectations.excuse(Finding(CRASH if lost else "raised", failure=words)))
-        if evidence.findings[-1].known_fault:
-            pytest.xfail(f"known fault: {evidence.known_faults}")
+        log.findings.append(log.expectations.excuse(Finding(CRASH if lost else "raised", failure=words)))
+        if log.findings[-1].known_fault:
+            pytest.xfail(f"known fault: {log.known_faults}")
 
 
 def wait_for_device(item: pytest.Item) -> None:
-    """A kernel that is still queued may yet fail, and that must be this test's failure and not the next one's."""
+    """Wait for queued kernels, so that an error in one fails this test and not the next."""
     if (claim := claim_of(item)) and claim.device.is_cuda:
         import torch
 
@@ -126,7 +128,8 @@ def wait_for_device(item: pytest.Item) -> None:
 
 
 @contextmanager
-def _out_of_memory_told_apart(item: pytest.Item) -> Iterator[None]:
+def _classifying_out_of_memory(item: pytest.Item) -> Iterator[None]:
+    """Running out of memory is a failure, unless other processes hold much of the GPU."""
     try:
         yield
     except CheckSkipped:
@@ -142,20 +145,20 @@ def _out_of_memory_told_apart(item: pytest.Item) -> Iterator[None]:
                 f"out of memory while other processes hold {others / 2**30:.1f} GiB: {cause}"
             ) from None
         failure = f"no answer was given, so none is known to be wrong. {cause}"
-        evidence_of(item).check(Finding("out of memory", failure=failure))
+        check_log_of(item).check(Finding("out of memory", failure=failure))
         raise
 
 
 def attach_record(item: pytest.Item, report: pytest.TestReport) -> None:
-    """As JSON text in an attribute of the report, which xdist sends on even if the worker then dies."""
-    claim, evidence = claim_of(item), evidence_of(item)
+    """Put the test's record into its report as JSON, which xdist sends on even if the worker then dies."""
+    claim, log = claim_of(item), check_log_of(item)
     if claim is None or (report.passed and report.when != "call"):
         return
-    verdict, reason = verdict_of(report)
-    if report.skipped and evidence.no_answer:
-        verdict, reason = evidence.no_answer.verdict, str(evidence.no_answer)
-    elif report.skipped and evidence.known_faults:
-        verdict, reason = Verdict.KNOWN_FAULT, evidence.known_faults
+    verdict, reason = _verdict_of(report)
+    if report.skipped and log.skip_reason:
+        verdict, reason = log.skip_reason.verdict, str(log.skip_reason)
+    elif report.skipped and log.known_faults:
+        verdict, reason = Verdict.KNOWN_FAULT, log.known_faults
     record = CheckRecord(
         report.nodeid,
         verdict,
@@ -164,25 +167,25 @@ def attach_record(item: pytest.Item, report: pytest.TestReport) -> None:
         claim.parameters,
         reason,
         round(report.duration, 4),
-        tuple(evidence.findings),
-        evidence.gate.measurement if evidence.gate else evidence.measurement,
-        (evidence.suspect or claim.suspect) if verdict is Verdict.FAILED else None,
+        tuple(log.findings),
+        log.gate.measurement if log.gate else log.measurement,
+        (log.suspect or claim.suspect) if verdict is Verdict.FAILED else None,
     )
     vars(report)["gpuconform"] = RECORDS.dump_json(record).decode()
 
 
 def record_in(report: pytest.TestReport, earlier: CheckRecord | None) -> CheckRecord | None:
-    """The record that a report carries. That of a crash carries none, and changes the test's `earlier` record."""
+    """Return the record that a report carries. A crash's report carries none, and updates the `earlier` record."""
     if text := getattr(report, "gpuconform", None):
         return RECORDS.validate_json(text)
     if report.passed:
         return None
-    verdict, reason = verdict_of(report)
+    verdict, reason = _verdict_of(report)
     blank = earlier or CheckRecord(report.nodeid, verdict)
     return replace(blank, verdict=verdict, reason=reason, duration_s=round(report.duration, 4))
 
 
-def verdict_of(report: pytest.TestReport) -> tuple[Verdict, str | None]:
+def _verdict_of(report: pytest.TestReport) -> tuple[Verdict, str | None]:
     if report.passed:
         return Verdict.CONFORMS, None
     if report.skipped:
@@ -191,3 +194,17 @@ def verdict_of(report: pytest.TestReport) -> tuple[Verdict, str | None]:
     return Verdict.FAILED, (crash.message if crash else str(report.longrepr)).removeprefix("Failed: ")[
         :MAX_REASON_LENGTH
     ]
+
+
+@contextmanager
+def reporting_torch_changes(item: pytest.Item) -> Iterator[None]:
+    """Add a remark if the test's subject has changed torch's global settings, however the test ends."""
+    try:
+        yield
+    finally:
+        subject = getattr(item, "funcargs", {}).get("subject")
+        if isinstance(subject, Subject) and subject.torch_changes:
+            changes = subject.torch_changes.items()
+            settings = ", ".join(name if value is None else f"{name} = {value}" for name, value in changes)
+            text = f"{subject.operator} {subject.id} sets {settings}; that holds for its own calls only"
+            check_log_of(item).findings.append(Finding(TORCH_CHANGED + text, remark=True))

@@ -10,31 +10,31 @@ from gpuconform.health.sampler import Sampler
 from gpuconform.results.record import HealthFinding, by_severity
 
 
-class Monitor:
-    """No error in here may end a run."""
+class HealthMonitor:
+    """Samples the GPUs' sensors during a run. An error in here becomes a finding, and never ends the run."""
 
     def __init__(self) -> None:
-        self._watch = Sampler()
+        self._sampler = Sampler()
 
     def start(self, choice: str, gpus: str | None) -> None:
         # `follow` takes up whatever is missed here.
         with suppress(Exception):
             if choice in ("auto", "cuda") and driver.visible_uuids():
-                self._watch.add(pin.uuid for pin in find_device_refs(choice, gpus) if pin.uuid)
+                self._sampler.add(ref.uuid for ref in find_device_refs(choice, gpus) if ref.uuid)
 
     def follow(self, devices: Sequence[Device]) -> None:
         # `findings` names a GPU that is not watched.
         with suppress(Exception):
-            self._watch.add(_keys(devices).values(), workers_started=True)
+            self._sampler.add(_keys(devices).values(), workers_started=True)
 
     def end(self) -> None:
-        self._watch.end()
+        self._sampler.end()
 
     def findings(self, devices: Sequence[Device]) -> tuple[HealthFinding, ...]:
         found = []
         for device, key in _keys(devices).items():
             try:
-                recording = self._watch.recordings().get(key)
+                recording = self._sampler.recordings().get(key)
                 missed = HealthFinding(device, SENSORS_TOPIC, "unknown", "they were not watched", RUN_DOCTOR)
                 found += findings_of(device, recording) if recording else [missed]
             except Exception as error:
@@ -45,7 +45,7 @@ class Monitor:
 
 
 def _keys(devices: Sequence[Device]) -> dict[str, str]:
-    """A card that is judged under both back ends is watched once, as CUDA's."""
+    """Map device ids to the UUID or name by which NVML finds each. A card under both backends counts as CUDA's."""
     keys = {device.id: device.uuid for device in devices if device.is_cuda and device.uuid}
     covered = {device.hardware.model for device in devices if device.is_cuda}
     for device in devices:

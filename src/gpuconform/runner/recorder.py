@@ -1,4 +1,4 @@
-"""Every collected test must get a verdict, and the exit code and every file of results follow from those."""
+"""The record of a run. Every collected test gets a verdict, from which the exit code and all output files follow."""
 
 import os
 import socket
@@ -16,30 +16,31 @@ from gpuconform.device.discovery import Device
 from gpuconform.report.terminal.verdict import memory_lines, verdict_lines
 from gpuconform.report.wording import headline, health_lines
 from gpuconform.results.record import CheckRecord, HealthFinding, RunRecord, critical, exit_code_of
-from gpuconform.runner.evidence import record_in
-from gpuconform.runner.monitor import Monitor
-from gpuconform.runner.roster import CollectedTests
+from gpuconform.runner.check_log import record_in
+from gpuconform.runner.collection import CollectedTests
+from gpuconform.runner.health_monitor import HealthMonitor
 from gpuconform.runner.settings import Settings
 
 SAVE_EVERY_S = 5.0
 
 
-class Audit:
-    """A pytest plugin. Each test is "not run" from its collection until a report says otherwise.
+class RunRecorder:
+    """A pytest plugin that builds the run's record. A collected test is "not run" until a report says otherwise.
 
-    `exports` write the finished run in other formats. `stopped` is the exit code of whatever ended it early.
+    `exports` write the finished run in other formats. `abort_code` is the exit code of what ended it early.
     """
 
     def __init__(self, settings: Settings, exports: Sequence[Callable[[RunRecord], None]] = ()) -> None:
-        self.stopped: ExitCode | None = None
+        self.abort_code: ExitCode | None = None
         self._settings, self._exports = settings, exports
         self._devices: dict[str, Device] = {}
         self._stack: dict[str, str] = {}
         self._left_out: set[str] = set()
         self._records: dict[str, CheckRecord] = {}
+        self._input_options: dict[str, list[str]] = {}
         self._started, self._clock = datetime.now(UTC), time.monotonic()
         self._save_at = self._clock
-        self._monitor = Monitor()
+        self._monitor = HealthMonitor()
 
     # Before xdist starts its workers, so that whatever is on a GPU by then is not ours.
     @pytest.hookimpl(tryfirst=True)
@@ -47,16 +48,18 @@ class Audit:
         session.config.add_cleanup(self._monitor.end)
         self._monitor.start(session.config.option.device, session.config.option.gpus)
 
-    def enrol(self, roster: CollectedTests) -> None:
-        self._devices |= {device.id: device for device in roster.devices}
+    def add_tests(self, collected: CollectedTests) -> None:
+        self._devices |= {device.id: device for device in collected.devices}
         self._monitor.follow(list(self._devices.values()))
-        self._stack |= roster.stack
-        self._left_out.update(roster.left_out)
-        for test in roster.tests:
+        self._stack |= collected.stack
+        self._left_out.update(collected.left_out)
+        self._input_options |= collected.input_options
+        for test in collected.tests:
             self._records.setdefault(test.id, test)
 
     def replay_command(self, test_id: str) -> str:
-        return self._settings.replay_command(test_id, self._devices[self._records[test_id].device])
+        device = self._devices[self._records[test_id].device]
+        return self._settings.replay_command(test_id, device, self._input_options.get(test_id, ()))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         earlier = self._records.get(report.nodeid)
@@ -66,7 +69,7 @@ class Audit:
         # If this process is killed, the file says that the run was interrupted, and how far it had come.
         if self._settings.results_path and record and (report.failed or time.monotonic() >= self._save_at):
             began = time.monotonic()
-            self._save(self._run(ExitCode.INTERRUPTED, self._health()))
+            self._save(self._record(ExitCode.INTERRUPTED, self._health()))
             self._save_at = time.monotonic() + max(SAVE_EVERY_S, 10 * (time.monotonic() - began))
 
     # Outermost, so that the verdict comes after all that pytest prints.
@@ -78,7 +81,7 @@ class Audit:
             return
         self._monitor.end()
         health = self._health()
-        run = self._run(self._exit_code(exitstatus, health), health)
+        run = self._record(self._exit_code(exitstatus, health), health)
         session.exitstatus = run.exit_code
         terminal = session.config.pluginmanager.get_plugin("terminalreporter")
         if terminal and not self._settings.recording:
@@ -99,7 +102,7 @@ class Audit:
         if pytest_status in (*ABORTED, ExitCode.FAILED):
             return ExitCode(pytest_status)
         by_tests = exit_code_of(test.verdict for test in self._records.values())
-        code = by_tests if by_tests is ExitCode.FAILED else self.stopped or by_tests
+        code = by_tests if by_tests is ExitCode.FAILED else self.abort_code or by_tests
         return ExitCode.UNFIT if critical(health) and code not in (*ABORTED, ExitCode.FAILED) else code
 
     def _save(self, run: RunRecord, *exports: Callable[[RunRecord], None]) -> None:
@@ -108,10 +111,10 @@ class Audit:
                 write_json(self._settings.results_path, run)
             for export in exports:
                 export(run)
-        except FatalError as stop:
-            pytest.exit(str(stop), ExitCode.FAILED if run.exit_code is ExitCode.FAILED else stop.exit_code)
+        except FatalError as error:
+            pytest.exit(str(error), ExitCode.FAILED if run.exit_code is ExitCode.FAILED else error.exit_code)
 
-    def _run(self, exit_code: ExitCode, health: tuple[HealthFinding, ...]) -> RunRecord:
+    def _record(self, exit_code: ExitCode, health: tuple[HealthFinding, ...]) -> RunRecord:
         devices = sorted(self._devices.values(), key=lambda device: (device.kind, device.index or 0))
         settings = replace(self._settings, devices=tuple(devices))
         order = {device.id: position for position, device in enumerate(settings.devices)}

@@ -1,0 +1,196 @@
+"""The main process's side of a run with workers.
+
+The controller imports neither torch nor a user's kernels. It learns devices and tests from the workers' status files.
+"""
+
+import math
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from dataclasses import astuple, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from gpuconform.core.outcomes import ExitCode, FatalError
+from gpuconform.device import nvml
+from gpuconform.device.discovery import DeviceRef
+from gpuconform.runner.collection import CollectedTests
+from gpuconform.runner.outputs import WORKER_VARIABLE
+from gpuconform.runner.recorder import RunRecorder
+from gpuconform.runner.suite import with_paths_attached
+from gpuconform.runner.workers.scheduling import DeviceScheduling, Node
+from gpuconform.runner.workers.watchdog import Barrier
+from gpuconform.runner.workers.worker import INPUT_KEY, hang_limit_s, read_status
+
+MAX_RESTARTS = 10_000
+"""Each restart costs a test, so they cannot go on for ever. A worker that dies before any test ends the run."""
+
+MAX_WORKERS_PER_GPU, CORES_PER_WORKER, BYTES_PER_WORKER = 6, 2, 12 * 2**30
+
+
+def wants_workers(config: pytest.Config) -> bool:
+    """Say whether to use workers. A debugger, or output that is not captured, needs the tests in this process."""
+    option = config.option
+    interactive = option.usepdb or option.trace or option.capture == "no"
+    workers = config.getoption("numprocesses", default=0)
+    return bool(workers) or (workers is None and config.pluginmanager.has_plugin("xdist") and not interactive)
+
+
+def default_workers(config: pytest.Config, refs: Sequence[DeviceRef]) -> int:
+    """Count the workers. Checking values is mostly the host's work, so a whole run on one GPU takes several."""
+    option, uuid = config.option, refs[0].uuid
+    is_partial = option.keyword or option.recording == "measurements" or all(".py" in path for path in config.args)
+    if not uuid or option.gpus or is_partial:
+        return len(refs)
+    fit_in_memory = (nvml.free_bytes(uuid) or 0) // BYTES_PER_WORKER
+    return max(1, min(MAX_WORKERS_PER_GPU, _cores() // CORES_PER_WORKER, fit_in_memory))
+
+
+class ControllerPlugin:
+    """A pytest plugin that gives each worker one device, and reports the crash or hang of a worker."""
+
+    def __init__(self, config: pytest.Config, refs: Sequence[DeviceRef], recorder: RunRecorder) -> None:
+        option = config.option
+        if option.dist not in ("no", "load") or set(option.tx) - {"popen"}:
+            raise FatalError("--dist and --tx do not apply: the suite places tests itself. Use -n and --gpus.")
+        workers = max(len(option.tx) or default_workers(config, refs), len(refs))
+        option.dist, option.tx = "load", ["popen"] * workers
+        option.maxworkerrestart = option.maxworkerrestart or str(MAX_RESTARTS)
+        # Workers parse the command line anew, by when the folder of `--out` exists.
+        given = config.invocation_params
+        config.invocation_params = replace(given, args=tuple(with_paths_attached(list(map(str, given.args)))))
+        self._config, self._refs, self._recorder = config, refs, recorder
+        self._folder = tempfile.TemporaryDirectory(prefix="gpuconform-")
+        config.add_cleanup(self._folder.cleanup)
+        self._collected: dict[Node, CollectedTests] = {}
+        self._started: dict[str, float] = {}
+        self._finished: set[str] = set()
+
+    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        for number, spec in enumerate(specs):
+            spec.env[WORKER_VARIABLE] = str(number)
+            if uuid := self._refs[number % len(self._refs)].uuid:
+                spec.env["CUDA_VISIBLE_DEVICES"] = uuid
+                # Each would otherwise take every core for its references, and its threads spin while they wait.
+                if len(specs) > 1:
+                    spec.env["OMP_NUM_THREADS"] = str(_threads_each(len(specs)))
+
+    def pytest_configure_node(self, node: Node) -> None:
+        ref, status_path = self._refs[self._slot_of(node)], str(self._status_path(node))
+        node.workerinput[INPUT_KEY] = {
+            "device": astuple(ref),
+            "is_primary": self._is_primary(node),
+            "device_slots": len(self._refs),
+            "status_path": status_path,
+        }
+
+    def pytest_xdist_make_scheduler(self) -> DeviceScheduling:
+        def alone_for(node: Node) -> frozenset[str]:
+            return frozenset() if self._is_only_worker(node) else self._collected[node].alone
+
+        return DeviceScheduling(len(self._refs), self._slot_of, alone_for, self._is_primary, self._finished)
+
+    def pytest_xdist_node_collection_finished(self, node: Node) -> None:
+        status = read_status(self._status_path(node))
+        assert status is not None
+        self._collected[node] = status.collected
+        self._recorder.add_tests(status.collected)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._started[nodeid] = time.monotonic()
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._finished.add(nodeid)
+
+    def pytest_testnodedown(self, node: Node, error: object) -> None:
+        status = read_status(self._status_path(node))
+        if status and status.fatal_error:
+            message, exit_code = status.fatal_error
+            raise FatalError(message, ExitCode(exit_code) if exit_code in list(ExitCode) else ExitCode.INTERRUPTED)
+        if error == "keyboard-interrupt":
+            raise KeyboardInterrupt
+        if error and node not in self._collected:
+            ref = self._refs[self._slot_of(node)]
+            device = ref.uuid or ("Vulkan" if ref.vulkan else "the CPU")
+            raise FatalError(
+                f"the worker for {device} {self._describe_exit(node)} before any test: {error}", ExitCode.FAILED
+            )
+
+    def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
+        limit_s, now = hang_limit_s(self._config), time.monotonic()
+        report.duration = now - self._started.get(crashitem, now)
+        node = vars(report)["node"]
+        if limit_s and min(report.duration, self._since_heartbeat_s(node)) >= limit_s * 0.95:
+            reason = f"hang: no answer in {limit_s:g} s; `-o faulthandler_timeout=SECONDS` changes the limit"
+        else:
+            reason = f"crash: the worker {self._describe_exit(node)}"
+        report.when, report.longrepr = "call", f"{reason}\n{self._recorder.replay_command(crashitem)}"
+
+    def pytest_keyboard_interrupt(self) -> None:
+        """SIGTERM reaches only this process, and xdist would let a long test go on for some seconds."""
+        with suppress(OSError):
+            Barrier(Path(self._folder.name), len(self._refs)).end()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        from xdist.dsession import Interrupted  # type: ignore[import-untyped]
+
+        try:
+            return (yield)
+        except Interrupted as reason:
+            # xdist ends a run with -x as if it had been interrupted.
+            raise session.Failed(str(reason)) from None
+        except FatalError as error:
+            self._recorder.abort_code = error.exit_code
+            pytest.exit(str(error), error.exit_code)
+
+    def _slot_of(self, node: Node) -> int:
+        return _number_of(node) % len(self._refs)
+
+    def _is_primary(self, node: Node) -> bool:
+        return _number_of(node) < len(self._refs)
+
+    def _is_only_worker(self, node: Node) -> bool:
+        return len(self._config.option.tx) <= self._slot_of(node) + len(self._refs)
+
+    def _status_path(self, node: Node) -> Path:
+        return Path(self._folder.name, f"{node.workerinput['workerid']}.json")
+
+    def _since_heartbeat_s(self, node: Node) -> float:
+        path = self._status_path(node)
+        return time.time() - path.stat().st_mtime if path.exists() else math.inf
+
+    def _describe_exit(self, node: Node) -> str:
+        """Describe how the worker ended. It closes its pipes a moment before its status can be had."""
+        status, deadline = read_status(self._status_path(node)), time.monotonic() + 2
+        while status and time.monotonic() < deadline:
+            try:
+                ended = os.waitid(os.P_PID, status.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            except ChildProcessError:
+                break
+            if ended and ended.si_code == os.CLD_EXITED:
+                return f"exited with status {ended.si_status}"
+            if ended:
+                hint = ", as when the host is out of memory" if ended.si_status == signal.SIGKILL else ""
+                return f"was ended by {signal.Signals(ended.si_status).name}{hint}"
+            time.sleep(0.02)
+        return "died"
+
+
+def _number_of(node: Node) -> int:
+    """Read a worker's number from its environment, which its replacement inherits. That gets a new xdist id."""
+    return int(node.gateway.spec.env[WORKER_VARIABLE])
+
+
+def _threads_each(workers: int) -> int:
+    share, given = max(1, _cores() // workers), os.environ.get("OMP_NUM_THREADS", "")
+    return min(share, int(given)) if given.isdecimal() else share
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
