@@ -5,9 +5,9 @@ The loads are short, so they cannot see a card that slows down only when it is h
 
 import pytest
 
-from gpuconform.workloads.ceilings.cases import ceilings, products_and_transfers, reads_over_a_bus
-from gpuconform.workloads.ceilings.judgement import exact_result, within_the_bus
-from gpuconform.workloads.ceilings.peaks import near_its_peak
+from gpuconform.workloads.ceilings.cases import ceilings, gpu_memory_reads, products_and_transfers
+from gpuconform.workloads.ceilings.judgement import check_bandwidth, exact_result
+from gpuconform.workloads.ceilings.peaks import check_against_peak
 from gpuconform.workloads.ceilings.work import Transfer
 
 pytestmark = pytest.mark.workload("ceilings")
@@ -19,9 +19,9 @@ def test_the_timed_work_gives_the_exact_answer(ceiling, device, seed, check):
 
 
 @pytest.mark.alone
-@pytest.mark.over(ceiling=reads_over_a_bus)
+@pytest.mark.over(ceiling=gpu_memory_reads)
 def test_bandwidth_is_what_the_bus_implies(ceiling, device, ceiling_meter, check):
-    check(within_the_bus(ceiling, device, ceiling_meter.time))
+    check(check_bandwidth(ceiling, device, ceiling_meter.time))
 
 
 @pytest.mark.over(ceiling=ceilings)
@@ -32,4 +32,4 @@ def test_latency_is_within_the_baseline(ceiling, ceiling_meter, gate, check):
 @pytest.mark.alone
 @pytest.mark.over(ceiling=products_and_transfers)
 def test_rate_is_near_the_cards_own_peak(ceiling, device, ceiling_meter, check):
-    check(near_its_peak(ceiling, device, ceiling_meter.load, ceiling_meter.note))
+    check(check_against_peak(ceiling, device, ceiling_meter.load, ceiling_meter.note))

@@ -15,11 +15,11 @@ from gpuconform.workloads.ceilings.cases import ON_A_GPU, READ
 
 def judged(ceiling, device):
     findings, notes = [], []
-    meter = judgement.Meter(device, findings.extend, notes.append)
+    meter = judgement.CeilingMeter(device, findings.extend, notes.append)
     if ceiling is READ:
-        finding = judgement.within_the_bus(ceiling, device, meter.time)
+        finding = judgement.check_bandwidth(ceiling, device, meter.time)
     else:
-        finding = peaks.near_its_peak(ceiling, device, meter.load, notes.append)
+        finding = peaks.check_against_peak(ceiling, device, meter.load, notes.append)
     print(f"{'fails ' if finding.failure else 'passes'} at {finding.amount:4.0%}  {notes[-1]}", flush=True)
     assert not any(one.failure for one in findings), findings
     return finding

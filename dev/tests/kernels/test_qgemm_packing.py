@@ -49,7 +49,7 @@ def test_the_reference_on_a_product_worked_by_hand():
 
 
 @given(case=cases, seed=st.integers(0, 99), data=st.data())
-def test_the_cpu_implementation_conform_on_any_shape(cpu, case, seed, data):
+def test_the_cpu_implementations_conform_on_any_shape(cpu, case, seed, data):
     ours = our_quantized_gemms(cpu, Level.DEEP)
     assert len(ours) == 4 * len(KERNELS)
     first = data.draw(st.sampled_from(range(0, len(ours), len(KERNELS))))

@@ -15,7 +15,7 @@ from gpuconform.mutants.operators import truncated
 from gpuconform.numerics.known_product import ProductShape, known_product
 from gpuconform.workloads.ceilings import work
 from gpuconform.workloads.ceilings.cases import ON_A_GPU, READ, ceilings
-from gpuconform.workloads.ceilings.judgement import Meter, exact_result, within_the_bus
+from gpuconform.workloads.ceilings.judgement import CeilingMeter, check_bandwidth, exact_result
 from gpuconform.workloads.ceilings.work import Matrix, Read
 
 SHAPE = ProductShape(24, 40, 256, 5, 12)
@@ -25,22 +25,22 @@ MATRICES = [ceiling for ceiling in ON_A_GPU if isinstance(ceiling, Matrix)]
 
 @pytest.fixture
 def judge(h100, monkeypatch):
-    """Takes made-up rates, as parts of the 1,000 GB/s of a made-up bus."""
+    """Takes made-up rates, as fractions of the 1,000 GB/s of a made-up bus."""
     monkeypatch.setattr(nvml, "bus_width_bits", lambda uuid: 4000)
     monkeypatch.setattr(nvml, "max_memory_clock_mhz", lambda uuid: 1000)
     monkeypatch.setattr(errors, "bytes_held_by_others", lambda: 0)
 
-    def judged(*parts, device=h100):
-        times = (Timing((READ.size_bytes / part / 1e6,)) for part in parts)
-        return within_the_bus(READ, device, lambda read: next(times))
+    def judged(*fractions, device=h100):
+        times = (Timing((READ.size_bytes / fraction / 1e6,)) for fraction in fractions)
+        return check_bandwidth(READ, device, lambda read: next(times))
 
     return judged
 
 
-@pytest.mark.parametrize("parts", [[0.66], [16 / 15], [0.3, 0.4, 0.9]])
-def test_healthy_memory_passes_even_after_slow_attempts(judge, parts):
-    finding = judge(*parts)
-    assert (finding.failure, finding.amount) == (None, pytest.approx(parts[-1]))
+@pytest.mark.parametrize("fractions", [[0.66], [16 / 15], [0.3, 0.4, 0.9]])
+def test_healthy_memory_passes_even_after_slow_attempts(judge, fractions):
+    finding = judge(*fractions)
+    assert (finding.failure, finding.amount) == (None, pytest.approx(fractions[-1]))
 
 
 def test_memory_at_half_speed_and_a_rate_beyond_the_bus_fail(judge):
@@ -66,7 +66,7 @@ def test_a_timing_shows_its_rate_and_fails_if_only_the_warm_up_worked(cpu, monke
     real, calls, findings, notes = ceiling.work(cpu.torch, 0), iter([1]), [], []
     once = replace(real, call=lambda: real.call() if next(calls, None) else time.sleep(0.002))
     monkeypatch.setattr(type(ceiling), "work", lambda self, device, seed: once if lazy else real)
-    timing = Meter(cpu, findings.extend, notes.append).time(ceiling)
+    timing = CeilingMeter(cpu, findings.extend, notes.append).time(ceiling)
     assert bool(findings[0].failure) == lazy
     assert findings[1].amount == ceiling.rate(timing.median_us)
     assert notes[0].endswith(ceiling.unit)
@@ -83,7 +83,7 @@ def test_a_gpus_products_have_exact_answers(cpu, ceiling):
 
 
 def test_tf32_does_not_pass_for_fp32():
-    known = known_product(SHAPE, work.FP32_LIMITS, torch.float32, seed=0)
+    known = known_product(SHAPE, work.FP32_OPERAND_LIMITS, torch.float32, seed=0)
     a, b = known.operands()
     assert not torch.equal(truncated(a, 11) @ b.T, known.answer())
 

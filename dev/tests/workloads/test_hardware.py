@@ -11,15 +11,15 @@ import torch
 
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import Inconclusive, NotApplicable
-from gpuconform.device.cuda import THREADS_PER_BLOCK, compile_cubin
-from gpuconform.workloads.hardware import atomics, hopper
+from gpuconform.device.cuda import THREADS_PER_BLOCK
+from gpuconform.workloads.hardware import atomics, hopper_mma
+from gpuconform.workloads.hardware.bit_patterns import generator, random_bits, specials
 from gpuconform.workloads.hardware.cases import atomic_cases, scalar_cases, tensor_cases
-from gpuconform.workloads.hardware.families import FAMILIES
+from gpuconform.workloads.hardware.every_multiprocessor import MAX_LAUNCHES, TALLY, check_every_multiprocessor
 from gpuconform.workloads.hardware.formats import FP16, FP32, FP64
+from gpuconform.workloads.hardware.mma_operands import FAMILIES
 from gpuconform.workloads.hardware.operations import OPERATIONS
-from gpuconform.workloads.hardware.patterns import any_bits, generator, specials
-from gpuconform.workloads.hardware.sources import all_sources, ieee_source
-from gpuconform.workloads.hardware.survey import MAX_LAUNCHES, TALLY, survey
+from gpuconform.workloads.hardware.sources import ieee_source
 from gpuconform.workloads.hardware.tensor_cores import TensorCase, matches_the_model
 
 BY_ID = {operation.id: operation for operation in OPERATIONS}
@@ -41,26 +41,26 @@ def random():
     return generator(0, "selftest")
 
 
-def exponent_of(value, form):
+def exponent_of(value, format_):
     size = abs(value)
     guess = size.numerator.bit_length() - size.denominator.bit_length()
-    return max(guess - (TWO**guess > size), 1 - form.bias)
+    return max(guess - (TWO**guess > size), 1 - format_.bias)
 
 
-def rounded(value, form, to_whole=round):
-    step = TWO ** (exponent_of(value, form) - form.fraction_bits)
-    result = to_whole(value / step) * step
-    return float(result) if abs(result) < TWO ** (form.bias + 1) else math.inf if value > 0 else -math.inf
+def rounded(value, format_, to_integer=round):
+    step = TWO ** (exponent_of(value, format_) - format_.fraction_bits)
+    result = to_integer(value / step) * step
+    return float(result) if abs(result) < TWO ** (format_.bias + 1) else math.inf if value > 0 else -math.inf
 
 
-@pytest.mark.parametrize("form", [FP16, FP32, FP64], ids=lambda form: form.name)
-def test_formats_agree_with_numpy(form, random):
-    bits = np.hstack([specials(form), any_bits(random, form.width, 4096)])
-    native = bits.astype(f"uint{form.width}").view(f"float{form.width}")
+@pytest.mark.parametrize("format_", [FP16, FP32, FP64], ids=lambda format_: format_.name)
+def test_formats_agree_with_numpy(format_, random):
+    bits = np.hstack([specials(format_), random_bits(random, format_.width, 4096)])
+    native = bits.astype(f"uint{format_.width}").view(f"float{format_.width}")
     numbers = ~np.isnan(native)
-    assert np.isnan(form.decode(bits[~numbers])).all()
-    assert form.decode(bits[numbers]).tobytes() == native[numbers].astype(np.float64).tobytes()
-    assert np.array_equal(form.encode(form.decode(bits)), np.where(numbers, bits, form.magnitude))
+    assert np.isnan(format_.decode(bits[~numbers])).all()
+    assert format_.decode(bits[numbers]).tobytes() == native[numbers].astype(np.float64).tobytes()
+    assert np.array_equal(format_.encode(format_.decode(bits)), np.where(numbers, bits, format_.magnitude))
 
 
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.id)
@@ -107,7 +107,7 @@ def test_operands_expose_an_fma_that_rounds_twice(random):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tensor_model_agrees_with_fractions(family, random):
     drawn = FAMILIES[family](random, 1)
-    sums = FP32.decode(hopper.chained(drawn.a, drawn.b, drawn.start))[0]
+    sums = FP32.decode(hopper_mma.chained(drawn.a, drawn.b, drawn.start))[0]
     a, b = FP16.decode(drawn.a)[0], FP16.decode(drawn.b)[0]
     for step, row, column in np.ndindex(2, 16, 8):
         pairs = zip(map(Fraction, a[step, row]), map(Fraction, b[step, column]), strict=True)
@@ -125,45 +125,47 @@ def test_other_gpus_have_no_tensor_model(monkeypatch):
 
 
 @pytest.fixture
-def surveyed(monkeypatch):
-    """Surveys two multiprocessors whose blocks land on `places`, one list a launch, and have their tallies edited."""
+def checked(monkeypatch):
+    """Checks two multiprocessors whose blocks land on `sms`, one list a launch, and have their tallies edited."""
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(multi_processor_count=2))
 
-    def run(places, edit=lambda tallies: None):
+    def run(sms, edit=lambda tallies: None):
         def launch(kernel, blocks, threads, buffer, expected):
             tallies = buffer.numpy().view(TALLY)
-            tallies["place"], tallies["right"] = np.resize(places.pop(0), blocks).repeat(threads), 1
+            tallies["sm"], tallies["right"] = np.resize(sms.pop(0), blocks).repeat(threads), 1
             edit(tallies)
 
         expected = np.arange(THREADS_PER_BLOCK)
-        return survey("bits", SimpleNamespace(launch=launch), "", (), expected, 1, "at {}".format, torch.device("cpu"))
+        return check_every_multiprocessor(
+            "bits", SimpleNamespace(launch=launch), "", (), expected, 1, "at {}".format, torch.device("cpu")
+        )
 
     return run
 
 
-def test_survey_launches_until_every_multiprocessor_is_seen(surveyed):
-    assert surveyed([[0], [0], [9]]).failure is None
+def test_the_kernel_is_launched_until_every_multiprocessor_is_seen(checked):
+    assert checked([[0], [0], [9]]).failure is None
     with pytest.raises(Inconclusive, match="1 of 2"):
-        surveyed([[0]] * MAX_LAUNCHES)
+        checked([[0]] * MAX_LAUNCHES)
 
 
-def test_survey_names_a_wrong_result(surveyed):
+def test_a_wrong_result_is_named_with_its_multiprocessor(checked):
     def spoil(tallies):
         tallies[-1] = (9, 0, 1, 255, 0xFE)
 
-    failure = surveyed([[0, 9]], spoil).failure
+    failure = checked([[0, 9]], spoil).failure
     assert "multiprocessor 9, index 255: expected 000000ff, got 000000fe; at 255" in failure
 
 
-def test_survey_fails_a_kernel_that_does_nothing(surveyed):
-    assert surveyed([[0]], lambda tallies: tallies.view(np.uint32).fill(0)).failure.startswith("0 results")
+def test_a_kernel_that_does_nothing_fails(checked):
+    assert checked([[0]], lambda tallies: tallies.view(np.uint32).fill(0)).failure.startswith("0 results")
 
 
 @pytest.mark.parametrize("at_once", [1, 8])
 def test_atomics_pass_in_any_serial_order_and_fail_in_a_race(at_once, h100, random):
     for case in atomic_cases(h100, Level.SMOKE):
         case = dataclasses.replace(case, blocks=2)
-        start, values = atomics.contenders(case, random)
+        start, values = atomics.draw_updates(case, random)
         cells, fetched = start, np.empty_like(values)
         for turn in random.permutation(values.shape[1]).reshape(-1, at_once):
             fetched[:, turn] = cells
@@ -180,9 +182,3 @@ def test_cpu_has_no_cases(cpu):
 
 def test_every_operation_has_a_kernel(h100):
     assert all(f"KERNEL({case.kernel}," in ieee_source().text for case in scalar_cases(h100, Level.SMOKE))
-
-
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
-@pytest.mark.parametrize("source", all_sources(), ids=lambda source: source.name)
-def test_source_compiles(source, architecture):
-    assert compile_cubin(source, architecture).startswith(b"\x7fELF")

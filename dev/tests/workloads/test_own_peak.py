@@ -18,8 +18,8 @@ from gpuconform.device.discovery import Device, Hardware
 from gpuconform.mutants.ceilings import at_half_speed
 from gpuconform.workloads.ceilings import judgement
 from gpuconform.workloads.ceilings.cases import ON_A_GPU
-from gpuconform.workloads.ceilings.load import Load
-from gpuconform.workloads.ceilings.peaks import near_its_peak
+from gpuconform.workloads.ceilings.load import SustainedTiming
+from gpuconform.workloads.ceilings.peaks import check_against_peak
 from gpuconform.workloads.ceilings.work import Read
 
 CEILINGS = {ceiling.id.removeprefix("matrix-"): ceiling for ceiling in ON_A_GPU}
@@ -47,9 +47,9 @@ def card(monkeypatch, tmp_path):
 
     def judge(name, *rates):
         device, ceiling = Device("cuda", Hardware(card.model, card.mig), 0, "GPU-0"), CEILINGS[name]
-        loads = (Load(ceiling.rate(1) / rate, (attributes.clock_state_of(device),)) for rate in rates * 3)
+        loads = (SustainedTiming(ceiling.rate(1) / rate, (attributes.clock_state_of(device),)) for rate in rates * 3)
         with emulator.emulated(card.capability, card.multiprocessors):
-            return near_its_peak(ceiling, device, lambda _: next(loads), lambda note: None)
+            return check_against_peak(ceiling, device, lambda _: next(loads), lambda note: None)
 
     for name in card.nvml:
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda *_, name=name: read(name))
@@ -183,7 +183,10 @@ def test_the_transfers_of_a_host_are_timed_one_at_a_time(cpu, monkeypatch, tmp_p
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
     monkeypatch.setattr(judgement, "time_calls", timed)
     monkeypatch.setattr(judgement, "steady_load", timed)
-    meter, small = judgement.Meter(cpu, checked.extend, print), replace(CEILINGS["host-to-device"], size_bytes=64)
+    meter, small = (
+        judgement.CeilingMeter(cpu, checked.extend, print),
+        replace(CEILINGS["host-to-device"], size_bytes=64),
+    )
     with ThreadPoolExecutor() as workers:
         list(workers.map(lambda measure: measure(small), (meter.time, meter.load)))
     (_, first_end), (second_start, _) = sorted(spans)

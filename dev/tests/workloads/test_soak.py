@@ -1,4 +1,4 @@
-"""The soak finds and locates what goes wrong, in its CPU form and in its CUDA sources on the emulator."""
+"""The soak finds and locates what goes wrong, in its CPU implementation and in its CUDA sources on the emulator."""
 
 import re
 from dataclasses import replace
@@ -11,13 +11,13 @@ from gpuconform.core.outcomes import BusyOrThrottled
 from gpuconform.device import errors, nvml
 from gpuconform.mutants.soak import FLIPS
 from gpuconform.numerics.known_product import ProductShape, known_product
-from gpuconform.workloads.soak import arena, kernels, loop
-from gpuconform.workloads.soak.account import Account, Spent
-from gpuconform.workloads.soak.arena import Arena
+from gpuconform.workloads.soak import kernels, loop, memory
 from gpuconform.workloads.soak.case import ON_A_GPU, ON_THE_CPU
 from gpuconform.workloads.soak.kernels import CpuKernels, CudaKernels
+from gpuconform.workloads.soak.memory import PatternMemory
 from gpuconform.workloads.soak.patterns import CYCLE, Pattern
-from gpuconform.workloads.soak.products import LIMITS, Products
+from gpuconform.workloads.soak.products import OPERAND_LIMITS, Products
+from gpuconform.workloads.soak.result import ActivityTotals, SoakResult
 
 HOST = torch.device("cpu")
 SMALL = replace(ON_THE_CPU, shape=ProductShape(128, 256, 256, 61, 68), chunk_bytes=2**12, turn_s=0.001)
@@ -26,11 +26,11 @@ GIB = 2**30
 
 
 def run(device, duration_s=0.0):
-    return loop.soak(SMALL, device, 0, duration_s, beat=lambda: None, say=lambda line: None)
+    return loop.soak(SMALL, device, 0, duration_s, heartbeat=lambda: None, report=lambda line: None)
 
 
-def amounts(account):
-    return {finding.check: finding.amount for finding in account.findings()}
+def amounts(result):
+    return {finding.check: finding.amount for finding in result.findings()}
 
 
 @pytest.fixture
@@ -42,24 +42,35 @@ def on_cuda(monkeypatch):
 
 
 def test_the_shortest_soak_meets_every_pattern_and_every_set_of_operands_both_ways(cpu):
-    account = run(cpu)
-    assert not any(finding.failure for finding in account.findings())
-    assert (account.memory.turns, account.by_library.turns, account.by_us.turns) == (CYCLE, len(LIMITS), len(LIMITS))
-    assert amounts(account)["outputs checked"] == account.products * 128 * 256
+    result = run(cpu)
+    assert not any(finding.failure for finding in result.findings())
+    assert (result.memory.turns, result.by_library.turns, result.by_our_kernel.turns) == (
+        CYCLE,
+        len(OPERAND_LIMITS),
+        len(OPERAND_LIMITS),
+    )
+    assert amounts(result)["outputs checked"] == result.products * 128 * 256
 
 
 def test_it_lasts_as_long_as_asked(cpu):
-    account = run(cpu, 0.2)
-    assert account.time_s + account.bare.time_s >= 0.2 - 1e-9
+    result = run(cpu, 0.2)
+    assert result.time_s + result.unchecked.time_s >= 0.2 - 1e-9
 
 
-def test_the_sustained_rate_pays_for_the_memory_and_not_for_the_yardstick():
-    spent = Spent(1, 80, 8.0), Spent(1, 5, 1.0), Spent(1, 30, 3.0), Spent(1, 2, 1.0)
-    assert amounts(Account(ON_A_GPU, "cuBLAS", GIB, *spent))["part of the bare library's rate"] == pytest.approx(0.85)
+def test_the_sustained_rate_pays_for_the_memory_and_not_for_the_unchecked_products():
+    totals = (
+        ActivityTotals(1, 80, 8.0),
+        ActivityTotals(1, 5, 1.0),
+        ActivityTotals(1, 30, 3.0),
+        ActivityTotals(1, 2, 1.0),
+    )
+    assert amounts(SoakResult(ON_A_GPU, "cuBLAS", GIB, *totals))["part of the bare library's rate"] == pytest.approx(
+        0.85
+    )
 
 
 def test_no_work_is_no_pass():
-    assert Account(SMALL, "torch", 0).findings()[0].failure
+    assert SoakResult(SMALL, "torch", 0).findings()[0].failure
 
 
 @pytest.mark.parametrize("name", FLIPS)
@@ -82,7 +93,7 @@ def test_a_step_that_stops_doing_anything_fails(cpu, monkeypatch, step):
 
 def test_a_failed_allocation_is_no_pass(cpu):
     with pytest.raises(RuntimeError) as raised:
-        Arena(replace(SMALL, chunk_bytes=2**60), CpuKernels(), 0)
+        PatternMemory(replace(SMALL, chunk_bytes=2**60), CpuKernels(), 0)
     assert errors.is_out_of_memory(raised.value)
 
 
@@ -95,10 +106,10 @@ def test_most_of_the_free_memory_is_taken_or_the_gpu_is_unfit(monkeypatch, free_
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: type("", (), {"is_integrated": integrated}))
     monkeypatch.setattr(errors, "bytes_held_by_others", lambda: others_gib * GIB)
     if isinstance(taken, int):
-        assert arena.chunks_that_fit(GIB, HOST) == taken
+        assert memory.chunks_that_fit(GIB, HOST) == taken
     else:
         with pytest.raises(BusyOrThrottled, match=taken):
-            arena.chunks_that_fit(GIB, HOST)
+            memory.chunks_that_fit(GIB, HOST)
 
 
 def test_progress_shows_time_left_heat_and_power(cpu, monkeypatch):
@@ -106,16 +117,16 @@ def test_progress_shows_time_left_heat_and_power(cpu, monkeypatch):
     monkeypatch.setattr(nvml, "power_w", lambda uuid: None)
     lines = []
 
-    def say(line):
+    def report(line):
         lines.append(line)
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        loop.soak(SMALL, replace(cpu, uuid="GPU-0"), 0, 7384, lambda: None, say)
+        loop.soak(SMALL, replace(cpu, uuid="GPU-0"), 0, 7384, lambda: None, report)
     assert lines == ["soak on cpu: 2:03:04 left, 71 °C, power unknown, 0 products checked"]
 
 
-@pytest.mark.parametrize("limits", LIMITS)
+@pytest.mark.parametrize("limits", OPERAND_LIMITS)
 def test_the_answers_are_exact_at_a_gpus_length_of_sum(limits):
     shape = replace(ON_A_GPU.shape, m=9, n=14, a_period=5, b_period=12)
     known = known_product(shape, limits, ON_A_GPU.dtype, seed=1)
@@ -130,7 +141,7 @@ def test_operands_whose_sums_could_round_are_refused():
 
 
 def test_the_kernels_write_the_hosts_patterns_and_pass_them(on_cuda):
-    tested, seen = Arena(replace(EMULATED, chunk_bytes=2**14, chunks=1), on_cuda, seed=3), set()
+    tested, seen = PatternMemory(replace(EMULATED, chunk_bytes=2**14, chunks=1), on_cuda, seed=3), set()
     for number in range(2 * CYCLE):
         pattern, (chunk,) = Pattern(number, 3), tested.chunks
         assert chunk.tolist() == pattern.words(pattern.origin(chunk.data_ptr(), 0), len(chunk)).tolist()
@@ -141,7 +152,7 @@ def test_the_kernels_write_the_hosts_patterns_and_pass_them(on_cuda):
 
 
 def test_the_kernels_locate_a_stuck_bit_and_name_only_its_reader(on_cuda):
-    tested = Arena(replace(EMULATED, chunk_bytes=2**14, chunks=2), on_cuda, seed=0)
+    tested = PatternMemory(replace(EMULATED, chunk_bytes=2**14, chunks=2), on_cuda, seed=0)
     write, word = tested.write, tested.chunks[1][515]
     tested.write = lambda: (write(), word.bitwise_or_(1 << 62))
     tested.write()
@@ -170,10 +181,10 @@ def test_a_retry_names_the_multiprocessor_that_the_library_does_not(on_cuda):
     products = Products(replace(EMULATED, shape=ProductShape(128, 256, 64, 61, 68)), on_cuda, seed=0)
     multiply = products.multiply
     products.multiply = lambda ours: (multiply(ours), products.y[5, 200].neg_())
-    _, first, by_library, by_us = products.checked(1, ours=False).failure.splitlines()
+    _, first, by_library, by_our_kernel = products.checked(1, ours=False).failure.splitlines()
     assert re.search(r"row 5, column 200: .*bit 31 .* an unknown multiprocessor .* checked by multiprocessor 2$", first)
     assert by_library.endswith("repeats it at the same address: 1 of 32,768 are wrong")
-    assert by_us.endswith("from multiprocessor 1, going by the 1 kept")
+    assert by_our_kernel.endswith("from multiprocessor 1, going by the 1 kept")
 
 
 def test_a_damaged_operand_is_not_blamed_on_the_arithmetic():
@@ -184,7 +195,7 @@ def test_a_damaged_operand_is_not_blamed_on_the_arithmetic():
 
 @pytest.mark.parametrize("column", [0, 1029, 3075, 4096, 5247])
 def test_the_check_on_cuda_reaches_every_output_of_a_long_row(on_cuda, column):
-    known = known_product(ProductShape(2, 5248, 64, 2, 68), LIMITS[0], torch.float16, seed=0)
+    known = known_product(ProductShape(2, 5248, 64, 2, 68), OPERAND_LIMITS[0], torch.float16, seed=0)
     y = known.answer()
     y[1, column] += 1
     on_cuda.check_outputs(y, known.table, None)

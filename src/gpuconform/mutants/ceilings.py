@@ -12,7 +12,7 @@ from gpuconform.device.architectures import architecture_named
 from gpuconform.device.discovery import Device
 from gpuconform.mutants.mutant import Kind, Mutant
 from gpuconform.workloads.ceilings.cases import ON_A_GPU
-from gpuconform.workloads.ceilings.work import Ceiling, Matrix, Work
+from gpuconform.workloads.ceilings.work import Ceiling, CheckedCall, Matrix
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def at_half_speed(ceiling: Ceiling, device: Device) -> Iterator[None]:
     """Makes each call of this kind of ceiling do its work twice."""
     original = type(ceiling).work
 
-    def work(self: Ceiling, on: torch.device, seed: int) -> Work:
+    def work(self: Ceiling, on: torch.device, seed: int) -> CheckedCall:
         real = original(self, on, seed)  # type: ignore[arg-type]
         return replace(real, call=lambda: (real.call(), real.call()))
 

@@ -12,7 +12,7 @@ from gpuconform.device.cuda import Source, compile_cubin
 from gpuconform.device.discovery import Device
 from gpuconform.mutants.mutant import Kind, Mutant
 from gpuconform.operators.subjects import only, registered
-from gpuconform.workloads.hardware import hopper
+from gpuconform.workloads.hardware import hopper_mma
 
 WORKLOADS = dict.fromkeys(("direct", "im2col", "fft", "winograd"), "conv") | dict.fromkeys(("gemv", "gemm"), "qgemm")
 WORKLOADS |= dict.fromkeys(("ieee", "atomics", "mma"), "hardware") | {"spiking": "spiking"}
@@ -39,7 +39,7 @@ class Mutation:
         """Says whether any test runs the changed code on this GPU."""
         architecture = architecture_named(device.architecture or "")
         if self.kernel == "mma":
-            return architecture.name == hopper.ARCHITECTURE
+            return architecture.name == hopper_mma.ARCHITECTURE
         if self.kernel == "gemm":
             return architecture.has_mma_k16
         return architecture.has_bf16 or "bf16" not in self.old

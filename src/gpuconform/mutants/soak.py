@@ -11,8 +11,8 @@ import torch
 
 from gpuconform.device.discovery import Device
 from gpuconform.mutants.mutant import Kind, Mutant
-from gpuconform.workloads.soak.arena import Arena
-from gpuconform.workloads.soak.log import Log, Outcome
+from gpuconform.workloads.soak.log import CheckResult, Log
+from gpuconform.workloads.soak.memory import PatternMemory
 from gpuconform.workloads.soak.products import Products
 
 BIT = 5
@@ -31,8 +31,8 @@ def flipping(owner: type, method: str, word_of: Callable[[Any], torch.Tensor], d
         if next(calls) == FLIPPING_CALL:
             flipped.append(word_of(self).bitwise_xor_(1 << BIT).data_ptr())
 
-    def located(log: Log, due: int) -> Outcome:
-        outcome = take(log, due)
+    def located(log: Log, total: int) -> CheckResult:
+        outcome = take(log, total)
         if any([one.address] != flipped or one.expected ^ one.got != 1 << BIT for one in outcome.mismatches):
             raise RuntimeError(f"bit {BIT} was flipped at {flipped}, but the soak found {outcome.mismatches}")
         return outcome
@@ -41,8 +41,8 @@ def flipping(owner: type, method: str, word_of: Callable[[Any], torch.Tensor], d
         yield flipped
 
 
-def in_memory(arena: Arena) -> torch.Tensor:
-    return arena.chunks[-1][-3]
+def in_memory(memory: PatternMemory) -> torch.Tensor:
+    return memory.chunks[-1][-3]
 
 
 def in_an_output(products: Products) -> torch.Tensor:
@@ -50,7 +50,7 @@ def in_an_output(products: Products) -> torch.Tensor:
 
 
 FLIPS: dict[str, Callable[[Device], AbstractContextManager[list[int]]]] = {
-    "bit-flipped-in-memory": functools.partial(flipping, Arena, "write", in_memory),
+    "bit-flipped-in-memory": functools.partial(flipping, PatternMemory, "write", in_memory),
     "bit-flipped-in-an-output": functools.partial(flipping, Products, "multiply", in_an_output),
 }
 

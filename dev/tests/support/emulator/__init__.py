@@ -30,12 +30,12 @@ MULTIPROCESSORS = 132
 
 
 class Fault(Exception):
-    """What a GPU would trap on, or get wrong now and then."""
+    """The kernel did something that a GPU would trap on, or get wrong now and then."""
 
 
 @contextmanager
 def emulated(capability=(9, 0), multiprocessors=MULTIPROCESSORS, reachable=()):
-    """`reachable` are tensors that kernels get only as addresses in a structure."""
+    """Runs every launch of the context on the host. `reachable` lists tensors passed only inside a structure."""
     properties = SimpleNamespace(multi_processor_count=multiprocessors)
     with (
         patch.object(Source, "launch", functools.partialmethod(_launch, reachable)),
@@ -48,7 +48,7 @@ def emulated(capability=(9, 0), multiprocessors=MULTIPROCESSORS, reachable=()):
 
 
 def as_subject(subject, capability=(9, 0)):
-    """A convolution of ours as a subject for the CPU, which runs its CUDA form."""
+    """Turns one of our convolutions into a subject for the CPU, which runs its CUDA source."""
     implementation = subject.function.implementation
 
     class Emulated:
@@ -66,7 +66,7 @@ def as_subject(subject, capability=(9, 0)):
 
 
 def packed_for_the_host(kernel):
-    """A weight-only product of ours that runs its CUDA form on CPU tensors."""
+    """Makes one of our weight-only GEMMs run its CUDA source on CPU tensors."""
 
     def pack(weights):
         product = kernel(weights)
@@ -77,7 +77,7 @@ def packed_for_the_host(kernel):
 
 
 class SpikingEngine(CudaEngine):
-    """The generated CUDA on a small GPU that has no graphs."""
+    """Runs the generated CUDA as on a small GPU that has no graphs."""
 
     def __init__(self, program, state, lanes, multiprocessors=2):
         with emulated(multiprocessors=multiprocessors):
@@ -114,7 +114,7 @@ def _launch(
 
 
 def _map(tensor, rows, columns=launching.SWIZZLED_COLUMNS, start=(0, 0), end=(0, 0)):
-    """The `Map` of copy_engine.h, within the driver's limits."""
+    """Builds the `Map` of tma.h, within the driver's limits."""
     whole_vectors = tensor.is_contiguous() and tensor.data_ptr() % 16 == tensor.shape[-1] % 8 == 0
     if not (whole_vectors and 0 < rows <= 256 and all(-128 <= offset < 128 for offset in (*start, *end))):
         raise Fault(f"the driver makes no map of {rows} rows of {tensor.shape} from {start} to {end}")
@@ -128,6 +128,6 @@ def _word(argument):
 
 
 def _span(tensor):
-    """Its whole storage, since a view of the packed codes stands for the records that hold them."""
+    """Returns the bounds of the whole storage, since a view of the packed codes stands for their records."""
     storage = tensor.untyped_storage()
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()

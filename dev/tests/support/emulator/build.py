@@ -1,4 +1,4 @@
-"""Compiling the runtime and the kernels with g++, once for each text."""
+"""Compiles the runtime and the kernels with g++, once for each text."""
 
 import ctypes
 import functools
@@ -14,8 +14,8 @@ from gpuconform.device.cache import cache_dir
 
 HERE = Path(__file__).parent
 COMPILE = ("g++", "-std=c++17", "-march=native", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}", "-xc++", "-")
-# The sanitizers only plant calls before each access. The runtime answers them, in place of their own libraries.
-WATCHED = ("-O1", "-fsanitize=thread,alignment", "--param=tsan-instrument-func-entry-exit=0", "-fno-math-errno")
+# The sanitizers only insert calls before each access. The runtime answers them, in place of their own libraries.
+INSTRUMENTED = ("-O1", "-fsanitize=thread,alignment", "--param=tsan-instrument-func-entry-exit=0", "-fno-math-errno")
 
 
 @functools.cache
@@ -30,7 +30,7 @@ def load(source, capability):
     defines = ["-D__CUDA_ARCH__={}{}0".format(*capability)]
     defines += ["-D__CUDA_ARCH_FEAT_SM90_ALL"] if source.target == "sm_90a" else []
     expanded = _run([*COMPILE, "-E", "-P", *defines], with_plain_attributes(source.text))
-    flags = (*WATCHED, "-fvisibility=hidden", f"-ffp-contract={'fast' if source.fuse else 'off'}")
+    flags = (*INSTRUMENTED, "-fvisibility=hidden", f"-ffp-contract={'fast' if source.fuse else 'off'}")
     return _library(for_the_host(expanded), flags, ("-nostartfiles", runtime()._name))
 
 

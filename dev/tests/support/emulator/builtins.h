@@ -1,4 +1,4 @@
-// What NVRTC gives a source unasked. It includes no standard header, since those would double the time to compile.
+// The built-ins that NVRTC gives every source. No standard header is included: those would double the compile time.
 
 #include "interface.h"
 

@@ -1,4 +1,4 @@
-// Judges every access: is it inside what the launch owns, and, in shared memory, is it ordered after the others?
+// Checks every access: is it inside what the launch owns, and, in shared memory, is it ordered after the others?
 
 constexpr unsigned MAX_SHARED_BYTES = 227 * 1024, DYNAMIC_START = 64 * 1024;
 
@@ -8,7 +8,8 @@ struct Span {
   bool holds(Word address, Word bytes) const { return start <= address && address + bytes <= end; }
 };
 
-// For each thread, the time before which its accesses are known to be over. Barriers of part of a block pass it on.
+// A vector clock: for each thread, the time before which its accesses are known to be over. Barriers of part of a
+// block pass it on.
 using Clock = std::array<Word, MAX_THREADS>;
 static Clock known[MAX_THREADS];
 
@@ -60,7 +61,8 @@ static void touch_shared(unsigned address, int bytes, bool writes) {
         if (!read.precedes_mine()) fail("a race with thread %d's read of shared memory", int(read.thread));
       cell->write = mine;
     } else {
-      if (!cell->read.precedes_mine() && (cell->read.thread / 32 != mine.thread / 32 || cell->other_read.precedes_mine()))
+      if (!cell->read.precedes_mine() &&
+          (cell->read.thread / 32 != mine.thread / 32 || cell->other_read.precedes_mine()))
         cell->other_read = cell->read;
       cell->read = mine;
     }
@@ -78,7 +80,8 @@ static inline void touch(const void* pointer, Word bytes, bool writes) {
   if (address - Word(stacks[thread()]) < STACK_BYTES || address - Word(&indices_) < sizeof indices_) return;
   if (dynamic_span.holds(address, bytes) || static_span.holds(address, bytes))
     return touch_shared(__cvta_generic_to_shared(pointer), bytes, writes);
-  if (writes || !Span{Word(kernel.image), static_span.start}.holds(address, bytes)) touch_global(address, bytes, writes);
+  if (writes || !Span{Word(kernel.image), static_span.start}.holds(address, bytes))
+    touch_global(address, bytes, writes);
 }
 
 #define HOOKS(bytes)                                                                    \

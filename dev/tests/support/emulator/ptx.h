@@ -17,7 +17,8 @@ template <class T> static T& out(const Operands& o, int i) { return *static_cast
 static float decode(unsigned short bits, bool bf16) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
   if (!bf16 && !exponent) return (bits >> 15 ? -fraction : fraction) * 0x1p-24f;
-  const unsigned wide = bf16 ? bits << 16 : bits >> 15 << 31 | (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
+  const unsigned wide =
+      bf16 ? bits << 16 : bits >> 15 << 31 | (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
   return reinterpret_cast<const float&>(wide);
 }
 
@@ -31,7 +32,7 @@ static unsigned encode(double value, bool bf16) {
 }
 
 void ptx_unknown(Operands) { fail("an instruction that translate.py does not list"); }
-// Each block has one of its own.
+// Each block counts as a multiprocessor of its own.
 void ptx_multiprocessor(Operands o) { out<unsigned>(o, 0) = indices_.block.x; }
 void ptx_widen(Operands o) { out<float>(o, 0) = decode(o.in[0], false); }
 void ptx_narrow(Operands o) { out<unsigned short>(o, 0) = encode(reinterpret_cast<const float&>(o.in[0]), o.bf16); }
@@ -132,7 +133,7 @@ static void read_asynchronously(unsigned address) {
   if (write.time >= fenced[write.thread]) fail("wgmma or a store reads a write that no proxy fence has followed");
 }
 
-// Both operands in shared memory, in rows of 128 swizzled bytes or in runs of vectors. The sums are consecutive.
+// Both operands are in shared memory, in rows of 128 swizzled bytes or in runs of vectors. The sums are consecutive.
 struct Wgmma {
   float* sums;
   int count;

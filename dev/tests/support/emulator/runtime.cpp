@@ -1,4 +1,4 @@
-// A launch: its blocks run one after the other.
+// Runs a launch, one block after the other.
 
 #include <setjmp.h>
 #include <ucontext.h>
@@ -14,14 +14,14 @@
 #include <utility>
 #include <vector>
 
-// Each needs those before it.
+// Each header needs those before it.
 #include "interface.h"
 #include "threads.h"
 #include "memory.h"
 #include "ptx.h"
-#include "copy_engine.h"
+#include "tma.h"
 
-// The first fault, or an empty text.
+// Returns the first fault, or an empty text.
 extern "C" const char* launch(Kernel (*describe)(), void* const* values, const Word* value_bytes, const Span* spans,
                               int value_count, int span_count, int blocks, int threads, int shared_bytes) {
   kernel = describe(), arguments = values, *fault = 0;
@@ -31,13 +31,14 @@ extern "C" const char* launch(Kernel (*describe)(), void* const* values, const W
   const Word static_bytes = kernel.shared_end - kernel.shared;
   // The static storage holds that of all kernels in the source, with padding.
   if (static_bytes > DYNAMIC_START - 1024 || shared_bytes > MAX_SHARED_BYTES) return "too much shared memory";
-  static_span = {Word(kernel.shared), Word(kernel.shared_end)}, dynamic_span = {Word(dynamic_shared), Word(dynamic_shared + shared_bytes)};
+  static_span = {Word(kernel.shared), Word(kernel.shared_end)};
+  dynamic_span = {Word(dynamic_shared), Word(dynamic_shared + shared_bytes)};
   tensors.assign(spans, spans + span_count);
   indices_.threads = {unsigned(threads), 1, 1}, indices_.blocks = {unsigned(blocks), 1, 1};
   for (indices_.block.x = 0; indices_.block.x < blocks && !*fault; ++indices_.block.x) {
     memset(kernel.shared, 0xff, static_bytes), memset(dynamic_shared, 0xff, shared_bytes);
     for (int t = 0; t < threads; ++t) copies[t].queue.clear(), products[t].queue.clear();
-    forget_copy_engine();
+    reset_tma();
     run_block(threads);
   }
   return fault;

@@ -1,4 +1,4 @@
-"""The CUDA forms of our kernels as subjects for the CPU, to give to `--kernels`. See docs/contributing/tests.md."""
+"""Registers our CUDA kernels as emulated CPU subjects, for `--kernels`. See docs/contributing/tests.md."""
 
 from dataclasses import replace
 

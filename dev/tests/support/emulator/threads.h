@@ -48,7 +48,7 @@ template <class... Values> [[noreturn]] static void fail(const char* format, Val
   _longjmp(scheduler, 1);
 }
 
-// True for the thread that arrives last.
+// Returns true for the thread that arrives last.
 static bool wait_at(Barrier& barrier) {
   Fiber& fiber = fibers[thread()];
   fiber.waits_at = &barrier, fiber.for_round = barrier.round, ++barrier.waiting;
@@ -57,7 +57,7 @@ static bool wait_at(Barrier& barrier) {
   return false;
 }
 
-// Every lane's post, once all have made theirs.
+// Returns the values of every lane, once all have posted theirs.
 static auto& exchange(Word a, Word b = 0, Word c = 0) {
   auto& posts = warp().posts[warp().barrier.round % 2];
   posts[lane()][0] = a, posts[lane()][1] = b, posts[lane()][2] = c;
@@ -82,7 +82,7 @@ bool __all_sync(unsigned, bool mine) {
   return std::all_of(posts, posts + 32, [](const Word* post) { return post[0]; });
 }
 
-static void live() {
+static void fiber_main() {
   if (!_setjmp(fibers[thread()].start)) _longjmp(scheduler, 1);
   kernel.call(arguments);
   fibers[thread()].ended = true, --block.alive, --warp().barrier.alive;
@@ -98,7 +98,7 @@ __attribute__((noinline)) static void resume(Fiber& fiber) {
   if (std::exchange(fiber.made, true)) _longjmp(std::exchange(fiber.started, true) ? fiber.place : fiber.start, 1);
   getcontext(&context);
   context.uc_stack = {stacks[thread()], 0, STACK_BYTES};
-  makecontext(&context, live, 0);
+  makecontext(&context, fiber_main, 0);
   setcontext(&context);
 }
 

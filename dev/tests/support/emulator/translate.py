@@ -1,4 +1,4 @@
-"""From the text of a CUDA source to C++ for the host."""
+"""Translates a CUDA source to C++ for the host."""
 
 import re
 
@@ -26,7 +26,7 @@ PTX = {
     r"stmatrix\.sync\.aligned\.m8n8\.x2\.trans\.shared\.b16 .*": "stmatrix_x2",
     r"stmatrix\.sync\.aligned\.m8n8\.x4\.trans\.shared\.b16 .*": "stmatrix_x4",
     r"\{ .* elect\.sync .*": "elect",
-    r"bar\.sync 1, 128;": "sync_team",
+    r"bar\.sync 1, 128;": "sync_warpgroup",
     r"mbarrier\.init\..*": "start_barrier",
     r"mbarrier\.arrive\.shared.*": "arrive",
     r"mbarrier\.arrive\.expect_tx\..*": "arrive_expecting",
@@ -36,21 +36,21 @@ PTX = {
     r"cp\.async\.bulk\.tensor\.2d\.global\.shared::cta\.bulk_group .*": "store_box",
     r"cp\.async\.bulk\.wait_group\.read 0;": "wait_for_stores",
 }
-"""Instructions, and the functions of ptx.h and copy_engine.h that stand for them."""
+"""Maps each instruction to the function of ptx.h or tma.h that emulates it."""
 
 STRING = r'"(?:[^"\\]|\\.)*"'
 DYNAMIC = r"extern\s+__shared__\s+(?:__align__\(\d+\)\s+)?([\w ]+?)\s+(\w+)\[\];"
 
 
 def with_plain_attributes(text):
-    """Before the preprocessor. Shared memory becomes the library's only static storage."""
+    """Runs before the preprocessor. Shared memory becomes the library's only static storage."""
     text = re.sub(DYNAMIC, r"\1* const \2 = (\1*)dynamic_shared;", text)
     text = re.sub(r"__launch_bounds__\((?:[^()]|\([^()]*\))*\)|^\s*#pragma unroll.*", "", text, flags=re.M)
     return '#include "builtins.h"\n' + text.replace("__shared__", "static")
 
 
 def for_the_host(text):
-    """After the preprocessor. Each kernel gets a function that describes it to the runtime."""
+    """Runs after the preprocessor. Each kernel gets a function that describes it to the runtime."""
     kernels = re.findall(r"__global__\s+void\s+(\w+)", text)
     parts, rest = [], text.replace("__global__", "")
     while found := re.search(r"\basm\s*(?:volatile\s*)?\(", rest):
@@ -65,7 +65,7 @@ def for_the_host(text):
 
 
 def _sections(text, start):
-    """The parts of an asm statement, each as its list of items, and where it ends."""
+    """Returns the parts of an asm statement, each as its list of items, and where it ends."""
     sections, depth, item = [[]], 0, start
     for token in re.compile(rf"{STRING}|[(),:]").finditer(text, start):
         depth += {"(": 1, ")": -1}.get(token[0], 0)

@@ -1,1 +1,1 @@
-"""The rates that a device can reach: memory, transfers and matrix products."""
+"""Measures the ceilings of a device: its top rates for reading memory, transfers and matrix products."""

@@ -1,4 +1,4 @@
-"""Which ceilings each device has."""
+"""The ceilings that each kind of device is measured on."""
 
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
@@ -6,7 +6,7 @@ from gpuconform.numerics.known_product import ProductShape
 from gpuconform.workloads.ceilings.work import Ceiling, Matrix, Read, Transfer
 
 READ = Read("memory-read", 2**31)
-"""Sixteen times a cache of 128 MiB, which can therefore add at most a fifteenth to the rate."""
+"""It reads sixteen times a cache of 128 MiB, which can therefore add at most a fifteenth to the rate."""
 
 ON_A_GPU: tuple[Ceiling, ...] = (
     READ,
@@ -26,10 +26,10 @@ def ceilings(device: Device, level: Level) -> tuple[Ceiling, ...]:
     return () if level == Level.SMOKE else ON_A_GPU if device.is_cuda else ON_THE_CPU
 
 
-def reads_over_a_bus(device: Device, level: Level) -> list[Read]:
+def gpu_memory_reads(device: Device, level: Level) -> list[Read]:
     return [READ] if READ in ceilings(device, level) else []
 
 
 def products_and_transfers(device: Device, level: Level) -> list[Matrix | Transfer]:
-    """Those with a peak that follows from a GPU's attributes. A CPU's is unknown."""
+    """Lists the ceilings whose peak follows from a GPU's attributes. A CPU's is unknown."""
     return [one for one in ceilings(device, level) if device.is_cuda and not isinstance(one, Read)]

@@ -1,4 +1,4 @@
-"""Timing a ceiling with its result checked, and holding the bandwidth against the memory's own bus."""
+"""Times a ceiling and checks its result, and compares the memory's bandwidth with what its bus implies."""
 
 import os
 import tempfile
@@ -16,15 +16,15 @@ from gpuconform.device import errors, nvml
 from gpuconform.device.discovery import Device
 from gpuconform.measure.readings import Timing
 from gpuconform.measure.timer import time_calls
-from gpuconform.workloads.ceilings.load import Load, steady_load
-from gpuconform.workloads.ceilings.work import Ceiling, Read, Transfer, Work
+from gpuconform.workloads.ceilings.load import SustainedTiming, steady_load
+from gpuconform.workloads.ceilings.work import Ceiling, CheckedCall, Read, Transfer
 
-MIN_OF_IMPLIED = 0.55
-"""Memory at half speed gives at most 1/2 × 16/15 = 0.53 with the cache's help. Healthy memory that loses an eighth to
-ECC in band, as GDDR can, and a quarter of the rest to refresh and row changes, still gives 0.66."""
+MIN_BANDWIDTH_FRACTION = 0.55
+"""Memory at half speed reaches at most 1/2 × 16/15 = 0.53 of the implied rate, with the cache's help. Healthy memory
+that loses an eighth to in-band ECC, as GDDR can, and a quarter of the rest to refresh and row changes, reaches 0.66."""
 
-MAX_OF_IMPLIED = 1.25
-"""The cache explains up to 16/15."""
+MAX_FRACTION = 1.25
+"""A rate above this fraction of a peak is not believed. The cache explains up to 16/15."""
 
 ATTEMPTS = 3
 
@@ -37,8 +37,8 @@ def exact_result(ceiling: Ceiling, device: Device, seed: int) -> Finding:
 
 
 @dataclass(frozen=True)
-class Meter:
-    """Gives `check` the result and the rate of each timing, and `note` a line about the rate."""
+class CeilingMeter:
+    """Times ceilings. `check` gets the result and the rate of each timing, and `note` a line about the rate."""
 
     device: Device
     check: Callable[[list[Finding]], None]
@@ -55,20 +55,20 @@ class Meter:
                 _wait(self.device)
                 work.poison()
 
-        with _turn_for(ceiling):
+        with _transfer_lock(ceiling):
             timing = time_calls([call], self.device)
         rate = ceiling.rate(timing.median_us)
         self.check([_result_of(work, self.device), Finding(ceiling.unit, amount=rate, remark=True)])
         self.note(f"{self.device.id} {ceiling.id}: {rate:,.{1 if rate >= 10 else 3}f} {ceiling.unit}")
         return timing
 
-    def load(self, ceiling: Ceiling) -> Load:
-        """Times it on a GPU under a steady load."""
+    def load(self, ceiling: Ceiling) -> SustainedTiming:
+        """Times the ceiling on a GPU under a steady load."""
         work = ceiling.work(self.device.torch, seed=0)
         work.call()
         _wait(self.device)
         work.poison()
-        with _turn_for(ceiling):
+        with _transfer_lock(ceiling):
             load = steady_load(work.call, self.device)
         self.check([_result_of(work, self.device)])
         return load
@@ -84,24 +84,28 @@ def implied_gb_per_s(device: Device) -> float:
     return 2 * width_bits / 8 * clock_mhz / 1e3
 
 
-def within_the_bus(read: Read, device: Device, measure: Callable[[Read], Timing]) -> Finding:
+def check_bandwidth(read: Read, device: Device, measure: Callable[[Read], Timing]) -> Finding:
     """A low rate is measured again before it fails."""
     check, implied, rate = "part of the implied bandwidth", implied_gb_per_s(device), 0.0
     for _ in range(ATTEMPTS):
         rate = max(rate, read.rate(measure(read).median_us))
-        if rate >= MIN_OF_IMPLIED * implied:
+        if rate >= MIN_BANDWIDTH_FRACTION * implied:
             break
-    part = rate / implied
-    if MIN_OF_IMPLIED <= part <= MAX_OF_IMPLIED:
-        return Finding(check, amount=part)
-    seen = f"{rate:,.0f} GB/s is {part:.0%} of the {implied:,.0f} GB/s that the bus width and the memory clock imply"
-    if part > MAX_OF_IMPLIED:
+    fraction = rate / implied
+    if MIN_BANDWIDTH_FRACTION <= fraction <= MAX_FRACTION:
+        return Finding(check, amount=fraction)
+    seen = (
+        f"{rate:,.0f} GB/s is {fraction:.0%} of the {implied:,.0f} GB/s that the bus width and the memory clock imply"
+    )
+    if fraction > MAX_FRACTION:
         return Finding(
-            check, amount=part, failure=f"{seen}; the timer or NVML's reading is wrong, so trust no time here"
+            check, amount=fraction, failure=f"{seen}; the timer or NVML's reading is wrong, so trust no time here"
         )
     require_idle(seen)
     advice = "look for locked clocks and other processes with `nvidia-smi -q -d CLOCK,PIDS`"
-    return Finding(check, amount=part, failure=f"{seen}, and at least {MIN_OF_IMPLIED:.0%} is expected; {advice}")
+    return Finding(
+        check, amount=fraction, failure=f"{seen}, and at least {MIN_BANDWIDTH_FRACTION:.0%} is expected; {advice}"
+    )
 
 
 def require_idle(seen: str) -> None:
@@ -110,14 +114,14 @@ def require_idle(seen: str) -> None:
         raise BusyOrThrottled(f"{seen}, while other processes hold {others / 2**30:.1f} GiB")
 
 
-def _turn_for(ceiling: Ceiling) -> AbstractContextManager[object]:
+def _transfer_lock(ceiling: Ceiling) -> AbstractContextManager[object]:
     """GPUs behind one PCIe switch share its link to the host, so the transfers of a host are timed one at a time."""
     if not isinstance(ceiling, Transfer):
         return nullcontext()
     return filelock.FileLock(Path(tempfile.gettempdir(), f"gpuconform-{os.getuid()}-transfers.lock"))
 
 
-def _result_of(work: Work, device: Device) -> Finding:
+def _result_of(work: CheckedCall, device: Device) -> Finding:
     _wait(device)
     wrong = (work.output != work.expected).flatten()
     if not (count := int(wrong.count_nonzero())):

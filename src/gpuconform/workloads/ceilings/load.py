@@ -1,4 +1,4 @@
-"""Timing work under a steady load, while the GPU's clock and link are read.
+"""Times work under a steady load, while the GPU's clock and link are read.
 
 The graph timer rests between short bursts. NVML renews its readings only about ten times a second, so they say
 nothing of the clock in such a burst.
@@ -19,20 +19,20 @@ LOAD_US = 300_000
 """The load lasts this long for the clock and its reading to settle, and as long again while it is timed."""
 
 MAX_CALLS = 500
-"""Of each half, so that the driver can queue them all before the timed half starts."""
+"""Each half of the load has at most this many calls, so that the driver can queue all before the timed half starts."""
 
 READ_EVERY_S = 0.01
 
 
 @dataclass(frozen=True)
-class Load:
+class SustainedTiming:
     """The mean time of a call, and the readings that were taken while the timed calls ran."""
 
     call_us: float
     readings: tuple[ClockState, ...]
 
 
-def steady_load(call: Callable[[], object], device: Device) -> Load:
+def steady_load(call: Callable[[], object], device: Device) -> SustainedTiming:
     """`call` must be warm, and must only queue its work."""
     with torch.cuda.device(device.torch):
         start, end = _queued(call, 1)
@@ -46,7 +46,7 @@ def steady_load(call: Callable[[], object], device: Device) -> Load:
             reading = attributes.clock_state_of(device)
             # A reading that ends after the work may be that of an idle GPU.
             if end.query():
-                return Load(start.elapsed_time(end) * 1e3 / count, tuple(readings))
+                return SustainedTiming(start.elapsed_time(end) * 1e3 / count, tuple(readings))
             readings.append(reading)
             time.sleep(READ_EVERY_S)
 

@@ -1,4 +1,4 @@
-"""Holding products and transfers against the card's own peak.
+"""Compares the rates of products and transfers with the card's own peak.
 
 docs/reference/workloads/ceilings.md derives the limits.
 """
@@ -12,46 +12,46 @@ from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, NotApplicabl
 from gpuconform.device import attributes
 from gpuconform.device.cuda import architecture_on, multiprocessors_of
 from gpuconform.device.discovery import Device
-from gpuconform.workloads.ceilings.judgement import ATTEMPTS, MAX_OF_IMPLIED, require_idle
-from gpuconform.workloads.ceilings.load import Load
+from gpuconform.workloads.ceilings.judgement import ATTEMPTS, MAX_FRACTION, require_idle
+from gpuconform.workloads.ceilings.load import SustainedTiming
 from gpuconform.workloads.ceilings.work import Matrix, Transfer
 
 CHECK = "part of the peak"
 
-MIN_OF_ARITHMETIC = 0.53
+MIN_FLOPS_FRACTION = 0.53
 """A product at half speed gives at most 50%. The rest allows for the error of the clock's reading."""
 
-MIN_OF_FULL_ISSUE, FULL_ISSUE = 0.45, 256
+MIN_FULL_ISSUE_FRACTION, FULL_ISSUE = 0.45, 256
 """With 256 fp32 operations a clock, FMAs can fill every issue slot, so each load displaces one. Half of 90% is 45%."""
 
-MIN_OF_LINK = 0.46
+MIN_LINK_FRACTION = 0.46
 """A packet of 256 bytes has 24 more around it, so a link at half speed gives at most 1/2 × 256/280 = 45.7%."""
 
 MIN_CAPPED_CLOCK = 0.7
-"""The lowest part of the rated clock that the default power limit excuses, so that a cap cannot hide half a rate."""
+"""The default power limit excuses a clock down to this fraction of the rated one, so it cannot hide half a rate."""
 
 SMALL_CARD_W, MIN_CAPPED_CLOCK_IF_SMALL = 150, 0.37
 """Cards up to this default limit are built to run far below their boost clock. A T4's base is 585 of 1,590 MHz."""
 
 
 @dataclass(frozen=True)
-class Peak:
-    """`basis` says what the rate follows from. `doubt` says why a lower rate may be no fault."""
+class PeakRate:
+    """A card's theoretical rate. `basis` says what it follows from, and `doubt` why a lower one may be no fault."""
 
     rate: float
     basis: str
-    min_part: float
+    min_fraction: float
     advice: str
     doubt: str | None = None
 
 
-PeakUnder = Callable[[Load], Peak]
+PeakUnderLoad = Callable[[SustainedTiming], PeakRate]
 
 
-def near_its_peak(
+def check_against_peak(
     ceiling: Matrix | Transfer,
     device: Device,
-    measure: Callable[[Matrix | Transfer], Load],
+    measure: Callable[[Matrix | Transfer], SustainedTiming],
     note: Callable[[str], None],
 ) -> Finding:
     """A rate out of range is measured again before it counts."""
@@ -59,23 +59,25 @@ def near_its_peak(
     for _ in range(ATTEMPTS):
         load = measure(ceiling)
         rate, peak = ceiling.rate(load.call_us), peak_under(load)
-        if peak.min_part <= (part := rate / peak.rate) <= MAX_OF_IMPLIED:
+        if peak.min_fraction <= (fraction := rate / peak.rate) <= MAX_FRACTION:
             break
-    seen = f"{rate:,.{1 if rate >= 10 else 3}f} {ceiling.unit} is {part:.0%} of the peak of {peak.basis}"
+    seen = f"{rate:,.{1 if rate >= 10 else 3}f} {ceiling.unit} is {fraction:.0%} of the peak of {peak.basis}"
     note(f"{device.id} {ceiling.id}, sustained: {seen}")
-    if peak.min_part <= part <= MAX_OF_IMPLIED:
-        return Finding(CHECK, amount=part)
-    if part > MAX_OF_IMPLIED:
+    if peak.min_fraction <= fraction <= MAX_FRACTION:
+        return Finding(CHECK, amount=fraction)
+    if fraction > MAX_FRACTION:
         raise Inconclusive(f"{seen}, so that is not this card's peak")
     require_idle(seen)
     if slowdown := next((reading.slowdown for reading in load.readings if reading.slowdown), None):
         raise BusyOrThrottled(f"{seen}, while the GPU was throttled: {slowdown}")
     if peak.doubt:
         raise Inconclusive(f"{seen}, but {peak.doubt}")
-    return Finding(CHECK, amount=part, failure=f"{seen}, and at least {peak.min_part:.0%} is expected; {peak.advice}")
+    return Finding(
+        CHECK, amount=fraction, failure=f"{seen}, and at least {peak.min_fraction:.0%} is expected; {peak.advice}"
+    )
 
 
-def _arithmetic(matrix: Matrix, device: Device) -> PeakUnder:
+def _arithmetic(matrix: Matrix, device: Device) -> PeakUnderLoad:
     matrix.require_format(device.torch)
     architecture, model = architecture_on(device.torch), device.hardware.model
     operations = architecture.operations_per_clock(matrix.precision, model)
@@ -91,7 +93,7 @@ def _arithmetic(matrix: Matrix, device: Device) -> PeakUnder:
     lowest_mhz = min_clock * rated_mhz * attributes.power_limit_fraction(device)
     full_issue = matrix.precision == "fp32" and operations >= FULL_ISSUE
 
-    def peak_under(load: Load) -> Peak:
+    def peak_under(load: SustainedTiming) -> PeakRate:
         readings = load.readings
         clocks = [reading.clock_mhz for reading in readings if reading.clock_mhz and reading.power_capped is not None]
         held_mhz = statistics.fmean(clocks) if clocks else rated_mhz
@@ -99,10 +101,10 @@ def _arithmetic(matrix: Matrix, device: Device) -> PeakUnder:
         capped = any(reading.power_capped for reading in readings) and not any(r.slowdown for r in readings)
         clock_mhz = max(held_mhz, lowest_mhz if capped else rated_mhz)
         basis = f"{count} multiprocessors × {operations:,} operations × {clock_mhz:,.0f} MHz"
-        return Peak(
+        return PeakRate(
             count * operations * clock_mhz / 1e6,
             basis + (" under the power cap" if capped else ""),
-            MIN_OF_FULL_ISSUE if full_issue else MIN_OF_ARITHMETIC,
+            MIN_FULL_ISSUE_FRACTION if full_issue else MIN_FLOPS_FRACTION,
             f"the clock was {held_mhz:,.0f} MHz of the rated {rated_mhz:,.0f}; "
             "look for locked clocks and other processes with `nvidia-smi -q -d CLOCK,POWER,PIDS`",
             None if clocks else "NVML does not tell whether the power cap held the clock down",
@@ -111,19 +113,19 @@ def _arithmetic(matrix: Matrix, device: Device) -> PeakUnder:
     return peak_under
 
 
-def _link(transfer: Transfer, device: Device) -> PeakUnder:
+def _link(transfer: Transfer, device: Device) -> PeakUnderLoad:
     if device.hardware.mig_profile:
         raise NotApplicable("a MIG instance shares its board's link with the others")
     if attributes.is_integrated(device):
         raise NotApplicable("an integrated GPU has no link to the host")
 
-    def peak_under(load: Load) -> Peak:
+    def peak_under(load: SustainedTiming) -> PeakRate:
         lanes = max((reading.lanes or 0 for reading in load.readings), default=None)
         link = attributes.host_link(device, lanes, transfer.rate(load.call_us))
         if link is None:
             raise Inconclusive("NVML does not give the link's generation and width")
         advice = "look for a link that trained down with `nvidia-smi -q`, for other users of the host's bus, "
         advice += "and for a slower port above the card, which a virtual machine can hide"
-        return Peak(link.gb_per_s, f"{link.name} ({link.gb_per_s:,.1f} GB/s)", MIN_OF_LINK, advice)
+        return PeakRate(link.gb_per_s, f"{link.name} ({link.gb_per_s:,.1f} GB/s)", MIN_LINK_FRACTION, advice)
 
     return peak_under

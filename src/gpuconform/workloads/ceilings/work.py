@@ -1,4 +1,7 @@
-"""The work behind each ceiling, with the answer that it must leave."""
+"""The work behind each ceiling, with the answer that it must leave.
+
+A baseline holds a hash of its ceiling's repr, so renaming a ceiling's class or field invalidates every stored one.
+"""
 
 import functools
 from collections.abc import Callable
@@ -24,13 +27,13 @@ DTYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
 }
-LIMITS = (63, 31)
-FP32_LIMITS = (4095, 1)
-"""One bit more than TF32 keeps, so that a drop to it is a wrong answer and not a gain."""
+OPERAND_LIMITS = (63, 31)
+FP32_OPERAND_LIMITS = (4095, 1)
+"""These need one bit more than TF32 keeps, so that a drop to TF32 is a wrong answer and not a gain in speed."""
 
 
 @dataclass(frozen=True)
-class Work:
+class CheckedCall:
     """`call` writes `output`, which must then equal `expected`."""
 
     call: Callable[[], object]
@@ -43,7 +46,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Traffic:
-    """What moves a number of bytes."""
+    """A ceiling that is measured in bytes moved."""
 
     id: str
     size_bytes: int
@@ -54,35 +57,35 @@ class Traffic:
         return self.size_bytes / time_us / 1e3
 
     def words(self, seed: int) -> torch.Tensor:
-        """Random, since memory that compresses moves zeros faster."""
+        """Returns random words, since memory that compresses would move zeros faster."""
         return torch.from_numpy(np.random.PCG64(seed).random_raw(self.size_bytes // 8).view(np.int32))
 
 
 class Read(Traffic):
-    def work(self, device: torch.device, seed: int) -> Work:
+    def work(self, device: torch.device, seed: int) -> CheckedCall:
         words = self.words(seed).view(-1, WORDS_PER_WARP)
         expected = torch.from_numpy(words.numpy().sum(axis=1, dtype=np.int32))
         words, sums = words.to(device), torch.empty_like(expected, device=device)
         add_up = add_up_on_cuda if words.is_cuda else _add_up_on_cpu
-        return Work(functools.partial(add_up, words, sums), sums, expected.to(device))
+        return CheckedCall(functools.partial(add_up, words, sums), sums, expected.to(device))
 
 
 @dataclass(frozen=True)
 class Transfer(Traffic):
-    """From or to pinned memory."""
+    """A copy between pinned host memory and the device."""
 
     to_device: bool
 
-    def work(self, device: torch.device, seed: int) -> Work:
+    def work(self, device: torch.device, seed: int) -> CheckedCall:
         words = self.words(seed)
         ends = words.pin_memory(), words.to(device)
         source, target = ends if self.to_device else reversed(ends)
-        return Work(lambda: target.copy_(source, non_blocking=True), target, words.to(target.device))
+        return CheckedCall(lambda: target.copy_(source, non_blocking=True), target, words.to(target.device))
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A product by the device's library."""
+    """A matrix product by the device's BLAS library."""
 
     precision: str
     shape: ProductShape
@@ -103,9 +106,9 @@ class Matrix:
             if not {"tf32": architecture.has_tf32, "bf16": architecture.has_bf16}.get(self.precision, True):
                 raise NotApplicable(f"{architecture.name} has no {self.precision}")
 
-    def work(self, device: torch.device, seed: int) -> Work:
+    def work(self, device: torch.device, seed: int) -> CheckedCall:
         self.require_format(device)
-        dtype, limits = DTYPES[self.precision], FP32_LIMITS if self.precision == "fp32" else LIMITS
+        dtype, limits = DTYPES[self.precision], FP32_OPERAND_LIMITS if self.precision == "fp32" else OPERAND_LIMITS
         known = known_product(self.shape, limits, dtype, seed).to(device)
         (a, b), expected = known.operands(), known.answer().to(dtype)
         output = torch.empty_like(expected)
@@ -115,7 +118,7 @@ class Matrix:
             with fp32_precision(allowed), fp32_sums():
                 torch.mm(a, b.T, out=output)
 
-        return Work(multiply, output, expected)
+        return CheckedCall(multiply, output, expected)
 
 
 Ceiling = Read | Transfer | Matrix

@@ -1,4 +1,4 @@
-"""Single instructions, held bit for bit against results worked out on the host.
+"""Checks single instructions, bit for bit, against results computed on the host.
 
 See docs/reference/workloads/hardware.md.
 """

@@ -1,10 +1,10 @@
-// Many threads updating a few unsigned words.
+// Many threads update a few unsigned words.
 //
 // values and fetched are [groups, updates, CELLS]: what each update brings, and what it found in its cell. cells
 // is [groups, 2, CELLS], the starting words on entry and the final ones on exit. Every update is made twice: in
 // row 0 with its result used, and in row 1 with it ignored, which compiles to another instruction.
 //
-// A thread makes ROUNDS updates, and 32 / CELLS lanes of a warp meet at each cell. Lanes differ in their address,
+// A thread makes ROUNDS updates, and 32 / CELLS lanes of a warp contend for each cell. Lanes differ in their address,
 // so the compiler cannot merge a warp's updates into one. In global memory the whole grid is one group; in shared
 // memory each block is.
 

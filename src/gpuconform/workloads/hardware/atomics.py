@@ -1,4 +1,4 @@
-"""Integer atomics under contention. Their order is free, and everything else about them is exact."""
+"""Checks integer atomics under contention. They may happen in any order, and everything else about them is exact."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpuconform.core.finding import Finding
 from gpuconform.device.cuda import THREADS_PER_BLOCK
-from gpuconform.workloads.hardware.patterns import generator
+from gpuconform.workloads.hardware.bit_patterns import generator
 from gpuconform.workloads.hardware.sources import CELLS, ROUNDS, atomics_source
 from gpuconform.workloads.hardware.transfer import download, upload
 
@@ -33,13 +33,13 @@ class AtomicCase:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Groups, updates of one cell, cells."""
+        """Returns the number of groups, of updates to each cell, and of cells."""
         groups = self.blocks if self.memory == "shared" else 1
         return groups, self.blocks // groups * THREADS_PER_BLOCK * ROUNDS // CELLS, CELLS
 
 
 def loses_no_update(case: AtomicCase, device: torch.device, seed: int) -> list[Finding]:
-    start, values = contenders(case, generator(seed, case.id))
+    start, values = draw_updates(case, generator(seed, case.id))
     word = values.dtype
     cells, fetched = upload(start.repeat(2, axis=1), word, device), upload(np.zeros_like(values), word, device)
     arguments = (cells, upload(values, word, device), fetched, FUNCTIONS.index(UPDATES[case.update]))
@@ -48,8 +48,8 @@ def loses_no_update(case: AtomicCase, device: torch.device, seed: int) -> list[F
     return judge(case, start, values, download(fetched, word).reshape(case.shape), final)
 
 
-def contenders(case: AtomicCase, random: np.random.Generator) -> tuple[Words, Words]:
-    """The cells' starting words [groups, 1, CELLS] and the updates' values, chosen so that cells keep changing."""
+def draw_updates(case: AtomicCase, random: np.random.Generator) -> tuple[Words, Words]:
+    """Returns the cells' starting words [groups, 1, CELLS] and the updates' values, which keep the cells changing."""
     word = np.dtype(f"uint{case.width}")
     groups, updates, _ = case.shape
     start = np.zeros((groups, 1, CELLS), word)

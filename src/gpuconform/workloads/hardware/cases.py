@@ -1,12 +1,12 @@
-"""The cases of each level. Every level has them all, and differs only in how much it draws. The CPU has none."""
+"""The cases of each level. All levels have the same ones, and differ only in their sizes. The CPU has none."""
 
 import itertools
 
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
 from gpuconform.workloads.hardware.atomics import UPDATES, AtomicCase
-from gpuconform.workloads.hardware.families import FAMILIES
 from gpuconform.workloads.hardware.ieee import ScalarCase
+from gpuconform.workloads.hardware.mma_operands import FAMILIES
 from gpuconform.workloads.hardware.operations import OPERATIONS
 from gpuconform.workloads.hardware.tensor_cores import TensorCase
 

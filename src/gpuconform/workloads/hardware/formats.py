@@ -10,8 +10,8 @@ Reals = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Format:
-    """Patterns lie in the low bits of an int64. Values are float64, which holds those of every format exactly."""
+class FloatFormat:
+    """An IEEE 754 format. Its bit patterns lie in the low bits of an int64, and its values are exact in float64."""
 
     name: str
     exponent_bits: int
@@ -31,14 +31,14 @@ class Format:
 
     @property
     def magnitude(self) -> int:
-        """All bits but the sign. As a pattern it is a NaN, the one that stands for all."""
+        """Returns the mask of all bits but the sign. As a bit pattern it is a NaN, the one that stands for all."""
         return (1 << (self.width - 1)) - 1
 
     def signed(self, magnitudes: Bits, negative: Bits | NDArray[np.bool_]) -> Bits:
         return magnitudes | (negative.astype(np.int64) << (self.width - 1))
 
     def split(self, bits: Bits) -> tuple[Bits, Bits, Bits]:
-        """Sign bit, exponent and whole significand. A subnormal has the smallest normal number's exponent."""
+        """Returns sign bit, exponent and integer significand. A subnormal has the smallest normal's exponent."""
         field = (bits & self.magnitude) >> self.fraction_bits
         significand = (bits & ((1 << self.fraction_bits) - 1)) | (np.minimum(field, 1) << self.fraction_bits)
         return (bits >> (self.width - 1)) & 1, np.maximum(field, 1) - self.bias, significand
@@ -51,7 +51,7 @@ class Format:
         return np.where(negative, -values, values)
 
     def encode(self, values: Reals) -> Bits:
-        """The nearest patterns, with ties to even."""
+        """Returns the nearest bit patterns, with ties to even."""
         size = np.where(np.isfinite(values), np.abs(values), 0.0)
         exponent = np.frexp(np.maximum(size, 2.0 ** (1 - self.bias)))[1].astype(np.int64) - 1
         significand = np.rint(np.ldexp(size, self.fraction_bits - exponent)).astype(np.int64)
@@ -61,10 +61,10 @@ class Format:
         return np.where(np.isnan(values), self.magnitude, bits)
 
 
-FP16 = Format("fp16", 5, 10)
-BF16 = Format("bf16", 8, 7)
-FP32 = Format("fp32", 8, 23)
-FP64 = Format("fp64", 11, 52)
+FP16 = FloatFormat("fp16", 5, 10)
+BF16 = FloatFormat("bf16", 8, 7)
+FP32 = FloatFormat("fp32", 8, 23)
+FP64 = FloatFormat("fp64", 11, 52)
 
 
 def in_hex(bits: Bits, width: int) -> str:

@@ -1,4 +1,4 @@
-"""Scalar instructions against IEEE 754."""
+"""Checks scalar instructions against IEEE 754."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,11 @@ import torch
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import NotApplicable
 from gpuconform.device.cuda import architecture_on
+from gpuconform.workloads.hardware.bit_patterns import generator
+from gpuconform.workloads.hardware.every_multiprocessor import check_every_multiprocessor
 from gpuconform.workloads.hardware.formats import BF16, in_hex
-from gpuconform.workloads.hardware.operations import Operation
-from gpuconform.workloads.hardware.patterns import generator
+from gpuconform.workloads.hardware.operations import ScalarOperation
 from gpuconform.workloads.hardware.sources import ieee_source
-from gpuconform.workloads.hardware.survey import survey
 from gpuconform.workloads.hardware.transfer import upload
 
 OPERAND_ROWS = 3
@@ -20,7 +20,7 @@ OPERAND_ROWS = 3
 
 @dataclass(frozen=True)
 class ScalarCase:
-    operation: Operation
+    operation: ScalarOperation
     draws: int
 
     @property
@@ -45,4 +45,4 @@ def correctly_rounded(case: ScalarCase, device: torch.device, seed: int) -> Find
     rows = upload(np.pad(operands, ((0, OPERAND_ROWS - operation.arity), (0, 0))), np.int64, device)
     nan_test = (operation.target.magnitude, operation.target.infinity) if operation.target else (0, 0)
     arguments = (rows, expected.size, *nan_test)
-    return survey("IEEE bits", ieee_source(), case.kernel, arguments, expected, 1, describe, device)
+    return check_every_multiprocessor("IEEE bits", ieee_source(), case.kernel, arguments, expected, 1, describe, device)

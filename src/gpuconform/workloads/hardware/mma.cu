@@ -3,7 +3,7 @@
 // a is [chains, steps, 16 rows, 16] and b is [chains, steps, 8 columns, 16], both read as pairs of fp16. start is
 // [chains, 16, 8], and expected is [chains, steps, 16, 8]: the accumulators after each instruction.
 //
-// Every warp of every block runs all the chains. A block's warps are dealt to the four tensor cores of its
+// Every warp of every block runs all the chains. A block's warps are spread over the four tensor cores of its
 // multiprocessor. Each lane holds four accumulators, compares them after every step, and stores one tally.
 
 #include "tally.cuh"
@@ -28,7 +28,7 @@ extern "C" __global__ void chains_of_mma(Tally* tallies, const unsigned* expecte
           : "r"(row[0]), "r"(row[64]), "r"(row[4]), "r"(row[68]), "r"(column[0]), "r"(column[4]));
 #pragma unroll
       for (int i = 0; i < 4; ++i) tally.compare(__float_as_uint(sums[i]), expected, step * 128 + owned[i]);
-      __syncwarp();  // Lanes may part in the comparison, and the instruction needs them all.
+      __syncwarp();  // Lanes may diverge in the comparison, and the instruction needs them all.
     }
   }
   tally.store(tallies);

@@ -1,4 +1,4 @@
-"""The workload's CUDA sources."""
+"""The hardware checks' CUDA sources."""
 
 from pathlib import Path
 

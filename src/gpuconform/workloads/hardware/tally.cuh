@@ -7,7 +7,7 @@ using Offset = long long;
 
 // Right results are counted as well as wrong ones, so that a kernel which skips its work cannot pass.
 struct Tally {
-  unsigned place = multiprocessor(), right = 0, wrong = 0, first_index = 0, first_bits = 0;
+  unsigned sm = multiprocessor(), right = 0, wrong = 0, first_index = 0, first_bits = 0;
 
   __device__ void compare(unsigned bits, const unsigned* expected, Offset index) {
     if (bits == expected[index]) {

@@ -1,4 +1,4 @@
-"""Arrays to and from a device as bytes, since torch has little support for unsigned words."""
+"""Copies arrays to and from a device as bytes, since torch has little support for unsigned words."""
 
 from typing import Any
 

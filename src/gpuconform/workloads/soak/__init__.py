@@ -1,1 +1,1 @@
-"""Memory patterns and exact products under sustained load."""
+"""The soak: checks memory patterns and exact matrix products under sustained load."""

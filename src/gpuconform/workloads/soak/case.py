@@ -11,7 +11,7 @@ from gpuconform.numerics.known_product import ProductShape
 
 @dataclass(frozen=True)
 class SoakCase:
-    """The memory is taken in chunks: `chunks` of them, or with None, most of what is free."""
+    """The soak tests `chunks` chunks of memory, or with None most of what is free. A turn lasts about `turn_s`."""
 
     shape: ProductShape
     dtype: torch.dtype

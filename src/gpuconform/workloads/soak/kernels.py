@@ -1,4 +1,4 @@
-"""The soak's four steps in CUDA, and their CPU forms."""
+"""The soak's four steps in CUDA, and their CPU implementations."""
 
 from pathlib import Path
 
@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from gpuconform.device.cuda import THREADS_PER_BLOCK, Source, architecture_on, multiprocessors_of, read_source
-from gpuconform.workloads.soak.log import KEPT, UNKNOWN, Log
-from gpuconform.workloads.soak.patterns import Kind, Pattern
+from gpuconform.workloads.soak.log import MAX_MISMATCHES, UNKNOWN, Log
+from gpuconform.workloads.soak.patterns import Pattern, PatternKind
 
 FOLDER = Path(__file__).parent
 TILE = 128
@@ -17,11 +17,19 @@ BLOCKS_PER_MULTIPROCESSOR = 16
 
 
 def patterns_source() -> Source:
-    return read_source(FOLDER / "patterns.cu", KEPT=KEPT, UNKNOWN=UNKNOWN, WALKING=Kind.WALKING, RANDOM=Kind.RANDOM)
+    return read_source(
+        FOLDER / "patterns.cu",
+        MAX_MISMATCHES=MAX_MISMATCHES,
+        UNKNOWN=UNKNOWN,
+        WALKING=PatternKind.WALKING,
+        RANDOM=PatternKind.RANDOM,
+    )
 
 
 def products_source(stages: int = MAX_STAGES) -> Source:
-    return read_source(FOLDER / "products.cu", KEPT=KEPT, UNKNOWN=UNKNOWN, TILE=TILE, STAGES=stages, BF16=False)
+    return read_source(
+        FOLDER / "products.cu", MAX_MISMATCHES=MAX_MISMATCHES, UNKNOWN=UNKNOWN, TILE=TILE, STAGES=stages, BF16=False
+    )
 
 
 class CudaKernels:
@@ -39,12 +47,12 @@ class CudaKernels:
         described = (len(words) // 2, int(pattern.kind), origin, pattern.inversion)
         patterns_source().launch("check_pattern", *self._grid, words, *described, self.log.words)
 
-    def multiply(self, a: torch.Tensor, b: torch.Tensor, y: torch.Tensor, makers: torch.Tensor) -> None:
-        grid = makers.numel(), THREADS_PER_BLOCK
-        self._products.launch("multiply", *grid, a, b, y, makers, *b.shape, shared_bytes=self._shared_bytes)
+    def multiply(self, a: torch.Tensor, b: torch.Tensor, y: torch.Tensor, writers: torch.Tensor) -> None:
+        grid = writers.numel(), THREADS_PER_BLOCK
+        self._products.launch("multiply", *grid, a, b, y, writers, *b.shape, shared_bytes=self._shared_bytes)
 
-    def check_outputs(self, y: torch.Tensor, table: torch.Tensor, makers: torch.Tensor | None) -> None:
-        self._products.launch("check_outputs", *self._grid, y, table, makers, *y.shape, *table.shape, self.log.words)
+    def check_outputs(self, y: torch.Tensor, table: torch.Tensor, writers: torch.Tensor | None) -> None:
+        self._products.launch("check_outputs", *self._grid, y, table, writers, *y.shape, *table.shape, self.log.words)
 
 
 class CpuKernels:
@@ -58,11 +66,11 @@ class CpuKernels:
     def check_pattern(self, words: torch.Tensor, pattern: Pattern, origin: int) -> None:
         self.log.compare_on_cpu(words.numpy(), pattern.words(origin, len(words)))
 
-    def multiply(self, a: torch.Tensor, b: torch.Tensor, y: torch.Tensor, makers: torch.Tensor) -> None:
-        """With no BLAS, so that it is a second opinion here too."""
+    def multiply(self, a: torch.Tensor, b: torch.Tensor, y: torch.Tensor, writers: torch.Tensor) -> None:
+        """Uses no BLAS, so that it is independent of the library here too."""
         np.einsum("ik,jk->ij", a.numpy(), b.numpy(), out=y.numpy())
 
-    def check_outputs(self, y: torch.Tensor, table: torch.Tensor, makers: torch.Tensor | None) -> None:
+    def check_outputs(self, y: torch.Tensor, table: torch.Tensor, writers: torch.Tensor | None) -> None:
         beyond = [(0, size - period) for size, period in zip(y.shape, table.shape, strict=True)]
         self.log.compare_on_cpu(y.numpy(), np.pad(table.numpy(), beyond, mode="wrap"))
         y.fill_(torch.nan)

@@ -6,23 +6,23 @@ using Word = unsigned long long;
 
 struct Mismatch {
   Word address, expected, got;
-  long long maker, reader;  // multiprocessors, or UNKNOWN
+  long long writer, reader;  // multiprocessors, or UNKNOWN
 };
 
 // Right values are counted as well as wrong ones, so that a kernel which skips its work cannot pass.
 struct Log {
-  Word right, wrong, offered;
-  Mismatch mismatches[KEPT];
+  Word right, wrong, logged;
+  Mismatch mismatches[MAX_MISMATCHES];
 };
 
-// One thread's part. It offers only its first mismatch, so that the few places go to different threads.
+// One thread's counts. It logs only its first mismatch, so that the few slots go to different threads.
 struct Counts {
   unsigned right = 0, wrong = 0;
 
-  __device__ void mismatch(Log* log, const void* address, Word expected, Word got, long long maker) {
+  __device__ void mismatch(Log* log, const void* address, Word expected, Word got, long long writer) {
     if (wrong++) return;
-    const Word slot = atomicAdd(&log->offered, Word(1));
-    if (slot < KEPT) log->mismatches[slot] = {Word(address), expected, got, maker, multiprocessor()};
+    const Word slot = atomicAdd(&log->logged, Word(1));
+    if (slot < MAX_MISMATCHES) log->mismatches[slot] = {Word(address), expected, got, writer, multiprocessor()};
   }
 
   // Every lane of the warp must come here.

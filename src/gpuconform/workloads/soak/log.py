@@ -1,4 +1,4 @@
-"""What the checks found. It stays on the device until a turn is over, so that they never wait for the host."""
+"""The log of the checking kernels. It stays on the device until a turn is over, so they never wait for the host."""
 
 from dataclasses import dataclass, fields
 from typing import Any
@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-KEPT = 64
+MAX_MISMATCHES = 64
 UNKNOWN = -1
 COUNTERS = 3
 
 
 @dataclass(frozen=True, order=True)
 class Mismatch:
-    """`maker` is the multiprocessor that computed the value, and `reader` the one that checked it."""
+    """One wrong value. `writer` is the multiprocessor that computed it, and `reader` the one that checked it."""
 
     address: int
     expected: int
     got: int
-    maker: int = UNKNOWN
+    writer: int = UNKNOWN
     reader: int = UNKNOWN
 
     def bits(self, width: int) -> str:
-        """Both values, and which bits differ."""
+        """Describes both values, and which bits differ."""
         expected, got = (value % 2**width for value in (self.expected, self.got))
         differing = [bit for bit in range(width) if (expected ^ got) >> bit & 1]
         which = f"bit {differing[0]} differs" if len(differing) == 1 else f"{len(differing)} bits differ"
@@ -31,24 +31,24 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Of checks that should have met `due` values. `mismatches` holds up to KEPT of the wrong ones, by address."""
+class CheckResult:
+    """What the checks found among `total` values. `mismatches` holds some of the wrong ones, by address."""
 
-    due: int
+    total: int
     right: int
     wrong: int
     mismatches: tuple[Mismatch, ...]
 
     @property
     def is_clean(self) -> bool:
-        return self.right == self.due and not self.wrong
+        return self.right == self.total and not self.wrong
 
     def __str__(self) -> str:
         counted = self.right + self.wrong
-        missed = f", and the check met {counted:,} of them" if counted != self.due else ""
-        return f"{self.wrong:,} of {self.due:,} are wrong{missed}"
+        missed = f", and the check met {counted:,} of them" if counted != self.total else ""
+        return f"{self.wrong:,} of {self.total:,} are wrong{missed}"
 
-    def as_a_retry_of(self, first: "Outcome") -> str:
+    def as_a_retry_of(self, first: "CheckResult") -> str:
         if self.is_clean:
             return "does not repeat it"
         if {one.address for one in self.mismatches} & {one.address for one in first.mismatches}:
@@ -57,27 +57,27 @@ class Outcome:
 
 
 class Log:
-    """`words` is struct Log of log.cuh."""
+    """The host's handle on struct Log of log.cuh, which `words` holds."""
 
     def __init__(self, device: torch.device) -> None:
-        self.words = torch.zeros(COUNTERS + KEPT * len(fields(Mismatch)), dtype=torch.int64, device=device)
+        self.words = torch.zeros(COUNTERS + MAX_MISMATCHES * len(fields(Mismatch)), dtype=torch.int64, device=device)
 
-    def take(self, due: int) -> Outcome:
+    def take(self, total: int) -> CheckResult:
         """Waits for the device, and clears the log."""
-        right, wrong, offered = self.words[:COUNTERS].tolist()
-        kept = self._mismatches[:offered].tolist() if offered else []
+        right, wrong, logged = self.words[:COUNTERS].tolist()
+        kept = self._mismatches[:logged].tolist() if logged else []
         self.words.zero_()
-        return Outcome(due, right, wrong, tuple(sorted(Mismatch(*row) for row in kept)))
+        return CheckResult(total, right, wrong, tuple(sorted(Mismatch(*row) for row in kept)))
 
     def compare_on_cpu(self, got: NDArray[Any], expected: NDArray[Any]) -> None:
-        """What the kernels do with it. `got` is contiguous."""
+        """Compares and logs as the kernels do. `got` must be contiguous."""
         wrong, bits = np.flatnonzero(got != expected), f"i{got.itemsize}"
-        offered = int(self.words[COUNTERS - 1])
-        for slot, index in zip(range(offered, KEPT), wrong.tolist(), strict=False):
+        logged = int(self.words[COUNTERS - 1])
+        for slot, index in zip(range(logged, MAX_MISMATCHES), wrong.tolist(), strict=False):
             values = (int(array.view(bits).flat[index]) for array in (expected, got))
             self._mismatches[slot] = torch.tensor([got.ctypes.data + index * got.itemsize, *values, UNKNOWN, UNKNOWN])
         self.words[:COUNTERS] += torch.tensor([got.size - len(wrong), len(wrong), len(wrong)])
 
     @property
     def _mismatches(self) -> torch.Tensor:
-        return self.words[COUNTERS:].view(KEPT, -1)
+        return self.words[COUNTERS:].view(MAX_MISMATCHES, -1)

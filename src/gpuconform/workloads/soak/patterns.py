@@ -1,4 +1,4 @@
-"""What is written over the memory. Each pattern is followed by its inverse, so every bit holds both values."""
+"""The patterns written over the memory. Each pattern is followed by its inverse, so every bit holds both values."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Kind(IntEnum):
+class PatternKind(IntEnum):
     ADDRESS = 0
     WALKING = 1
     RANDOM = 2
 
 
-NAMES = {Kind.ADDRESS: "own address", Kind.WALKING: "walking bit", Kind.RANDOM: "random"}
-CYCLE = 2 * len(Kind)
+NAMES = {PatternKind.ADDRESS: "own address", PatternKind.WALKING: "walking bit", PatternKind.RANDOM: "random"}
+CYCLE = 2 * len(PatternKind)
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Pattern:
     seed: int
 
     @property
-    def kind(self) -> Kind:
-        return Kind(self.number % CYCLE // 2)
+    def kind(self) -> PatternKind:
+        return PatternKind(self.number % CYCLE // 2)
 
     @property
     def inversion(self) -> int:
@@ -36,19 +36,19 @@ class Pattern:
         return NAMES[self.kind] + (", inverted" if self.inversion else "")
 
     def origin(self, address: int, offset: int) -> int:
-        """The key of the word at this address, which lies `offset` bytes into all that is tested."""
-        if self.kind is Kind.ADDRESS:
+        """Returns the key of the word at this address, which lies `offset` bytes into all that is tested."""
+        if self.kind is PatternKind.ADDRESS:
             return address
-        if self.kind is Kind.WALKING:
+        if self.kind is PatternKind.WALKING:
             return offset + 8 * (self.number // CYCLE)
         return offset + int(np.random.default_rng([self.seed, self.number // CYCLE]).integers(2**62))
 
     def words(self, origin: int, count: int) -> NDArray[np.int64]:
-        """As patterns.cu makes them."""
+        """Computes the words as patterns.cu does."""
         keys = np.arange(count, dtype=np.uint64) * np.uint64(8) + np.uint64(origin)
-        if self.kind is Kind.WALKING:
+        if self.kind is PatternKind.WALKING:
             keys = np.uint64(1) << (keys >> np.uint64(3) & np.uint64(63))
-        if self.kind is Kind.RANDOM:
+        if self.kind is PatternKind.RANDOM:
             for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
                 keys = (keys ^ keys >> np.uint64(shift)) * np.uint64(factor)
         return keys.view(np.int64) ^ self.inversion

@@ -1,7 +1,7 @@
-// Hopper's copy engine and the barriers of part of a block. A fetch lands at once, as a write of the thread that asked
+// Hopper's TMA, mbarriers, and the barrier of one warpgroup. A fetch lands at once, as a write of the thread that asked
 // for it, so that a reader who has not waited for it is in a race.
 
-constexpr int ROW = 64, MOST_IDLE_TRIES = 100 * MAX_THREADS;
+constexpr int ROW = 64, MAX_IDLE_TRIES = 100 * MAX_THREADS;
 
 static void merge(Clock& into, const Clock& from) {
   for (unsigned t = 0; t < indices_.threads.x; ++t) into[t] = std::max(into[t], from[t]);
@@ -15,7 +15,7 @@ struct Rendezvous {
   void acquire() const { merge(known[thread()], published); }
 };
 
-struct Team : Rendezvous {
+struct WarpgroupBarrier : Rendezvous {
   Barrier barrier = {128};
 };
 
@@ -34,19 +34,19 @@ struct Store {
   int column, row;
 };
 
-static Team team;
+static WarpgroupBarrier warpgroup;
 static std::map<unsigned, Mbarrier> mbarriers;
 static std::multimap<int, Store> stores;
 static int idle_tries;
 
-static void forget_copy_engine() { team = {}, mbarriers.clear(), stores.clear(), idle_tries = 0; }
+static void reset_tma() { warpgroup = {}, mbarriers.clear(), stores.clear(), idle_tries = 0; }
 
 void ptx_elect(Operands o) { exchange(0), out<unsigned>(o, 0) = lane() == 0; }
 
-void ptx_sync_team(Operands) {
-  team.release();
-  if (wait_at(team.barrier)) team.published = team.gathered;
-  team.acquire();
+void ptx_sync_warpgroup(Operands) {
+  warpgroup.release();
+  if (wait_at(warpgroup.barrier)) warpgroup.published = warpgroup.gathered;
+  warpgroup.acquire();
 }
 
 static Mbarrier& mbarrier_at(unsigned address) {
@@ -68,7 +68,7 @@ void ptx_arrive_expecting(Operands o) { report(o.in[0], 1, o.in[1]); }
 void ptx_try_wait(Operands o) {
   const Mbarrier& b = mbarrier_at(o.in[0]);
   if ((out<unsigned>(o, 0) = b.round % 2 != o.in[1])) b.acquire();
-  else if (++idle_tries > MOST_IDLE_TRIES) fail("a barrier that never completes");
+  else if (++idle_tries > MAX_IDLE_TRIES) fail("a barrier that never completes");
 }
 
 // `next_row` gives where each row's numbers begin, or null outside the tensor.

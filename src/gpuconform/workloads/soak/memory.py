@@ -9,15 +9,15 @@ from gpuconform.core.outcomes import BusyOrThrottled
 from gpuconform.device import errors
 from gpuconform.workloads.soak.case import SoakCase
 from gpuconform.workloads.soak.kernels import Kernels
-from gpuconform.workloads.soak.log import UNKNOWN, Mismatch, Outcome
+from gpuconform.workloads.soak.log import UNKNOWN, CheckResult, Mismatch
 from gpuconform.workloads.soak.patterns import Pattern
 
 CHECK = "memory patterns"
-PART_OF_FREE = 0.9
+FRACTION_OF_FREE = 0.9
 SPARE_BYTES = 2**30
-"""For the operands while they change, and for what the driver loads late."""
+"""This much is left free for the operands while they change, and for what the driver loads late."""
 
-SHOWN = 4
+MAX_SHOWN = 4
 
 
 def chunks_that_fit(chunk_bytes: int, device: torch.device) -> int:
@@ -26,7 +26,7 @@ def chunks_that_fit(chunk_bytes: int, device: torch.device) -> int:
         raise BusyOrThrottled(f"other processes hold {others / 2**30:.1f} GiB, which the soak could not test")
     free_bytes, _ = torch.cuda.mem_get_info(device)
     # An integrated GPU's memory is also the host's.
-    part = 0.5 if torch.cuda.get_device_properties(device).is_integrated else PART_OF_FREE
+    part = 0.5 if torch.cuda.get_device_properties(device).is_integrated else FRACTION_OF_FREE
     count = int(min(part * free_bytes, free_bytes - SPARE_BYTES)) // chunk_bytes
     if count < 1:
         raise BusyOrThrottled(
@@ -35,8 +35,8 @@ def chunks_that_fit(chunk_bytes: int, device: torch.device) -> int:
     return count
 
 
-class Arena:
-    """It starts with the first pattern written. An allocation that fails raises: there is no falling back to less."""
+class PatternMemory:
+    """Allocates the memory and writes the first pattern. A failed allocation raises: it never settles for less."""
 
     def __init__(self, case: SoakCase, kernels: Kernels, seed: int) -> None:
         count = case.chunks or chunks_that_fit(case.chunk_bytes, kernels.device)
@@ -58,7 +58,7 @@ class Arena:
         self.write()
         return None
 
-    def _check(self) -> Outcome:
+    def _check(self) -> CheckResult:
         self._over_all(self._kernels.check_pattern)
         return self._kernels.log.take(self.size_bytes // 8)
 
@@ -66,13 +66,13 @@ class Arena:
         for number, chunk in enumerate(self.chunks):
             kernel(chunk, self.pattern, self.pattern.origin(chunk.data_ptr(), number * self._chunk_bytes))
 
-    def _explain(self, outcome: Outcome) -> str:
+    def _explain(self, outcome: CheckResult) -> str:
         read_again = self._check()
         self.write()
         return "\n".join(
             [
                 f"of the 64-bit words in pass {self.pattern.number + 1} ({self.pattern}), {outcome}",
-                *map(self._describe, outcome.mismatches[:SHOWN]),
+                *map(self._describe, outcome.mismatches[:MAX_SHOWN]),
                 f"Reading again {read_again.as_a_retry_of(outcome)}",
                 f"Writing and reading again {self._check().as_a_retry_of(outcome)}",
             ]

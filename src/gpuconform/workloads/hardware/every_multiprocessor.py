@@ -1,4 +1,4 @@
-"""Running the same comparisons on every multiprocessor, and saying which ones went wrong."""
+"""Runs the same comparisons on every multiprocessor, and says which multiprocessors went wrong."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +13,16 @@ from gpuconform.device.cuda import THREADS_PER_BLOCK, Argument, Source, multipro
 from gpuconform.workloads.hardware.formats import Bits
 from gpuconform.workloads.hardware.transfer import download, upload
 
-# struct Tally of tally.cuh.
-TALLY = np.dtype([(name, np.uint32) for name in ("place", "right", "wrong", "first_index", "first_bits")])
+# This mirrors struct Tally of tally.cuh.
+TALLY = np.dtype([(name, np.uint32) for name in ("sm", "right", "wrong", "first_index", "first_bits")])
 # A multiprocessor holds at most 2,048 threads, so a launch has enough blocks to fill them all.
 BLOCKS_PER_MULTIPROCESSOR = 2048 // THREADS_PER_BLOCK
 MAX_LAUNCHES = 8
 MAX_EXAMPLES = 5
-MAX_PLACES = 8
+MAX_NAMED = 8
 
 
-def survey(
+def check_every_multiprocessor(
     check: str,
     source: Source,
     kernel: str,
@@ -49,7 +49,7 @@ def survey(
             return Finding(check, failure=_explain(tallies, expected.ravel(), describe))
         finding = equal_count(check, int(tallies["right"].sum()), blocks * repeats_per_block * expected.size, "results")
         # Their numbers can have gaps, so multiprocessors are counted.
-        seen.update(tallies["place"][::THREADS_PER_BLOCK].tolist())
+        seen.update(tallies["sm"][::THREADS_PER_BLOCK].tolist())
         if finding.failure or len(seen) >= multiprocessors:
             return finding
     raise Inconclusive(
@@ -60,16 +60,16 @@ def survey(
 
 def _explain(tallies: NDArray[Any], expected: Bits, describe: Callable[[int], str]) -> str:
     failed = tallies[tallies["wrong"] > 0]
-    places, wrong = np.unique(failed["place"]), int(failed["wrong"].sum())
-    named = ", ".join(map(str, places[:MAX_PLACES])) + (", ..." if len(places) > MAX_PLACES else "")
+    sms, wrong = np.unique(failed["sm"]), int(failed["wrong"].sum())
+    named = ", ".join(map(str, sms[:MAX_NAMED])) + (", ..." if len(sms) > MAX_NAMED else "")
     lines = [
         f"{wrong:,} of {wrong + int(tallies['right'].sum()):,} results are wrong, "
-        f"on {len(places)} of {len(np.unique(tallies['place']))} multiprocessors ({named})"
+        f"on {len(sms)} of {len(np.unique(tallies['sm']))} multiprocessors ({named})"
     ]
     for tally in failed[np.unique(failed["first_index"], return_index=True)[1][:MAX_EXAMPLES]]:
         index = int(tally["first_index"])
         lines.append(
-            f"multiprocessor {tally['place']}, index {index}: "
+            f"multiprocessor {tally['sm']}, index {index}: "
             f"expected {expected[index]:08x}, got {tally['first_bits']:08x}; {describe(index)}"
         )
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Hopper's mma.m16n8k16 for finite fp16 operands and fp32 accumulators, in whole numbers."""
+"""A bit-exact model of Hopper's mma.m16n8k16 for finite fp16 operands and fp32 accumulators, in integer arithmetic."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ NO_EXPONENT = -FP32.bias
 
 
 def mma(a: Bits, b: Bits, c: Bits) -> Bits:
-    """a [..., 16, 16] times the transpose of b [..., 8, 16], plus c [..., 16, 8].
+    """Returns a [..., 16, 16] times the transpose of b [..., 8, 16], plus c [..., 16, 8].
 
     The 17 terms of a sum are aligned to the largest exponent and truncated, then added exactly, and the sum is
     truncated to fp32. A product is not normalized: its exponent is the sum of its operands'.
@@ -24,18 +24,18 @@ def mma(a: Bits, b: Bits, c: Bits) -> Bits:
     negative = np.concatenate([a_negative ^ b_negative, c_negative], axis=-1)
     exponents = np.where(sizes, np.concatenate([a_exponent + b_exponent, c_exponent], axis=-1), NO_EXPONENT)
 
-    top = exponents.max(axis=-1)
-    aligned = sizes >> np.minimum(top[..., None] - exponents, 63)
+    largest = exponents.max(axis=-1)
+    aligned = sizes >> np.minimum(largest[..., None] - exponents, 63)
     total = np.where(negative, -aligned, aligned).sum(axis=-1)
 
     size = np.abs(total)
     excess = np.maximum(np.frexp(size)[1] - (FP32.fraction_bits + 1), 0)
-    # Nothing is left to round: only an accumulator passed through can be subnormal. A whole number has no -0.
-    return FP32.encode(np.ldexp(np.sign(total) * (size >> excess << excess), top - ALIGNED_FRACTION_BITS))
+    # Nothing is left to round: only an accumulator passed through can be subnormal. An integer has no -0.
+    return FP32.encode(np.ldexp(np.sign(total) * (size >> excess << excess), largest - ALIGNED_FRACTION_BITS))
 
 
 def chained(a: Bits, b: Bits, start: Bits) -> Bits:
-    """The accumulators [chains, steps + 1, 16, 8], from `start` to those after the last instruction."""
+    """Returns the accumulators [chains, steps + 1, 16, 8], from `start` to those after the last instruction."""
     sums = [start]
     for step in range(a.shape[1]):
         sums.append(mma(a[:, step], b[:, step], sums[-1]))
