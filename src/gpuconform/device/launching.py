@@ -58,7 +58,7 @@ def launch(function: int, how: Launch, stream: int, values: Sequence[int | np.nd
 
 
 def tensor_map(tensor: torch.Tensor, rows: int, columns: int = SWIZZLED_COLUMNS) -> np.ndarray[Any, Any]:
-    """Lets the copy engine move boxes of `rows` along the first axis and `columns` along the last.
+    """Lets TMA move boxes of `rows` along the first axis and `columns` along the last.
 
     The tensor is dense and of 16-bit numbers. A box has zeros past the tensor's edges.
     """

@@ -7,7 +7,7 @@ __device__ inline unsigned long long descriptor_of(Address operand, int bytes_fu
   return 1ull << 62 | 1024ull / 16 << 32 | ((operand & 0x3ffff) / 16 + unsigned(bytes_further / 16 + (1 << 16)));
 }
 
-// A thread's own writes to shared memory, before the copy engine or wgmma reads them.
+// A thread's own writes to shared memory, before TMA or wgmma reads them.
 __device__ inline void show_writes_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ inline void before_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

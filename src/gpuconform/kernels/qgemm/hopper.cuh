@@ -1,6 +1,6 @@
 // Inline PTX for clusters, and for wgmma with its A operand in registers.
 
-#include "../../device/copy_engine.cuh"
+#include "../../device/tma.cuh"
 #include "../../device/warpgroups.cuh"
 
 __device__ inline void cluster_sync() {

@@ -10,7 +10,7 @@
 // Four consumer warps multiply, and store their outputs by TMA. A fifth, the producer, keeps STAGES steps fetched,
 // also across a tile's end.
 
-#include "../../../device/copy_engine.cuh"
+#include "../../../device/tma.cuh"
 #include "../../../device/overlap.cuh"
 #include "../shape.cuh"
 #include "tile_product.cuh"

@@ -1,4 +1,4 @@
-// Hopper's copy engine, and the barriers in shared memory that it reports to. launching.py makes its maps.
+// Hopper's Tensor Memory Accelerator (TMA), and the mbarriers that it reports to. launching.py makes its tensor maps.
 
 #include "shared.cuh"
 
