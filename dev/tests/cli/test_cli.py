@@ -93,14 +93,3 @@ def test_a_baseline_from_refresh_to_red(cli, python, tmp_path):
         result = cli(*command, *options)
         assert (result.returncode, f"{path}: corrupt or truncated" in result.stdout) == (4, True)
     assert path.read_text() == truncated
-
-
-def test_profile_writes_its_ratios_and_plots(cli, tmp_path):
-    assert cli("profile", "qgemm", "--out=out", "--rows=1,16").returncode == 0
-    profile = json.loads((tmp_path / "out" / "profile.json").read_text())
-    times = [row["median_us"] for row in profile["rows"] if row["m"] == 16]
-    assert len(times) == 4
-    for ratio, other in (("over_cublas", "dense-fp16"), ("over_read_floor", "read-floor")):
-        expected = sum(us["auto-fp16"] for us in times) / sum(us[other] for us in times)
-        assert profile["summary"][ratio]["16"] == pytest.approx(expected)
-    assert (tmp_path / "out" / "qgemm.png").read_bytes().startswith(b"\x89PNG")

@@ -21,7 +21,7 @@ from gpuconform.operators.conv2d.case import ConvCase, ConvInputs, random_inputs
 from gpuconform.operators.quantized_gemm import reference as qgemm_reference
 from gpuconform.operators.quantized_gemm.case import QgemmCase, Weights, random_weights
 from gpuconform.operators.subjects import Subject
-from gpuconform.profile.conv.timing import Stopwatch, WrongAnswer
+from gpuconform.profile.conv.timing import LayerTimer, WrongAnswer
 from gpuconform.workloads.ceilings.judgement import exact_result
 from gpuconform.workloads.ceilings.work import Matrix
 from gpuconform.workloads.networks import bounds as network_bounds
@@ -163,7 +163,7 @@ def test_a_network_is_not_judged_by_a_reference_that_is_not_finite(cpu, monkeypa
 def test_a_profile_times_no_answer_that_is_not_finite(cpu, bad):
     subject = replace(SUBJECT, function=lambda *arguments: with_one(SUBJECT.function(*arguments), bad))
     with pytest.raises(WrongAnswer, match="1 not finite"):
-        Stopwatch(cpu, 1).figures(subject, CASE)
+        LayerTimer(cpu, 1).figures(subject, CASE)
 
 
 @pytest.mark.parametrize("bad", NOT_FINITE)

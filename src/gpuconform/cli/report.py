@@ -21,7 +21,7 @@ import click
     multiple=True,
     type=click.Path(path_type=Path, readable=False),
     metavar="DIR",
-    help="Add the plots and conclusions that `gpuconform profile` wrote here. May be repeated.",
+    help="Add the tables, plots and conclusions that `gpuconform profile` wrote here. May be repeated.",
 )
 def report(runs: tuple[Path, ...], out: Path, profiles: tuple[Path, ...]) -> None:
     """Write one self-contained HTML page: the verdict of the newest run, and trends over all of them.

@@ -7,7 +7,7 @@ import gc
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,14 +23,13 @@ if TYPE_CHECKING:
     from gpuconform.workloads.vram.command.user_config import UserConfig
     from gpuconform.workloads.vram.prediction.predict import Prediction
 
-MAX_BATCH, LONGEST, MAX_TOKENS = 2**16, 2**20, 2**22
-PLOT_NAME = "timeline.png"
+MAX_BATCH, MAX_LENGTH, MAX_TOKENS = 2**16, 2**20, 2**22
 
 
 @click.command(context_settings={"show_default": True}, epilog=f"\b\nBuilt in: {', '.join(BUILT_IN)}")
 @click.argument("model")
 @click.option("--batch", type=click.IntRange(1, MAX_BATCH), default=1, metavar="N", help="Sequences at once.")
-@click.option("--length", type=click.IntRange(1, LONGEST), default=512, metavar="N", help="Tokens in each.")
+@click.option("--length", type=click.IntRange(1, MAX_LENGTH), default=512, metavar="N", help="Tokens in each.")
 @click.option(
     "--dtype",
     type=click.Choice([precision.value for precision in Precision]),
@@ -57,7 +56,7 @@ PLOT_NAME = "timeline.png"
 @click.option("--measure", is_flag=True, help="Also run it, and put the readings beside the prediction.")
 @click.option("--device", type=click.Choice(("cuda", "cpu")), show_default="cuda", help="Where --measure runs it.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, in bytes.")
-@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help=f"Write profile.json and {PLOT_NAME} here.")
+@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write profile.json and timeline.png here.")
 def vram(
     model: str,
     batch: int,
@@ -96,22 +95,20 @@ def vram(
     if out:
         make_folder(out)
     precision = Precision(dtype or (Precision.BF16 if optimizer == Optimizer.NONE else Precision.MIXED_BF16))
-    with offline_and_quiet(), _collector_spared():
-        measured_on = _device(device) if measure else None
+    with offline_and_quiet(), _gc_paused():
+        measured_on = _measuring_device(device) if measure else None
         with errors_blamed_on(config):
             config = causal_config(config)
-            attends = attention_of(config, attention)
+            chosen_attention = attention_of(config, attention)
         settings = json.dumps(config.settings, sort_keys=True)
-        job = Job(config.name, settings, batch, length, precision, Optimizer(optimizer), attends)
-        estimate, prediction = _estimated(config, job, chosen_card, measured_on)
-    _show(estimate, as_json)
-    if out:
-        _write(out, estimate, prediction, measured_on or cpu_device())
+        job = Job(config.name, settings, batch, length, precision, Optimizer(optimizer), chosen_attention)
+        estimate, prediction = _estimate(config, job, chosen_card, measured_on)
+    _render(estimate, prediction, measured_on or cpu_device(), as_json, out)
 
 
 @contextmanager
-def _collector_spared() -> Iterator[None]:
-    """Each prediction collects once. Going through all that was imported, unless that is frozen, doubles its time."""
+def _gc_paused() -> Iterator[None]:
+    """Pause the garbage collector. Each prediction collects once, and scanning the imports would double its time."""
     gc.disable()
     try:
         yield
@@ -122,7 +119,7 @@ def _collector_spared() -> Iterator[None]:
         atexit.register(gc.freeze)
 
 
-def _device(choice: str | None) -> Device:
+def _measuring_device(choice: str | None) -> Device:
     (found,) = find_devices("cpu" if choice == "cpu" else "auto")
     if choice != "cpu" and not found.is_cuda:
         advice = "drop it for the prediction alone, or add --device=cpu to measure on the CPU"
@@ -130,7 +127,7 @@ def _device(choice: str | None) -> Device:
     return found
 
 
-def _estimated(config: UserConfig, job: Job, card: Card | None, device: Device | None) -> tuple[Estimate, Prediction]:
+def _estimate(config: UserConfig, job: Job, card: Card | None, device: Device | None) -> tuple[Estimate, Prediction]:
     from gpuconform.cli.vram_context import outside_bytes
     from gpuconform.workloads.vram.command.architecture import checked_parameters, errors_blamed_on
     from gpuconform.workloads.vram.command.card import H100_CARD, card_in
@@ -150,28 +147,21 @@ def _estimated(config: UserConfig, job: Job, card: Card | None, device: Device |
         estimate = with_measurement(estimate, job, prediction, device)
     if gpu:
         card = card or (card_in(device) if device else H100_CARD)
-        most = min(MAX_BATCH, MAX_TOKENS // job.length)
-        estimate = replace(estimate, fit=batch_fit_of(job, prediction, gpu, card, outside, most))
+        max_batch = min(MAX_BATCH, MAX_TOKENS // job.length)
+        estimate = replace(estimate, fit=batch_fit_of(job, prediction, gpu, card, outside, max_batch))
     return estimate, prediction
 
 
-def _show(estimate: Estimate, as_json: bool) -> None:
-    from gpuconform.report.html.profile_exhibit import FORMAT_VERSION
-    from gpuconform.report.terminal.vram_estimate import print_estimate
+def _render(estimate: Estimate, prediction: Prediction, device: Device, as_json: bool, out: Path | None) -> None:
+    from gpuconform.profile.section import FORMAT_VERSION
+    from gpuconform.report.profile import print_profile, write_profile
+    from gpuconform.report.vram.estimate import profile_of, with_timeline
 
+    profile = profile_of(estimate)
     if as_json:
-        click.echo(json.dumps({"format_version": FORMAT_VERSION} | asdict(estimate), indent=1))
+        click.echo(json.dumps({"format_version": FORMAT_VERSION, **profile.fields}, indent=1))
     else:
-        print_estimate(estimate)
-
-
-def _write(out: Path, estimate: Estimate, prediction: Prediction, device: Device) -> None:
-    from gpuconform.cli.profiling import write_profile
-    from gpuconform.core.files import write_bytes
-    from gpuconform.report.html.vram_exhibit import exhibit_of
-    from gpuconform.report.html.vram_timeline import png
-
-    exhibit = exhibit_of(estimate, prediction)
-    write_profile(out, device, asdict(estimate) | {"exhibit": asdict(exhibit)})
-    write_bytes(out / PLOT_NAME, png(exhibit.timelines[0]))
-    click.echo(f"Wrote {click.format_filename(out)}", err=True)
+        print_profile(profile)
+    if out:
+        write_profile(with_timeline(profile, estimate, prediction), [device], out)
+        click.echo(f"Wrote {click.format_filename(out)}", err=True)

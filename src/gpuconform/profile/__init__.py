@@ -1,1 +1,1 @@
-"""`gpuconform profile`: timing kernels beside their peers."""
+"""`gpuconform profile`: a plan for each workload, and one runner. See docs/kernels/profiling.md."""

@@ -12,8 +12,8 @@ from click.testing import CliRunner
 from gpuconform.cli.main import main
 from gpuconform.cli.vram_context import outside_bytes
 from gpuconform.core.outcomes import BusyOrThrottled, ExitCode, FatalError
-from gpuconform.report.html import vram_timeline
-from gpuconform.report.html.profile_exhibit import Line, Timeline
+from gpuconform.profile.section import Line, Timeline
+from gpuconform.report import images
 from gpuconform.report.html.profiles import image_address, read_profiles
 from gpuconform.workloads.vram.command import architecture, card, estimate
 from gpuconform.workloads.vram.command.formula_comparison import compare_formulas
@@ -223,4 +223,4 @@ def test_hub_names_mean_the_built_in_models():
 def test_a_timeline_needs_equally_long_lines_and_may_be_empty():
     with pytest.raises(ValueError, match="same number of values"):
         Timeline("", ["load"], [Line("a", [1])], [Line("b", [1, 2])])
-    assert vram_timeline.png(Timeline("$x^", ["load"], [Line("a", [None])], [])).startswith(b"\x89PNG")
+    assert images.png(Timeline("$x^", ["load"], [Line("a", [None])], [])).startswith(b"\x89PNG")

@@ -1,1 +1,1 @@
-"""The profile of conv."""
+"""The convolution algorithms beside cuDNN, layer by layer."""

@@ -1,33 +1,45 @@
-"""What a profile of convolutions holds, and the sums and ratios that follow from it."""
+"""The figures of a convolution profile, and the sums and ratios that follow from them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpuconform.core.outcomes import Verdict
+from gpuconform.profile.plan import Row
 
 Measure = Literal["convolution_us", "overhead_us", "device_us", "total_us", "workspace_bytes"]
 
 FAMILIES = ("direct", "im2col", "fft", "winograd")
-HEADLINE_NET, HEADLINE_BATCH = "vgg19", 8
+
+FORCED, BEST = "cudnn.forced-fp32", "cudnn.best-fp32"
+"""On each layer, FORCED is the fastest algorithm that cuDNN can be forced to. BEST is that or the autotuned one,
+whichever is faster: neither always wins."""
+
+
+class LayerStep(NamedTuple):
+    net: str
+    layer: str
+    batch: int
+    subject: str
+
+    def __str__(self) -> str:
+        return f"{self.subject} on {self.net}.{self.layer}-batch={self.batch}"
 
 
 @dataclass(frozen=True)
 class Contender:
-    """A subject, with the ids of what it is held against, or a peer, which has none. Only our own have a family."""
+    """A contender is a subject or a peer. A subject's `peers` are keyed by the name of the ratio, strongest first."""
 
     id: str
     precision: str
     family: str | None = None
-    peer: str | None = None
-    forced: str | None = None
+    peers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Of one contender on one layer. Only one that conforms has any, and None among those means unknown."""
+    """These describe one contender on one layer. None means unknown."""
 
-    verdict: Verdict
-    reason: str | None = None
     convolution_us: float | None = None
     overhead_us: float | None = None
     device_us: float | None = None
@@ -36,59 +48,53 @@ class Figures:
     algorithm: str | None = None
     kernels: tuple[str, ...] = ()
 
-    @property
-    def timed(self) -> bool:
-        return self.verdict is Verdict.CONFORMS
-
-    def of(self, measure: Measure) -> float | None:
-        value: float | None = getattr(self, measure)
-        return value
-
 
 @dataclass(frozen=True)
-class Profile:
-    """`nets` gives each layer of a net the first layer of its shape. `figures` are by net, layer, batch and id."""
+class ConvResults:
+    """`nets` maps each layer of a net to the first layer of the same shape, which is the one that `rows` has."""
 
-    contenders: list[Contender]
-    nets: dict[str, dict[str, str]]
-    batches: list[int]
-    figures: dict[tuple[str, str, int, str], Figures] = field(default_factory=dict)
+    contenders: Sequence[Contender]
+    nets: Mapping[str, Mapping[str, str]]
+    batches: Sequence[int]
+    rows: Mapping[LayerStep, Row[Figures]]
 
     @property
     def subjects(self) -> list[Contender]:
-        return [contender for contender in self.contenders if contender.peer]
+        return [contender for contender in self.contenders if contender.peers]
 
-    @property
-    def end_batches(self) -> list[int]:
-        return sorted({min(self.batches), max(self.batches)})
+    def row(self, net: str, layer: str, batch: int, name: str) -> Row[Figures]:
+        if name != BEST:
+            return self.rows[LayerStep(net, self.nets[net][layer], batch, name)]
+        peers = next(subject.peers for subject in self.subjects if BEST in subject.peers.values())
+        rows = [self.row(net, layer, batch, peers[ratio]) for ratio in ("over_cudnn", "over_forced")]
+        # A peer that failed might have been the faster, so its row, which has no time, wins.
+        usable = [row for row in rows if row.verdict is not Verdict.NOT_APPLICABLE] or rows
+        return min(usable, key=lambda row: (row.figures and row.figures.device_us) or 0)
 
-    def by_layer(self, net: str, batch: int, contender: str) -> dict[str, Figures]:
-        return {layer: self.figures[net, layer, batch, contender] for layer in self.nets[net]}
+    def by_layer(self, net: str, batch: int, name: str) -> list[Row[Figures]]:
+        return [self.row(net, layer, batch, name) for layer in self.nets[net]]
 
-    def whole(self, net: str, batch: int, contender: str, measure: Measure) -> float | None:
-        """The sum over the layers, or the largest workspace. None if one layer lacks the figure."""
-        values = [figures.of(measure) for figures in self.by_layer(net, batch, contender).values()]
-        known = [value for value in values if value is not None]
-        if len(known) < len(values):
+    def total(self, net: str, batch: int, name: str, measure: Measure = "device_us") -> float | None:
+        """Return the sum over the layers, or the largest workspace. It is None if one layer lacks the figure."""
+        known = [value for row in self.by_layer(net, batch, name) if (value := value_of(row, measure)) is not None]
+        if len(known) < len(self.nets[net]):
             return None
         return max(known) if measure == "workspace_bytes" else sum(known)
 
-    def over(self, net: str, batch: int, contender: str, other: str | None) -> float | None:
-        """The device's time for a whole net, over that of another."""
-        if other is None:
-            return None
-        ours, theirs = (self.whole(net, batch, name, "device_us") for name in (contender, other))
+    def over(self, net: str, batch: int, name: str, peer: str) -> float | None:
+        ours, theirs = self.total(net, batch, name), self.total(net, batch, peer)
         return ours / theirs if ours and theirs else None
 
     def ratios(self, net: str, batch: int) -> dict[str, dict[str, float]]:
-        """By subject. One that lacks a layer is left out, and so is all that was not asked for."""
-        subjects = self.subjects if net in self.nets and batch in self.batches else []
-        return {
-            "over_cudnn": {s.id: ratio for s in subjects if (ratio := self.over(net, batch, s.id, s.peer))},
-            "over_forced": {s.id: ratio for s in subjects if (ratio := self.over(net, batch, s.id, s.forced))},
-        }
+        """Return each ratio by subject. A subject that lacks a layer is left out, as is all that was not asked for."""
+        found: dict[str, dict[str, float]] = {"over_cudnn": {}, "over_forced": {}, "over_best": {}}
+        for subject in self.subjects if net in self.nets and batch in self.batches else ():
+            for name, peer in subject.peers.items():
+                if ratio := self.over(net, batch, subject.id, peer):
+                    found[name][subject.id] = ratio
+        return found
 
-    def summary(self) -> dict[str, object]:
-        by_net = {net: {batch: self.ratios(net, batch) for batch in self.batches} for net in self.nets}
-        peers = {subject.id: subject.peer for subject in self.subjects}
-        return {**self.ratios(HEADLINE_NET, HEADLINE_BATCH), "by_net": by_net, "peers": peers}
+
+def value_of(row: Row[Figures], measure: Measure = "device_us") -> float | None:
+    value: float | None = getattr(row.figures or Figures(), measure)
+    return value

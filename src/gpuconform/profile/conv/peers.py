@@ -1,4 +1,4 @@
-"""What `gpuconform profile conv` holds a subject against. See docs/kernels/profiling.md."""
+"""The peers that a convolution is timed against: torch's autotuned cuDNN, and cuDNN's algorithms by name."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,16 +14,13 @@ from gpuconform.operators.conv2d.subjects import CUDNN_TRANSFORMS
 from gpuconform.operators.conv2d.vendors import cudnn_algorithms
 from gpuconform.operators.subjects import Subject, registered
 
-FORCED = "cudnn.forced-fp32"
-"""On each layer, the fastest of `forced_algorithms`."""
-
-STRICT = Arithmetic(transform=CUDNN_TRANSFORMS)
-SIXTEEN_BITS = Arithmetic(sums="16-bit", bias="after-rounding")
-"""The loosest that tuning may pick: some of cuDNN's plans round before the sum is complete."""
+FP32_ARITHMETIC = Arithmetic(transform=CUDNN_TRANSFORMS)
+HALF_ARITHMETIC = Arithmetic(sums="16-bit", bias="after-rounding")
+"""Autotuning may pick a plan of cuDNN's that rounds before the sum is complete."""
 
 
 def autotune() -> None:
-    """For good, and before a process's first convolution.
+    """Switch autotuning on for good. Call this before the process's first convolution.
 
     torch's cache of plans is keyed without this switch, so a shape that it had met before would stay untuned.
     """
@@ -35,23 +32,23 @@ def precision_of(subject: Subject) -> str:
 
 
 def peer_of(subject: Subject, device: Device) -> Subject:
-    """torch's convolution at the subject's precision. The CPU has no TF32."""
+    """Return torch's convolution at the subject's precision. The CPU has no TF32."""
     precision: Literal["ieee", "tf32"]
     if device.is_gpu and precision_of(subject) == "tf32":
         precision, arithmetic = "tf32", Arithmetic("tf32", transform=CUDNN_TRANSFORMS)
     else:
-        precision, arithmetic = "ieee", STRICT if subject.dtype == torch.float32 else SIXTEEN_BITS
+        precision, arithmetic = "ieee", FP32_ARITHMETIC if subject.dtype == torch.float32 else HALF_ARITHMETIC
     name = "cudnn.autotuned" if device.is_gpu else "torch.conv2d"
     return Subject("conv", name, partial(_convolve, precision), subject.dtype, (device.kind,), arithmetic)
 
 
 def layout_of(peer: Subject) -> torch.memory_format:
-    """The one in which cuDNN is fastest: its tensor-core kernels would first transpose NCHW."""
+    """Return the layout in which cuDNN is fastest: its tensor-core kernels would first transpose NCHW."""
     return torch.contiguous_format if precision_of(peer) == "fp32" else torch.channels_last
 
 
 def forced_algorithms() -> list[Subject]:
-    """Each under cuDNN's own name for it."""
+    """Return cuDNN's fp32 algorithms, each under cuDNN's own name for it."""
     return [
         replace(subject, name=subject.function.name)
         for subject in registered("conv", "cuda")

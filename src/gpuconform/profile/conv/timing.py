@@ -1,16 +1,15 @@
-"""The times and the workspace of one subject on one layer. docs/kernels/profiling.md defines each."""
+"""Measuring the times and the workspace of one subject on one layer. docs/kernels/profiling.md defines each."""
 
 import functools
 import math
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
-from gpuconform.core.outcomes import CheckSkipped, NotApplicable, Verdict
+from gpuconform.core.outcomes import CheckSkipped, NotApplicable
 from gpuconform.device.discovery import Device
 from gpuconform.device.errors import is_out_of_memory
 from gpuconform.device.precision import fp32_precision
@@ -25,23 +24,24 @@ from gpuconform.operators.conv2d.problems import problem
 from gpuconform.operators.subjects import Subject
 from gpuconform.profile.conv import peers
 from gpuconform.profile.conv.figures import Figures
+from gpuconform.profile.host_clock import host_us
 
 SEED = 0
-TOTALS_A_RUN = 3
-HOPELESS_FACTOR, HOPELESS_MARGIN_US = 2, 1000
+TOTALS_PER_RUN = 3
+CUTOFF_FACTOR, CUTOFF_MARGIN_US = 2, 1000
 """A forced algorithm this far behind the best on the host's clock cannot win, and would be slow to time."""
 
 
 class WrongAnswer(Exception):
-    """An output outside its bounds."""
+    """The output is outside its error bounds."""
 
 
 class NotCapturable(Exception):
-    """torch's allocator does not recover from a capture that failed, so the process must time nothing more."""
+    """A graph capture failed. torch's allocator does not recover from that, so the process must end."""
 
 
-class Stopwatch:
-    """Each time is a median over `runs` runs."""
+class LayerTimer:
+    """A layer timer checks a subject's answer and then times it. Each time is a median over `runs` runs."""
 
     def __init__(self, device: Device, runs: int) -> None:
         self._device, self._runs = device, runs
@@ -49,23 +49,23 @@ class Stopwatch:
     def figures(self, subject: Subject, case: ConvCase) -> Figures:
         inputs = self._checked_inputs(subject, case)
         with subject.running():
-            return self._rest(subject, inputs, self._timing(subject, functools.partial(subject.function, *inputs)))
+            return self._figures(subject, inputs, self._timing(subject, functools.partial(subject.function, *inputs)))
 
     def fastest(self, subjects: Sequence[Subject], case: ConvCase) -> Figures:
-        """The figures of the one with the least device time, and its name."""
+        """Return the figures of the subject with the least device time, with its name as their `algorithm`."""
         rough_us = [self._rough_us(subject, case) for subject in subjects]
         if math.isinf(min(rough_us)):
             raise NotApplicable("no algorithm takes this layer")
         timed = []
         for subject, elapsed_us in zip(subjects, rough_us, strict=True):
-            if elapsed_us <= HOPELESS_FACTOR * min(rough_us) + HOPELESS_MARGIN_US:
+            if elapsed_us <= CUTOFF_FACTOR * min(rough_us) + CUTOFF_MARGIN_US:
                 inputs = self._checked_inputs(subject, case)
                 timed.append((subject, inputs, self._timing(subject, functools.partial(subject.function, *inputs))))
         subject, inputs, timing = min(timed, key=lambda entry: entry[2].median_us)
-        return replace(self._rest(subject, inputs, timing), algorithm=subject.name)
+        return replace(self._figures(subject, inputs, timing), algorithm=subject.name)
 
     def _checked_inputs(self, subject: Subject, case: ConvCase) -> ConvInputs:
-        """Operands in the peer's layout, on which the subject has just given a right answer."""
+        """Return operands in the peer's layout, on which the subject has just given a right answer."""
         inputs, reference = problem(subject, case, self._device, SEED)
         layout = peers.layout_of(peers.peer_of(subject, self._device))
         inputs = inputs._replace(x=inputs.x.to(memory_format=layout), weight=inputs.weight.to(memory_format=layout))
@@ -78,27 +78,26 @@ class Stopwatch:
         try:
             inputs, _ = problem(subject, case, self._device, SEED)
             # The first call loads the kernels.
-            return min(self._host_us(lambda: subject.function(*inputs)) for _ in range(2))
+            return min(host_us(lambda: subject.function(*inputs), self._device) for _ in range(2))
         except (NotApplicable, RuntimeError) as error:
             if isinstance(error, NotApplicable) or is_out_of_memory(error):
                 return math.inf
             raise
 
-    def _rest(self, subject: Subject, inputs: ConvInputs, whole: Timing) -> Figures:
+    def _figures(self, subject: Subject, inputs: ConvInputs, timing: Timing) -> Figures:
         ours = isinstance(subject.function, Algorithm)
-        convolution_us, overhead_us = self._stages_us(subject, inputs, whole) if ours else (None, None)
+        convolution_us, overhead_us = self._stages_us(subject, inputs, timing) if ours else (None, None)
         return Figures(
-            Verdict.CONFORMS,
             convolution_us=convolution_us,
             overhead_us=overhead_us,
-            device_us=whole.median_us,
+            device_us=timing.median_us,
             total_us=self._total_us(subject.function, inputs),
             # On the CPU only tensors can be counted, and a library's scratch memory is none.
             workspace_bytes=_workspace_bytes(subject.function, inputs) if ours or self._device.is_gpu else None,
-            kernels=whole.kernels,
+            kernels=timing.kernels,
         )
 
-    def _stages_us(self, subject: Subject, inputs: ConvInputs, whole: Timing) -> tuple[float | None, float | None]:
+    def _stages_us(self, subject: Subject, inputs: ConvInputs, timing: Timing) -> tuple[float | None, float | None]:
         with stages.recording() as steps:
             subject.function(*inputs)
         products, others = (
@@ -108,24 +107,24 @@ class Stopwatch:
         if not products:
             return None, None
         if not others:
-            return whole.median_us, 0.0
+            return timing.median_us, 0.0
         # A step that is repeated runs outside the algorithm, which had set this.
         with fp32_precision("ieee"):
-            first, second = (self._timing(subject, _in_turn(calls)).median_us for calls in (products, others))
+            first, second = (self._timing(subject, _in_sequence(calls)).median_us for calls in (products, others))
         return first, second
 
     def _timing(self, subject: Subject, call: Call) -> Timing:
-        """Its samples are the medians of the runs."""
+        """Return a timing whose samples are the medians of the runs."""
         with _capturing(subject, self._device):
             runs = [time_calls([call], self._device) for _ in range(self._runs)]
         return Timing(tuple(run.median_us for run in runs), kernels=runs[0].kernels)
 
     def _total_us(self, function: Callable[..., torch.Tensor], inputs: ConvInputs) -> float:
         device = self._device
-        rooms = _host_rooms(inputs.case, inputs.x.dtype, device.is_gpu)
+        buffers = _host_buffers(inputs.case, inputs.x.dtype, device.is_gpu)
         x, weight, y = (
-            _laid_like(tensor, room).copy_(tensor)
-            for tensor, room in zip((inputs.x, inputs.weight, function(*inputs)), rooms, strict=True)
+            _strided_like(tensor, buffer).copy_(tensor)
+            for tensor, buffer in zip((inputs.x, inputs.weight, function(*inputs)), buffers, strict=True)
         )
 
         def round_trip() -> None:
@@ -135,17 +134,9 @@ class Stopwatch:
         def sample_us() -> float:
             if device.is_gpu:
                 torch.cuda.empty_cache()
-            return self._host_us(round_trip)
+            return host_us(round_trip, device)
 
-        return statistics.median(sample_us() for _ in range(TOTALS_A_RUN * self._runs))
-
-    def _host_us(self, call: Call) -> float:
-        wait: Call = torch.cuda.synchronize if self._device.is_gpu else lambda: None
-        wait()
-        start = time.perf_counter()
-        call()
-        wait()
-        return (time.perf_counter() - start) * 1e6
+        return statistics.median(sample_us() for _ in range(TOTALS_PER_RUN * self._runs))
 
 
 @contextmanager
@@ -158,7 +149,7 @@ def _capturing(subject: Subject, device: Device) -> Iterator[None]:
         raise
 
 
-def _in_turn(calls: Sequence[Call]) -> Call:
+def _in_sequence(calls: Sequence[Call]) -> Call:
     def run() -> None:
         for call in calls:
             call()
@@ -167,15 +158,15 @@ def _in_turn(calls: Sequence[Call]) -> Call:
 
 
 @functools.lru_cache(maxsize=1)
-def _host_rooms(case: ConvCase, dtype: torch.dtype, pinned: bool) -> list[torch.Tensor]:
-    """For x, the weight and the output. Kept while all subjects use them, since pinning memory is slow."""
+def _host_buffers(case: ConvCase, dtype: torch.dtype, pinned: bool) -> list[torch.Tensor]:
+    """Return buffers for x, the weight and the output. All subjects share them, since pinning memory is slow."""
     shapes = case.x_shape, case.weight_shape, case.out_shape
     return [torch.empty(math.prod(shape), dtype=dtype, device="cpu", pin_memory=pinned) for shape in shapes]
 
 
-def _laid_like(tensor: torch.Tensor, room: torch.Tensor) -> torch.Tensor:
-    """So that a copy between the two transposes nothing."""
-    return room.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+def _strided_like(tensor: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
+    """View the buffer with the tensor's strides, so that a copy between the two transposes nothing."""
+    return buffer.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
 
 
 def _workspace_bytes(function: Callable[..., torch.Tensor], inputs: ConvInputs) -> int:

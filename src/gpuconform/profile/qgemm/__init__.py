@@ -1,1 +1,1 @@
-"""The profile of qgemm."""
+"""The int4 kernels beside their peers and the read floors."""

@@ -1,8 +1,7 @@
-"""What the weight-only products are timed beside: other projects' kernels, and only reading the weights."""
+"""The peers of the int4 kernels: other projects' kernels, and a kernel that only reads the weights."""
 
 import importlib
 import importlib.util
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,16 +16,14 @@ from gpuconform.measure.timer import cold_copies, time_calls
 from gpuconform.operators.quantized_gemm import vendor
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.operators.quantized_gemm.codes import pack_codes
-
-Product = Callable[[torch.Tensor], torch.Tensor]
-Pack = Callable[[Weights], Product]
+from gpuconform.operators.quantized_gemm.timing import Pack, Product
 
 CUBLAS, TORCH, HUMMING = "dense-fp16", "torch-bf16", "humming-fp16"
-FLOOR_THREADS, FLOOR_BLOCKS_EACH = 512, (1, 2, 4, 8)
+FLOOR_THREADS, FLOOR_BLOCKS_PER_SM = 512, (1, 2, 4, 8)
 
 
 def peers(device: Device) -> dict[str, Pack]:
-    """For symmetric int4 weights in whole groups. A name ends in the dtype of the activations."""
+    """Return the peers, which take symmetric int4 weights in full groups. A name ends in the activations' dtype."""
     found: dict[str, Pack] = {CUBLAS: _dense}
     if device.is_gpu:
         found[TORCH] = lambda weights: vendor.int4(replace(weights, scales=weights.scales.bfloat16()))
@@ -39,10 +36,10 @@ def floor_source() -> Source:
     return read_source(Path(__file__).with_name("floor.cu"))
 
 
-def read_floor_us(count_bytes: int, device: Device, overlap: bool) -> float:
-    """The best time, over several grids, to read so many cold bytes."""
-    shape = (count_bytes // VECTOR_BYTES, VECTOR_BYTES // 4)
-    copies = cold_copies(count_bytes, device)
+def read_floor_us(size_bytes: int, device: Device, overlap: bool) -> float:
+    """Return the best time, over several grid sizes, to read so many bytes that are not in the cache."""
+    shape = (size_bytes // VECTOR_BYTES, VECTOR_BYTES // 4)
+    copies = cold_copies(size_bytes, device)
     buffers = [torch.randint(2**31, shape, dtype=torch.int32, device=device.torch) for _ in range(copies)]
     if not device.is_gpu:
         return time_calls([buffer.max for buffer in buffers], device).median_us
@@ -53,7 +50,7 @@ def read_floor_us(count_bytes: int, device: Device, overlap: bool) -> float:
         launch = partial(floor_source().launch, "read_floor", blocks, FLOOR_THREADS, overlap=overlap)
         return time_calls([partial(launch, buffer, len(buffer), sink) for buffer in buffers], device).median_us
 
-    return min(time_grid(each * multiprocessors) for each in FLOOR_BLOCKS_EACH)
+    return min(time_grid(per_sm * multiprocessors) for per_sm in FLOOR_BLOCKS_PER_SM)
 
 
 def _dense(weights: Weights) -> Product:

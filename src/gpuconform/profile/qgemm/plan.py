@@ -1,37 +1,56 @@
-"""Timing quantized products on cold weights, alone or beside their peers."""
+"""The plan of `gpuconform profile qgemm`: each kernel, peer and floor on each projection, with cold weights."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from gpuconform.core.outcomes import NotApplicable
 from gpuconform.device.discovery import Device
 from gpuconform.kernels.qgemm.linear import ENTRY_POINT, KERNELS
 from gpuconform.measure.timer import cold_copies, time_calls
 from gpuconform.numerics.draws import RandomSource
-from gpuconform.operators.quantized_gemm.case import random_weights
+from gpuconform.operators.quantized_gemm.case import QgemmCase, random_weights
 from gpuconform.operators.quantized_gemm.projections import LAYER_OF_VICUNA_7B, projection
-from gpuconform.profile.qgemm.peers import CUBLAS, HUMMING, TORCH, Pack, peers, read_floor_us
+from gpuconform.operators.quantized_gemm.timing import Pack
+from gpuconform.profile.plan import Plan, Profile, Row
+from gpuconform.profile.qgemm.peers import CUBLAS, HUMMING, TORCH, peers, read_floor_us
+from gpuconform.profile.section import MAX_POINTS, Line, Panel, Plot, Statement, Table
 
 GROUP_SIZE = 128
-GEMV, FLOOR, OVERLAPPED_FLOOR = "gemv-fp16", "read-floor", "overlapped-floor"
-TENSOR_CORES = ("gemm-fp16", "wgmma-fp16")
+GPU_ROWS, CPU_ROWS = [2**power for power in range(12)], [1, 4, 16, 64, 128]
+GEMV, TENSOR_CORES = "gemv-fp16", ("gemm-fp16", "wgmma-fp16")
+MAX_GEMV_ROWS = 128
+"""The GEMV's time grows with every row, and it has lost long before this many."""
+
+OVERLAPPED_FLOOR, FLOOR = FLOORS = "overlapped-floor", "read-floor"
+"""The overlapped floor is the stronger peer, and so comes first: it starts as early as our kernels do."""
+
 RATIOS = {
-    "over_read_floor": FLOOR,
     "over_overlapped_floor": OVERLAPPED_FLOOR,
+    "over_read_floor": FLOOR,
     "over_cublas": CUBLAS,
     "over_torch": TORCH,
     "over_humming": HUMMING,
 }
-MAX_GEMV_ROWS = 128
-"""Its time grows with every row, and it has lost long before."""
+
+Times = dict[int, float]
+"""Times are medians in µs, keyed by M."""
+
+
+class ProjectionStep(NamedTuple):
+    subject: str
+    case: QgemmCase
+
+    def __str__(self) -> str:
+        return f"{self.subject} on {self.case.name}"
 
 
 @dataclass(frozen=True)
-class Row:
-    """The median time of each kernel, peer and floor on one projection."""
+class ProjectionTimes:
+    """profile.json stores one of these for each projection and M, with the times keyed by subject."""
 
     projection: str
     m: int
@@ -40,58 +59,117 @@ class Row:
     median_us: dict[str, float]
 
 
-def contenders(device: Device) -> dict[str, Pack]:
-    return {f"{name}-fp16": pack for name, pack in KERNELS.items()} | peers(device)
+class QgemmPlan(Plan[ProjectionStep, Times]):
+    def __init__(self, device: Device, row_counts: Sequence[int] | None) -> None:
+        self.devices, self.peers = [device], list(RATIOS.values())
+        self._row_counts = sorted(row_counts or (GPU_ROWS if device.is_gpu else CPU_ROWS))
 
+    def steps(self, device: Device) -> Sequence[ProjectionStep]:
+        subjects = [FLOOR, *([OVERLAPPED_FLOOR] if device.is_gpu else []), *_packers(device)]
+        cases = [projection("vicuna7b", name, 1, GROUP_SIZE, device) for name in LAYER_OF_VICUNA_7B]
+        return [ProjectionStep(subject, case) for case in cases for subject in subjects]
 
-def time_projections(row_counts: Sequence[int], device: Device, rows: list[Row]) -> Iterator[str]:
-    """Fills `rows`, and names each step before it. A kernel that the device lacks is left out."""
-    for name in LAYER_OF_VICUNA_7B:
-        case = projection("vicuna7b", name, 1, GROUP_SIZE, device)
+    def measure(self, step: ProjectionStep, device: Device) -> Row[Times]:
+        subject, case = step
         draws = RandomSource(0, case, device.torch)
         weights = random_weights(case, torch.float16, draws)
-        x = draws.normal((max(row_counts), case.k), torch.float16)
-        floors = {FLOOR: False} | ({OVERLAPPED_FLOOR: True} if device.is_gpu else {})
-        floors_us = {floor: read_floor_us(weights.packed_bytes, device, overlap) for floor, overlap in floors.items()}
-        by_m = {m: Row(case.name, m, case.k, case.n, dict(floors_us)) for m in row_counts}
-        rows += by_m.values()
-        for contender, pack in contenders(device).items():
-            yield f"{contender} on {case.name}"
-            try:
-                copies = [pack(weights.copy()) for _ in range(cold_copies(weights.packed_bytes, device))]
-            except NotApplicable:
-                continue
-            activations = x.bfloat16() if contender.endswith("bf16") else x
-            for m, row in by_m.items():
-                if contender != GEMV or m <= MAX_GEMV_ROWS:
-                    calls = [partial(product, activations[:m]) for product in copies]
-                    row.median_us[contender] = time_calls(calls, device).median_us
+        if subject in FLOORS:
+            floor_us = read_floor_us(weights.packed_bytes, device, overlap=subject == OVERLAPPED_FLOOR)
+            return Row(dict.fromkeys(self._row_counts, floor_us))
+        x = draws.normal((max(self._row_counts), case.k), torch.float16)
+        x, pack = x.bfloat16() if subject.endswith("bf16") else x, _packers(device)[subject]
+        products = [pack(weights.copy()) for _ in range(cold_copies(weights.packed_bytes, device))]
+        row_counts = [m for m in self._row_counts if subject != GEMV or m <= MAX_GEMV_ROWS]
+        return Row({m: time_calls([partial(p, x[:m]) for p in products], device).median_us for m in row_counts})
+
+    def present(self, rows: Mapping[ProjectionStep, Row[Times]]) -> Profile:
+        times: dict[tuple[QgemmCase, int], ProjectionTimes] = {}
+        for (subject, case), row in rows.items():
+            for m in self._row_counts:
+                entry = times.setdefault((case, m), ProjectionTimes(case.name, m, case.k, case.n, {}))
+                if row.figures and m in row.figures:
+                    entry.median_us[subject] = row.figures[m]
+        return profile_of(list(times.values()), self.devices[0])
 
 
-def totals_us(rows: Sequence[Row]) -> dict[int, dict[str, float]]:
-    """By M and name, summed over the projections."""
-    totals: dict[int, dict[str, float]] = {}
-    for row in rows:
-        total = totals.setdefault(row.m, {})
-        for name, median_us in row.median_us.items():
-            total[name] = total.get(name, 0) + median_us
-    return totals
+def profile_of(times: Sequence[ProjectionTimes], device: Device) -> Profile:
+    names = list(dict.fromkeys(name for entry in times for name in entry.median_us))
+    totals, floors = _totals_us(times), [floor for floor in FLOORS if floor in names]
+    ratios = {ratio: by_m for ratio, peer in RATIOS.items() if (by_m := _over(totals, ENTRY_POINT, peer))}
+    gemm_from = gemm_wins_from(totals)
+
+    def cells(median_us: Mapping[str, float]) -> list[str]:
+        return [f"{median_us[name]:.1f}" if name in median_us else "" for name in names]
+
+    rows = [[entry.projection, *map(str, (entry.m, entry.k, entry.n)), *cells(entry.median_us)] for entry in times]
+    by_projection = Table("Median µs", ["projection", "M", "K", "N", *names], rows)
+    sums = Table("Summed over the projections", ["M", *names], [[str(m), *cells(totals[m])] for m in totals], left=0)
+    columns = {ratio.replace("_", " "): {m: f"{by_m[m]:.2f}" for m in by_m} for ratio, by_m in ratios.items()}
+    for floor in floors:
+        columns[f"share of {floor}"] = {m: f"{share:.0%}" for m, share in _over(totals, floor, ENTRY_POINT).items()}
+    rows = [[str(m), *(column.get(m, "") for column in columns.values())] for m in totals]
+    over = Table(f"The time of {ENTRY_POINT}, the entry point, over that of others", ["M", *columns], rows, left=0)
+
+    crossover = f"The GEMV gives way to a GEMM {f'from M = {gemm_from} on' if gemm_from else 'at none of these M'}."
+    statements = [
+        Statement(f"{ENTRY_POINT} over {peer}", ", ".join(f"{x:.2f} at M = {m}" for m, x in ratios[ratio].items()))
+        for ratio, peer in RATIOS.items()
+        if ratio in ratios and peer in FLOORS
+    ]
+    statements.append(Statement("Crossover", crossover))
+    if HUMMING not in names:
+        statements.append(Statement("Humming", "It was not timed. It needs a GPU, and the package humming-kernels."))
+    title = f"{device.id}: {device.hardware}; int4 in groups of {GROUP_SIZE}"
+    title += ", cold weights" if device.is_gpu else "; the CPU forms, on shrunken projections"
+    fields = {"rows": times, "summary": {**ratios, "gemm_wins_from": gemm_from}}
+    images = {"qgemm": _plot(title, totals, names, floors[0] if floors else FLOOR, crossover)}
+    tables = [by_projection, sums, over]
+    return Profile("int4 GEMM", [title], tables, statements, fields, {"qgemm": by_projection}, images)
 
 
-def ratios(totals: dict[int, dict[str, float]]) -> dict[str, dict[int, float]]:
-    """The entry point's time over that of each floor and peer that was timed, by M."""
-    return {
-        ratio: {m: total[ENTRY_POINT] / total[other] for m, total in totals.items()}
-        for ratio, other in RATIOS.items()
-        if all(other in total for total in totals.values())
-    }
-
-
-def gemm_wins_from(totals: dict[int, dict[str, float]]) -> int | None:
-    """The least M from which on a tensor-core kernel beats the GEMV. None if the GEMV still wins at its last."""
+def gemm_wins_from(totals: Mapping[int, Mapping[str, float]]) -> int | None:
+    """Return the smallest M from which on a tensor-core kernel beats the GEMV, or None if the GEMV wins at its last."""
     first = None
     for m, total in sorted(totals.items()):
         if GEMV in total:
             wins = any(total[name] < total[GEMV] for name in TENSOR_CORES if name in total)
             first = (first or m) if wins else None
     return first
+
+
+def _packers(device: Device) -> dict[str, Pack]:
+    return {f"{name}-fp16": pack for name, pack in KERNELS.items()} | peers(device)
+
+
+def _totals_us(times: Sequence[ProjectionTimes]) -> dict[int, dict[str, float]]:
+    """Sum over the projections, by M and subject. A subject that lacks a projection has no sum."""
+    by_m: dict[int, list[dict[str, float]]] = {}
+    for entry in times:
+        by_m.setdefault(entry.m, []).append(entry.median_us)
+    return {
+        m: {name: sum(us[name] for us in parts) for name in parts[0] if all(name in us for us in parts)}
+        for m, parts in by_m.items()
+    }
+
+
+def _over(totals: Mapping[int, Mapping[str, float]], name: str, other: str) -> dict[int, float]:
+    return {m: total[name] / total[other] for m, total in totals.items() if name in total and other in total}
+
+
+def _plot(title: str, totals: Mapping[int, Mapping[str, float]], names: list[str], floor: str, note: str) -> Plot:
+    ticks = list(totals)[:: math.ceil(len(totals) / MAX_POINTS)]
+
+    def panel(heading: str, shown: list[str], by_m: Callable[[str], Mapping[int, float]]) -> Panel:
+        groups = {name: None if name in FLOORS else name for name in shown}
+        return Panel(heading, [Line(n, [*map(by_m(n).get, ticks)], groups[n], n in RATIOS.values()) for n in shown])
+
+    kernels = [name for name in names if name not in FLOORS]
+    others = [name for name in names if name in RATIOS.values()]
+    panels = [
+        panel("Time (µs)", names, lambda name: {m: total[name] for m, total in totals.items() if name in total}),
+        panel(f"Share of {floor}", kernels, partial(_over, totals, floor)),
+        panel(f"Time of {ENTRY_POINT} over a peer's; lower is better", others, partial(_over, totals, ENTRY_POINT)),
+    ]
+    return Plot(
+        f"{title}; summed over four projections", "M, the rows of activations", [*map(str, ticks)], panels, note
+    )

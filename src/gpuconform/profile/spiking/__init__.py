@@ -1,1 +1,1 @@
-"""The profile of spiking."""
+"""The spiking networks on each backend, stage by stage."""

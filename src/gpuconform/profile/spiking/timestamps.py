@@ -14,13 +14,13 @@ from gpuconform.workloads.spiking.translate.program import Program
 from gpuconform.workloads.spiking.vulkan import VulkanEngine
 
 FEATURE = "timestamp-query"
-LAUNCHES_A_QUERY_SET = 1024
+LAUNCHES_PER_QUERY_SET = 1024
 CALIBRATION_S = 0.1
 
 
 @dataclass(frozen=True)
-class _Stamping:
-    """An adapter whose devices take timestamps."""
+class _TimestampAdapter:
+    """This wraps an adapter so that its devices take timestamps."""
 
     adapter: wgpu.GPUAdapter
 
@@ -31,26 +31,26 @@ class _Stamping:
         return self.adapter.request_device_sync(required_features=[FEATURE], **keywords)
 
 
-class StampedEngine(VulkanEngine):
+class TimestampEngine(VulkanEngine):
     def __init__(self, program: Program, state: State, lanes: int, adapter: wgpu.GPUAdapter) -> None:
-        super().__init__(program, state, lanes, cast(wgpu.GPUAdapter, _Stamping(adapter)))
+        super().__init__(program, state, lanes, cast(wgpu.GPUAdapter, _TimestampAdapter(adapter)))
 
     def seconds_of(self, launches: Sequence[str]) -> list[float]:
-        """Runs them, each in a compute pass of its own."""
-        parts = (launches[at : at + LAUNCHES_A_QUERY_SET] for at in range(0, len(launches), LAUNCHES_A_QUERY_SET))
+        """Run the launches, each in a compute pass of its own, and return their times."""
+        parts = (launches[at : at + LAUNCHES_PER_QUERY_SET] for at in range(0, len(launches), LAUNCHES_PER_QUERY_SET))
         stamps = np.concatenate([self._stamps(part) for part in parts])
         return [float(ticks) * self._tick_s for ticks in stamps[:, 1] - stamps[:, 0]]
 
     @functools.cached_property
     def _tick_s(self) -> float:
-        """wgpu does not tell how long a tick is, and makers differ."""
+        """Measure the length of a tick: wgpu does not tell it, and vendors differ."""
         first, start = self._stamps([None])[0, 0], time.perf_counter()
         time.sleep(CALIBRATION_S)
         last, end = self._stamps([None])[0, 0], time.perf_counter()
         return (end - start) / int(last - first)
 
     def _stamps(self, launches: Sequence[str | None]) -> Buffer:
-        """The ticks before and after each. None is an empty pass."""
+        """Return the ticks before and after each launch. None stands for an empty pass."""
         count, usage = 2 * len(launches), wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
         queries = self._device.create_query_set(type="timestamp", count=count)
         ticks = self._device.create_buffer(size=count * np.int64().nbytes, usage=usage)

@@ -2,30 +2,32 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from markupsafe import Markup
 
 from gpuconform.core.outcomes import FatalError
-from gpuconform.core.reading import read_versioned
+from gpuconform.core.reading import read_json, validate_versioned
 from gpuconform.device.discovery import Device
-from gpuconform.report.html.profile_exhibit import FILE_NAME, FORMAT_VERSION, Exhibit, Plot, Raster, Timeline
+from gpuconform.profile.section import FILE_NAME, FORMAT_VERSION, Image, ReportSection
 
 MAX_PROFILES = 8
 
 
 @dataclass(frozen=True)
 class ProfileFile:
-    """The part of a profile.json that the page shows."""
+    """This is the part of a profile.json that the page shows."""
 
+    format_version: int
     device: Device
     stack: dict[str, str]
-    exhibit: Exhibit | None = None
+    exhibit: ReportSection | None = None
 
 
 def read_profiles(paths: Sequence[Path]) -> dict[Path, ProfileFile]:
-    """By file. Each path is a profile.json, or a folder that holds one."""
+    """Return the profiles by file. Each path is a profile.json, or a folder that holds one."""
     if len(paths) > MAX_PROFILES:
         raise FatalError(f"{len(paths):,} profiles are more than the limit of {MAX_PROFILES} for one page")
     profiles = {}
@@ -36,22 +38,26 @@ def read_profiles(paths: Sequence[Path]) -> dict[Path, ProfileFile]:
                 raise FatalError(f"{path}: not a regular file; give a {FILE_NAME}, or a folder that holds one")
         except OSError as error:
             raise FatalError(f"{given}: cannot be read: {error.strerror}") from error
-        profile = read_versioned(path, ProfileFile, FORMAT_VERSION)
-        if profile.exhibit is None:
-            raise FatalError(
-                f"{path}: field exhibit is missing, so this profile has nothing for the page; leave it out"
-            )
-        profiles[path.resolve()] = profile
+        profiles[path.resolve()] = _read_profile(path)
     return profiles
 
 
-def image_address(plot: Plot | Raster | Timeline) -> Markup:
-    """The image itself, so that the page loads nothing. Unlike plain text, it is never cut short."""
-    # matplotlib takes a second to import, and most pages have no profile.
-    from gpuconform.report.html import profile_plot, profile_raster, vram_timeline
+def _read_profile(path: Path) -> ProfileFile:
+    document: Any = read_json(path)
+    profile = validate_versioned(path, document, ProfileFile, FORMAT_VERSION)
+    if profile.exhibit:
+        return profile
+    if not document.get("rows"):
+        raise FatalError(f"{path}: field exhibit is missing, so this profile has nothing for the page; leave it out")
+    # The plans import torch, which no other page needs.
+    from gpuconform.profile.migration import section_from_rows
 
-    if isinstance(plot, Timeline):
-        image = vram_timeline.png(plot)
-    else:
-        image = profile_plot.png(plot) if isinstance(plot, Plot) else profile_raster.png(plot)
-    return Markup("data:image/png;base64,") + base64.b64encode(image).decode()
+    return replace(profile, exhibit=section_from_rows(path, document, profile.device))
+
+
+def image_address(image: Image) -> Markup:
+    """Embed the image, so that the page loads nothing. Unlike plain text, Markup is never cut short."""
+    # matplotlib takes a second to import, and most pages have no profile.
+    from gpuconform.report import images
+
+    return Markup("data:image/png;base64,") + base64.b64encode(images.png(image)).decode()

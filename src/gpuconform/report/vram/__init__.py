@@ -1,0 +1,1 @@
+"""What `gpuconform vram` shows, as a profile for the one renderer."""

@@ -1,0 +1,153 @@
+"""A job's predicted memory, in tables and statements."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, astuple, replace
+
+from gpuconform.profile.plan import Profile
+from gpuconform.profile.section import Statement, Table
+from gpuconform.report.vram.timeline import timeline_of
+from gpuconform.workloads.vram.command.card import MIB
+from gpuconform.workloads.vram.command.estimate import BatchFit, Estimate
+from gpuconform.workloads.vram.command.formula_comparison import COUNTED, MISSED, FormulaComparison, FormulaCount
+from gpuconform.workloads.vram.job import Optimizer
+from gpuconform.workloads.vram.prediction.predict import Prediction, Role
+
+CREDIT = (
+    "Bekman is the term-by-term estimate in Stas Bekman's notebook. "
+    "Korthikanti et al. is sbh(34 + 5as/h), from arXiv 2205.05198."
+)
+LISTED_ERRORS = 4
+SMALL_TENSOR_DIVISOR = 200
+"""Tensors that both formulas miss share a row if each is smaller than the layer divided by this."""
+
+
+def profile_of(estimate: Estimate) -> Profile:
+    job = estimate.job
+    training = job["optimizer"] != Optimizer.NONE
+    purpose = f"training with {job['optimizer']}" if training else "inference"
+    tokens = f"batch {job['batch']} × {job['length']} tokens"
+    title = f"{job['model']}: {purpose}, {tokens}, {job['dtype']}, {job['attention']} attention"
+    preamble = [title, f"{estimate.parameters:,} parameters. Predicted for {estimate.predicted_for}, in MiB."]
+    preamble += ["For inference, pass --optimizer=none."] if training else []
+    tables = [_roles(estimate), _phases(estimate), *([_saved_tensors(estimate.formulas)] if estimate.formulas else [])]
+    statements = [Statement(*pair) for pair in (*_formula_conclusions(estimate), *_conclusions(estimate))]
+    return Profile(f"{title}, predicted for {estimate.predicted_for}", preamble, tables, statements, asdict(estimate))
+
+
+def with_timeline(profile: Profile, estimate: Estimate, prediction: Prediction) -> Profile:
+    """Add what only the files and the page show."""
+    statements = [*profile.statements, *(_largest_errors(estimate.formulas) if estimate.formulas else ())]
+    timeline = timeline_of(profile.title, estimate, prediction)
+    return replace(profile, statements=statements, images={"timeline": timeline})
+
+
+def _conclusions(estimate: Estimate) -> Iterator[tuple[str, str]]:
+    """Yield pairs of a heading and a text."""
+    peak = estimate.peak
+    cause = f"on allocating {_mib(peak.tensor_bytes)} MiB for {peak.tensor}"
+    yield "Peak", f"{_mib(peak.requested_bytes)} MiB requested, in {peak.phase}, {cause}."
+    if estimate.reserved_bytes is not None:
+        yield "Reserved", f"{_mib(estimate.reserved_bytes)} MiB by torch's allocator, given all the room it asks for."
+        outside = f"{_mib(estimate.outside_bytes)} MiB of context and libraries, which is an H100's measured figure"
+        yield "NVML would show", f"{_mib(estimate.nvml_bytes)} MiB, with {outside} and no prediction."
+    if estimate.fit:
+        yield "Largest batch", _fit(estimate.fit, estimate.job["batch"])
+    if measured := [(phase.predicted, phase.measured) for phase in estimate.phases if phase.measured]:
+        difference = max(abs(real.requested_bytes - ours.requested_bytes) for ours, real in measured)
+        highest = max(real.peak_bytes for _, real in measured)
+        text = f"A peak of {_mib(highest)} MiB, {highest - peak.requested_bytes:+,} bytes from the prediction."
+        text += f" The ends of the phases differ from it by at most {difference:,} bytes."
+        if estimate.measured_context_bytes is not None:
+            text += f" The context alone took {_mib(estimate.measured_context_bytes)} MiB."
+        yield "Measured", text
+    yield from (("Note", note) for note in estimate.notes)
+
+
+def _formula_conclusions(estimate: Estimate) -> Iterator[tuple[str, str]]:
+    if not (compared := estimate.formulas):
+        if estimate.job["optimizer"] != Optimizer.NONE:
+            yield "Formulas", "The published ones do not apply: this is no stack of equal transformer layers."
+        return
+    yield "Activations", f"{_mib(compared.all_layers_bytes)} MiB in the {compared.layers} layers. {CREDIT}"
+    for name, formula in compared.formulas.items():
+        errors, tensors = Counter[str](), Counter[str]()
+        for saved in compared.tensors:
+            if (count := saved.counts[name]).verdict != COUNTED:
+                errors[count.verdict] += count.size_bytes - saved.size_bytes
+                tensors[count.verdict] += 1
+        errors["absent"], tensors["absent"] = sum(formula.absent_bytes.values()), len(formula.absent_bytes)
+        parts = [f"{number} {verdict} ({errors[verdict] / MIB:+,.1f})" for verdict, number in (+tensors).items()]
+        error = formula.all_layers_bytes / compared.all_layers_bytes - 1
+        detail = ", ".join(parts) or "all counted"
+        yield name, f"{_mib(formula.all_layers_bytes)} MiB ({error:+.1%}). A layer's tensors: {detail}."
+
+
+def _largest_errors(compared: FormulaComparison) -> Iterator[Statement]:
+    for name in compared.formulas:
+        errors = [(saved.counts[name].size_bytes - saved.size_bytes, saved) for saved in compared.tensors]
+        listed = [
+            f"{saved.tensor}: {saved.counts[name].verdict} ({error / MIB:+,.1f} MiB)"
+            for error, saved in sorted(errors, key=lambda pair: -abs(pair[0]))[:LISTED_ERRORS]
+            if error
+        ]
+        if listed:
+            yield Statement(f"{name}, largest errors in a layer", "; ".join(listed) + ".")
+
+
+def _fit(fit: BatchFit, batch: int) -> str:
+    card = f"{fit.card.name} ({fit.card.total_bytes / MIB:,.0f} MiB)"
+    own = f"Batch {batch} {'fits' if fit.fits else 'does not fit'}."
+    if fit.largest_batch is None:
+        return f"Unknown for {card}: {fit.unknown_because}. {own}"
+    if fit.largest_batch == 0:
+        return f"None: not even a batch of 1 fits {card}."
+    further = ", and the search goes no further" if fit.largest_batch == fit.most_batch else ""
+    return f"{fit.largest_batch:,} on {card}{further}. {own}"
+
+
+def _roles(estimate: Estimate) -> Table:
+    """In training, the columns are the phases of the last step."""
+    last = {phase.name.split()[0]: phase for phase in estimate.phases[1:]}.values()
+    columns = {f"after {phase.name}": phase.bytes_by_role for phase in last}
+    columns["at the peak"] = estimate.peak.bytes_by_role
+    roles = [role for role in Role if any(role in sizes for sizes in columns.values())]
+    rows = [[role.value, *(_mib(sizes.get(role)) for sizes in columns.values())] for role in roles]
+    rows.append(["total", *(_mib(sum(sizes.values())) for sizes in columns.values())])
+    return Table("By role", ["role", *columns], rows)
+
+
+def _phases(estimate: Estimate) -> Table:
+    names = ("at its end", "peak", "reserved", "NVML")[: 2 if estimate.reserved_bytes is None else None]
+    beside = ("measured",) if estimate.phases[0].measured else ()
+    rows = []
+    for phase in estimate.phases:
+        both = [astuple(figures) for figures in (phase.predicted, phase.measured) if figures]
+        rows.append([phase.name, *(_mib(figures[column]) for column in range(len(names)) for figures in both)])
+    return Table("By phase", ["phase", *(heading for name in names for heading in (name, *beside))], rows)
+
+
+def _saved_tensors(compared: FormulaComparison) -> Table:
+    formulas, rows, small = compared.formulas, [], []
+    for saved in compared.tensors:
+        missed = all(count.verdict == MISSED for count in saved.counts.values())
+        if missed and saved.size_bytes * SMALL_TENSOR_DIVISOR < compared.layer_bytes:
+            small.append(saved.size_bytes)
+        else:
+            rows.append([saved.tensor, _mib(saved.size_bytes), *map(_counted, saved.counts.values())])
+    if small:
+        rows.append([f"small tensors: {len(small)}", _mib(sum(small)), *(MISSED for _ in formulas)])
+    for term in dict.fromkeys(term for formula in formulas.values() for term in formula.absent_bytes):
+        rows.append([f"absent: {term}", "-", *(_mib(one.absent_bytes.get(term)) for one in formulas.values())])
+    rows.append(["one layer", _mib(compared.layer_bytes), *(_mib(one.layer_bytes) for one in formulas.values())])
+    return Table(f"Kept for the backward pass by {compared.layer}", ["tensor", "ours", *formulas], rows)
+
+
+def _counted(count: FormulaCount) -> str:
+    if count.verdict == MISSED:
+        return MISSED
+    return _mib(count.size_bytes) if count.verdict == COUNTED else f"{count.verdict}: {_mib(count.size_bytes)}"
+
+
+def _mib(size_bytes: int | None) -> str:
+    return "-" if size_bytes is None else f"{size_bytes / MIB:,.1f}"
