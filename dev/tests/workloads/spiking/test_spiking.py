@@ -219,6 +219,12 @@ def test_a_network_whose_state_is_not_finite_proves_nothing(bad):
     )
 
 
+def test_a_network_that_does_not_learn_proves_nothing():
+    network = bench(25)
+    frozen = replace(network, projections=tuple(replace(p, lrate=0) for p in network.projections))
+    assert bit_identical(frozen, HostEngine, HostEngine, seed=0)[1].failure.startswith("no weight changed")
+
+
 def test_a_network_that_has_lost_its_inhibition_proves_nothing():
     network = bench(25)
     layers = tuple(replace(layer, inhibition=Inhibition(on=False)) for layer in network.layers)

@@ -95,13 +95,15 @@ def fires_and_learns(simulation: Simulation, start: State) -> Finding:
         return Finding("fires and learns", failure=f"NaN or infinity in {', '.join(not_finite)}")
     rates = simulation.rates_hz()
     hidden = [rates[layer.name] for layer in simulation.network.layers if layer.kind == HIDDEN]
-    learned = int((simulation.engine.read("w") != start["w"]).sum())
-    if min(rates.values()) > 0 and max(hidden) < RUNAWAY_HZ and learned:
-        return Finding("fires and learns")
+    learned = (simulation.engine.read("w") != start["w"]).any()
+    problems = {
+        "a layer is silent": min(rates.values()) == 0,
+        "a hidden layer runs away": max(hidden) >= RUNAWAY_HZ,
+        "no weight changed": not learned,
+    }
+    found = " and ".join(problem for problem, present in problems.items() if present)
     shown = ", ".join(f"{name} {rate:.1f} Hz" for name, rate in rates.items())
-    return Finding(
-        "fires and learns", failure=f"the network is silent or runs away: {shown}; {learned} weights changed"
-    )
+    return Finding("fires and learns", failure=f"{found}: {shown}" if found else None)
 
 
 def _not_finite(state: State) -> list[str]:
