@@ -5,7 +5,7 @@ import pytest
 from gpuconform.core.outcomes import Inconclusive
 from gpuconform.numerics.checks import within_bounds_with_digest
 from gpuconform.operators.quantized_gemm.subjects import subjects
-from gpuconform.workloads.checkpoint.cases import layer_cases, same_bits, sampled, why_untaken
+from gpuconform.workloads.checkpoint.cases import layer_cases, same_bit_width, sampled_layers, why_unsupported
 
 pytestmark = pytest.mark.workload("checkpoint")
 
@@ -15,11 +15,11 @@ def real_layers(device, level, checkpoint):
 
 
 def unsupported_layers(device, level, checkpoint):
-    layers = sampled(checkpoint, level) if checkpoint else []
-    return [layer for layer in layers if why_untaken(layer, subjects(device, level), level)]
+    layers = sampled_layers(checkpoint, level) if checkpoint else []
+    return [layer for layer in layers if why_unsupported(layer, subjects(device, level), level)]
 
 
-@pytest.mark.over(same_bits, subject=subjects, case=real_layers)
+@pytest.mark.over(same_bit_width, subject=subjects, case=real_layers)
 def test_error_on_a_real_layer_is_within_the_derived_bound(subject, case, real_problem, check):
     got = subject.call(real_problem.weights)(real_problem.x)
     check(within_bounds_with_digest(got, real_problem.reference, subject))
@@ -28,5 +28,5 @@ def test_error_on_a_real_layer_is_within_the_derived_bound(subject, case, real_p
 @pytest.mark.over(layer=unsupported_layers)
 def test_no_layer_is_left_without_a_subject(layer, device, checkpoint_level):
     """Only such layers are collected, so that this claim can never be the one that makes a run green."""
-    why = why_untaken(layer, subjects(device, checkpoint_level), checkpoint_level)
+    why = why_unsupported(layer, subjects(device, checkpoint_level), checkpoint_level)
     raise Inconclusive(f"no subject takes {layer.id}: {why}")

@@ -19,7 +19,7 @@ from gpuconform.device.processes import pool_without_gpus
 from gpuconform.workloads.vram.command.formula_comparison import LAYER
 from gpuconform.workloads.vram.command.formulas import notebook_activation_bytes
 from gpuconform.workloads.vram.job import Job
-from gpuconform.workloads.vram.measurement import Measurement, measure_all
+from gpuconform.workloads.vram.measurement import JobMeasurement, measure_all
 from gpuconform.workloads.vram.prediction.allocator import by_address, reserved_by_phase
 from gpuconform.workloads.vram.prediction.predict import predict
 from gpuconform.workloads.vram.prediction.target_gpu import target_gpu_of
@@ -66,7 +66,7 @@ def main(out: Path, kind: str, keyword: str) -> None:
 
 
 def row_of(
-    job: Job, measured: Measurement | Exception, prediction: Future, tracking: Future, on_gpu: bool, out: Path
+    job: Job, measured: JobMeasurement | Exception, prediction: Future, tracking: Future, on_gpu: bool, out: Path
 ) -> dict[str, Any]:
     if isinstance(measured, Exception) or prediction.exception():
         error = measured if isinstance(measured, Exception) else prediction.exception()
@@ -98,7 +98,7 @@ def row_of(
     }
 
 
-def tracker_errors(measured: Measurement, tracking: Future) -> dict[str, Any]:
+def tracker_errors(measured: JobMeasurement, tracking: Future) -> dict[str, Any]:
     if error := tracking.exception():
         return {"tracker_raised": repr(error)}
     (ends, peak_bytes), workspaces = tracking.result(), measured.phases[LIBRARIES].requested_bytes

@@ -18,7 +18,7 @@ from gpuconform.operators.quantized_gemm.case import QgemmCase, random_weights
 from gpuconform.operators.subjects import Subject
 from gpuconform.results.record import read_run
 from gpuconform.workloads.checkpoint import shards
-from gpuconform.workloads.checkpoint.cases import LayerCase, require_takers, sampled, summary
+from gpuconform.workloads.checkpoint.cases import LayerCase, require_supported_layer, sampled_layers, summary
 from gpuconform.workloads.checkpoint.formats import FORMATS, mlc
 from gpuconform.workloads.checkpoint.formats.format import Scheme
 from gpuconform.workloads.checkpoint.layers import read_checkpoint
@@ -240,7 +240,7 @@ def test_any_names_give_plain_and_distinct_ids(tmp_path):
 def test_each_level_takes_the_layers_of_the_one_before_and_more(tmp_path):
     tensors = layer("h.10") | layer("h.2") | layer("up", n=32) | layer("wide", scheme=Scheme(8, 32), n=64)
     checkpoint = read_checkpoint(write(tmp_path, tensors, GPTQ | {"dynamic": {"wide": {"bits": 8}}}))
-    taken = [[found.name for found in sampled(checkpoint, level)] for level in Level]
+    taken = [[found.name for found in sampled_layers(checkpoint, level)] for level in Level]
     assert taken == [["h.2", "wide"], ["h.2", "up", "wide"], ["h.2", "h.10", "up", "wide"]]
 
 
@@ -249,7 +249,7 @@ def test_each_level_takes_the_layers_of_the_one_before_and_more(tmp_path):
 )
 def test_a_checkpoint_that_no_subject_takes_is_not_green(tmp_path, only, cause):
     with pytest.raises(FatalError, match=cause) as raised:
-        require_takers(read_checkpoint(write(tmp_path, layer())), [only], Level.SMOKE)
+        require_supported_layer(read_checkpoint(write(tmp_path, layer())), [only], Level.SMOKE)
     assert raised.value.exit_code == 5
 
 

@@ -151,7 +151,8 @@ def _run(plan: Plan[S, F], out: Path | None) -> None:
     from gpuconform.core.files import clear_path
     from gpuconform.profile.runner import pending_rows, require_complete, run_steps
     from gpuconform.profile.section import FILE_NAME
-    from gpuconform.report.profile import print_profile, write_profile, write_profile_json
+    from gpuconform.report.export.profile import write_profile, write_profile_json
+    from gpuconform.report.terminal.profile import print_profile
 
     if out:
         for name in (FILE_NAME, *plan.optional_files):

@@ -154,7 +154,8 @@ def _estimate(config: UserConfig, job: Job, card: Card | None, device: Device | 
 
 def _render(estimate: Estimate, prediction: Prediction, device: Device, as_json: bool, out: Path | None) -> None:
     from gpuconform.profile.section import FORMAT_VERSION
-    from gpuconform.report.profile import print_profile, write_profile
+    from gpuconform.report.export.profile import write_profile
+    from gpuconform.report.terminal.profile import print_profile
     from gpuconform.report.vram.estimate import profile_of, with_timeline
 
     profile = profile_of(estimate)

@@ -20,7 +20,7 @@ from gpuconform.workloads.vram.command.formula_comparison import compare_formula
 from gpuconform.workloads.vram.command.formulas import dimensions_of, korthikanti_terms, notebook_activation_bytes
 from gpuconform.workloads.vram.command.user_config import HUB_NAMES, read_config
 from gpuconform.workloads.vram.job import BUILT_IN, Attention, Job, Optimizer, Precision, built_in_config
-from gpuconform.workloads.vram.measurement import MeasuredPhase, Measurement
+from gpuconform.workloads.vram.measurement import JobMeasurement, MeasuredPhase
 from gpuconform.workloads.vram.prediction import predict as predicting
 from gpuconform.workloads.vram.prediction.shape_only import Unpredictable
 from gpuconform.workloads.vram.prediction.target_gpu import H100
@@ -102,7 +102,7 @@ def test_a_gpus_readings_and_size_are_shown(vram, monkeypatch, h100):
     monkeypatch.setattr(card, "card_in", lambda _: card.Card("this GPU", MIB))
     monkeypatch.setattr(estimate, "free_bytes", lambda _: 2**40)
     monkeypatch.setattr(
-        estimate, "measure", lambda *_: Measurement(phases, None, disturbance=BusyOrThrottled("a neighbour grew"))
+        estimate, "measure", lambda *_: JobMeasurement(phases, None, disturbance=BusyOrThrottled("a neighbour grew"))
     )
     output = vram(GPT2, "--measure", "--optimizer=none").output
     assert re.search(r"\nforward +\S+ +1\.0 +\S+ +2\.0 +\S+ +3\.0 +\S+ +-\n", output), output

@@ -18,7 +18,7 @@ from gpuconform.operators.conv2d.probe_cases import ALIGNED
 from gpuconform.workloads import conv_workspace
 from gpuconform.workloads.vram import measurement
 from gpuconform.workloads.vram.job import BUILT_IN, Attention, Optimizer, Precision
-from gpuconform.workloads.vram.measurement import MeasuredPhase, Measurement
+from gpuconform.workloads.vram.measurement import JobMeasurement, MeasuredPhase
 from gpuconform.workloads.vram.prediction.predict import replay
 from gpuconform.workloads.vram.prediction.trace import Allocation, Release
 from gpuconform.workloads.vram.validation import judgement, runs
@@ -38,7 +38,7 @@ def trace(workspace=32 * MIB, kept=(), transient=()):
 def paired(**changes):
     run = replay(trace(**changes))
     phases = {n: MeasuredPhase(p.requested_bytes, p.peak_bytes, p.reserved_bytes, None) for n, p in run.phases.items()}
-    return MemoryPair(Measurement(phases, None, run.events), replay(trace()), exact=False)
+    return MemoryPair(JobMeasurement(phases, None, run.events), replay(trace()), exact=False)
 
 
 def with_three_holes(wanted, addresses, reserved_mib):
@@ -47,13 +47,13 @@ def with_three_holes(wanted, addresses, reserved_mib):
     filled = [event for whole, part in zip(wholes, parts, strict=True) for event in (whole, Release(whole), part)]
     events = *filled, Allocation(40 * MIB, "empty"), Release(parts[wanted]), Allocation(100 * MIB, "empty"), "load"
     segments = tuple(allocations.Segment(address * GIB, 100 * MIB) for address in addresses)
-    measured = Measurement({"load": MeasuredPhase(0, 0, reserved_mib * MIB, None)}, None, events, segments=segments)
+    measured = JobMeasurement({"load": MeasuredPhase(0, 0, reserved_mib * MIB, None)}, None, events, segments=segments)
     return MemoryPair(measured, replay(events), exact=False)
 
 
 def stepping(*readings):
     """Makes a measurement from the (reserved, NVML) bytes after each update."""
-    return Measurement({f"update {n}": MeasuredPhase(0, 0, *two) for n, two in enumerate(readings, 1)}, 5)
+    return JobMeasurement({f"update {n}": MeasuredPhase(0, 0, *two) for n, two in enumerate(readings, 1)}, 5)
 
 
 def test_the_jobs_cover_every_model_and_setting_and_the_standard_level_every_model(h100):

@@ -24,7 +24,7 @@ from gpuconform.workloads.vram.prediction import recorder as recording
 from gpuconform.workloads.vram.prediction.allocator import CachingAllocator
 from gpuconform.workloads.vram.prediction.capacity import largest_batch
 from gpuconform.workloads.vram.prediction.predict import Role, fits, predict
-from gpuconform.workloads.vram.prediction.recorder import Recorder
+from gpuconform.workloads.vram.prediction.recorder import AllocationRecorder
 from gpuconform.workloads.vram.prediction.shape_only import Unpredictable
 from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import Allocation
@@ -40,7 +40,7 @@ PHI = Job("phi", built_in_config("phi-1_5", **SMALL), 2, 512, Precision.MIXED_BF
 
 @contextlib.contextmanager
 def recorded(gpu=H100):
-    recorder = Recorder(gpu, computed_elements=64)
+    recorder = AllocationRecorder(gpu, computed_elements=64)
     with recorder.recording():
         yield recorder.events
 

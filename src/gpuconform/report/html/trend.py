@@ -23,7 +23,7 @@ MIN_TIME_STEP = 0.02
 
 
 @dataclass
-class Segment:
+class SeriesSegment:
     """A part of a series with one case on one hardware. `nights` index the history, and `levels` this segment."""
 
     quantity: Quantity
@@ -45,11 +45,11 @@ class Series:
     card: str
     key: str
     unit: Unit
-    segments: list[Segment] = field(default_factory=list)
+    segments: list[SeriesSegment] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Step:
+class SeriesStep:
     """`night` is the first at the new level, and `earlier` the last at the old. `kernels` differ between the two."""
 
     series: Series
@@ -76,7 +76,7 @@ class ChangeEvent:
     earlier: HistoryEntry
     night: HistoryEntry
     causes: tuple[str, ...]
-    steps: list[Step]
+    steps: list[SeriesStep]
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Trends:
         self.long_enough = any(len(segment.values) >= 2 * MIN_PLATEAU_RUNS for segment in segments)
         _find_levels(segments)
         self.steps = [step for series in self.series for step in _steps(series)]
-        by_night: dict[tuple[int, int], list[Step]] = defaultdict(list)
+        by_night: dict[tuple[int, int], list[SeriesStep]] = defaultdict(list)
         for step in sorted(self.steps, key=lambda step: (not step.worse, -step.size)):
             by_night[step.night, step.earlier].append(step)
         self.events = [
@@ -142,7 +142,7 @@ class Trends:
         return found
 
     @staticmethod
-    def series_of(steps: Iterable[Step]) -> set[Series]:
+    def series_of(steps: Iterable[SeriesStep]) -> set[Series]:
         return {step.series for step in steps}
 
     def labels(self, cards: Iterable[str]) -> list[str]:
@@ -175,10 +175,10 @@ def _series(history: Sequence[HistoryEntry]) -> list[Series]:
             measured = zip(card.quantities, card.values, card.limits, card.kernels, strict=True)
             for quantity, value, limit, kernels in measured:
                 if (identity := (name, quantity.key, quantity.unit)) not in found:
-                    found[identity] = Series(*identity, [Segment(quantity, card.device)])
+                    found[identity] = Series(*identity, [SeriesSegment(quantity, card.device)])
                 segment = (segments := found[identity].segments)[-1]
                 if segment.quantity.case_hash != quantity.case_hash or segment.device.hardware != card.device.hardware:
-                    segments.append(segment := Segment(quantity, card.device))
+                    segments.append(segment := SeriesSegment(quantity, card.device))
                 segment.nights.append(night)
                 segment.values.append(value)
                 segment.limits.append(limit)
@@ -188,7 +188,7 @@ def _series(history: Sequence[HistoryEntry]) -> list[Series]:
     return sorted(repeated, key=lambda series: (series.card not in history[-1].cards, series.key))
 
 
-def _find_levels(segments: Sequence[Segment]) -> None:
+def _find_levels(segments: Sequence[SeriesSegment]) -> None:
     """The noise of a time grows with it, so times are taken as logarithms."""
     times = [segment for segment in segments if segment.quantity.unit == "us"]
     memory = [segment for segment in segments if segment.quantity.unit == "bytes"]
@@ -198,7 +198,7 @@ def _find_levels(segments: Sequence[Segment]) -> None:
         segment.levels = found
 
 
-def _steps(series: Series) -> list[Step]:
+def _steps(series: Series) -> list[SeriesStep]:
     """A step lasts if the series ends nearer to its new level than to its old one, or beyond."""
     steps = []
     for segment in series.segments:
@@ -207,5 +207,5 @@ def _steps(series: Series) -> list[Step]:
             lasts = segment is series.segments[-1] and (now - before) * (after - before) > (after - before) ** 2 / 2
             last, first = old[1] - 1, new[0]
             kernels = kernel_change(segment.kernels[last], segment.kernels[first])
-            steps.append(Step(series, segment.nights[last], segment.nights[first], before, after, lasts, kernels))
+            steps.append(SeriesStep(series, segment.nights[last], segment.nights[first], before, after, lasts, kernels))
     return steps

@@ -18,7 +18,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class Tally:
+class VerdictCounts:
     """The number of tests with each verdict. `exit_code` is what these tests alone would give."""
 
     counts: Counter[Verdict]
@@ -70,11 +70,11 @@ def shared_name(test: CheckRecord) -> str:
     return id_without_device(test.id, test.device)
 
 
-def tally(tests: Iterable[CheckRecord]) -> Tally:
-    return Tally(Counter(test.verdict for test in tests))
+def tally(tests: Iterable[CheckRecord]) -> VerdictCounts:
+    return VerdictCounts(Counter(test.verdict for test in tests))
 
 
-def by_device(run: RunRecord) -> list[tuple[Device, Tally]]:
+def by_device(run: RunRecord) -> list[tuple[Device, VerdictCounts]]:
     tests = grouped(run.tests, lambda test: test.device)
     return [(device, tally(tests.get(device.id, ()))) for device in run.devices]
 

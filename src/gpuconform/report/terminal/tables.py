@@ -1,15 +1,11 @@
-"""Tables for the terminal and as CSV."""
+"""Tables for the terminal."""
 
-import csv
-import io
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from gpuconform.core.files import write_bytes
 from gpuconform.report.wording import printable
 
 UNWRAPPED_WIDTH = 10_000
@@ -30,8 +26,3 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: in
         console.print(table)
     # Padding up to the longest cell of the last column would make every row wrap.
     print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n")
-
-
-def write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
-    csv.writer(text := io.StringIO()).writerows(rows)
-    write_bytes(path, text.getvalue().encode())

@@ -8,7 +8,7 @@ from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError, NotApplicable, escaped
 from gpuconform.operators.quantized_gemm.case import QgemmCase
 from gpuconform.operators.subjects import Subject
-from gpuconform.workloads.checkpoint.layers import Checkpoint, Layer
+from gpuconform.workloads.checkpoint.layers import Checkpoint, QuantizedLayer
 
 ROWS = {Level.SMOKE: (1, 16), Level.STANDARD: (1, 16, 128), Level.DEEP: (1, 16, 128)}
 SAMPLING_RULES = {
@@ -20,7 +20,7 @@ SAMPLING_RULES = {
 
 @dataclass(frozen=True)
 class LayerCase:
-    layer: Layer
+    layer: QuantizedLayer
     m: int
 
     @property
@@ -38,20 +38,20 @@ class LayerCase:
         )
 
 
-def sampled(checkpoint: Checkpoint, level: Level) -> list[Layer]:
+def sampled_layers(checkpoint: Checkpoint, level: Level) -> list[QuantizedLayer]:
     if level == Level.DEEP:
         return list(checkpoint.layers)
-    smoke, chosen = level == Level.SMOKE, dict[object, Layer]()
+    smoke, chosen = level == Level.SMOKE, dict[object, QuantizedLayer]()
     for layer in sorted(checkpoint.layers, key=lambda layer: layer.n * layer.k):
         chosen.setdefault((layer.format, layer.scheme, smoke or (layer.n, layer.k)), layer)
     return list(chosen.values())
 
 
 def layer_cases(checkpoint: Checkpoint, level: Level) -> list[LayerCase]:
-    return [LayerCase(layer, m) for layer in sampled(checkpoint, level) for m in ROWS[level]]
+    return [LayerCase(layer, m) for layer in sampled_layers(checkpoint, level) for m in ROWS[level]]
 
 
-def same_bits(subject: Subject, case: LayerCase) -> bool:
+def same_bit_width(subject: Subject, case: LayerCase) -> bool:
     return subject.bits == case.layer.scheme.bits
 
 
@@ -64,28 +64,28 @@ def why_declined(subject: Subject, case: LayerCase) -> str | None:
     return None
 
 
-def why_untaken(layer: Layer, subjects: Sequence[Subject], level: Level) -> str | None:
+def why_unsupported(layer: QuantizedLayer, subjects: Sequence[Subject], level: Level) -> str | None:
     """Returns why no subject supports the layer, or None if one does at any number of rows."""
     cases = [LayerCase(layer, m) for m in ROWS[level]]
-    reasons = [why_declined(subject, case) for case in cases for subject in subjects if same_bits(subject, case)]
+    reasons = [why_declined(subject, case) for case in cases for subject in subjects if same_bit_width(subject, case)]
     if None in reasons:
         return None
     return "; ".join(dict.fromkeys(filter(None, reasons))) or f"none at level {level} has {layer.scheme.bits} bits"
 
 
-def require_takers(checkpoint: Checkpoint, subjects: Sequence[Subject], level: Level) -> None:
+def require_supported_layer(checkpoint: Checkpoint, subjects: Sequence[Subject], level: Level) -> None:
     """Ends the run if no layer would be judged, since the rest of the suite would make it green."""
-    layers = sampled(checkpoint, level)
-    if all(why_untaken(layer, subjects, level) for layer in layers):
+    layers = sampled_layers(checkpoint, level)
+    if all(why_unsupported(layer, subjects, level) for layer in layers):
         problem = f"no subject on this device takes a layer of {checkpoint.path}, such as {layers[0].id}"
-        why = why_untaken(layers[0], subjects, level)
+        why = why_unsupported(layers[0], subjects, level)
         raise FatalError(escaped(f"nothing was checked: {problem}: {why}"), ExitCode.NOTHING_CHECKED)
 
 
 def summary(checkpoint: Checkpoint, level: Level) -> list[str]:
     """Describes the layers that were found, and which of them the level judges."""
     layers, kinds = checkpoint.layers, Counter(map(_kind, checkpoint.layers))
-    taken = f"level {level} takes {len(sampled(checkpoint, level)):,} of {len(layers):,} quantized layers"
+    taken = f"level {level} takes {len(sampled_layers(checkpoint, level)):,} of {len(layers):,} quantized layers"
     lines = [f"{checkpoint.path}: {taken} ({SAMPLING_RULES[level]})", *(f"{n:,} × {kind}" for kind, n in kinds.items())]
     if not layers[0].declared_by:
         assumed = ", and GPTQ is taken for version 1" if any("gptq" in kind for kind in kinds) else ""
@@ -93,6 +93,6 @@ def summary(checkpoint: Checkpoint, level: Level) -> list[str]:
     return list(map(escaped, lines))
 
 
-def _kind(layer: Layer) -> str:
+def _kind(layer: QuantizedLayer) -> str:
     traits = ", zero points" * layer.scheme.zero_points + ", activation order" * layer.scheme.activation_order
     return f"{layer.format.name}, {layer.scheme}{traits}"

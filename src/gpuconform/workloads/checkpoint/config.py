@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 from gpuconform.core.reading import read_json
 from gpuconform.workloads.checkpoint.errors import BadCheckpoint, quoted
 from gpuconform.workloads.checkpoint.formats import FORMATS
-from gpuconform.workloads.checkpoint.formats.format import Format, Scheme
+from gpuconform.workloads.checkpoint.formats.format import Scheme, WeightFormat
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -40,7 +40,7 @@ class Declaration:
     """What the config files declare. A layer's scheme follows from its shapes, so no pattern from a file is run."""
 
     source: str
-    format: Format
+    format: WeightFormat
     schemes: tuple[Scheme, ...]
 
 

@@ -11,7 +11,7 @@ from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.workloads.checkpoint.config import Declaration, read_declaration
 from gpuconform.workloads.checkpoint.errors import BadCheckpoint, quoted
 from gpuconform.workloads.checkpoint.formats import FORMATS, mlc
-from gpuconform.workloads.checkpoint.formats.format import Format, FormatError, Scheme
+from gpuconform.workloads.checkpoint.formats.format import FormatError, Scheme, WeightFormat
 from gpuconform.workloads.checkpoint.shards import StoredTensor, read_headers
 
 MAX_WEIGHTS, MAX_SIDE = 2**30, 2**18
@@ -35,9 +35,9 @@ USUAL_SCHEMES = [
 
 
 @dataclass(frozen=True)
-class Layer:
+class QuantizedLayer:
     name: str
-    format: Format
+    format: WeightFormat
     scheme: Scheme
     n: int
     k: int
@@ -63,7 +63,7 @@ class Layer:
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    layers: tuple[Layer, ...]
+    layers: tuple[QuantizedLayer, ...]
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -88,12 +88,12 @@ def _in_model_order(name: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(8), name), name
 
 
-def _layer(name: str, parts: Mapping[str, StoredTensor], declaration: Declaration | None) -> Layer:
+def _layer(name: str, parts: Mapping[str, StoredTensor], declaration: Declaration | None) -> QuantizedLayer:
     meta_tensors = {part: stored.as_meta() for part, stored in parts.items()}
     source, errors = declaration.source if declaration else None, []
     for format, scheme in _candidates(parts, declaration):
         try:
-            return Layer(name, format, scheme, *format.size(meta_tensors, scheme), parts, source)
+            return QuantizedLayer(name, format, scheme, *format.size(meta_tensors, scheme), parts, source)
         except FormatError as error:
             errors.append(error)
     if declaration:
@@ -106,7 +106,9 @@ def _layer(name: str, parts: Mapping[str, StoredTensor], declaration: Declaratio
     )
 
 
-def _candidates(parts: Mapping[str, StoredTensor], declaration: Declaration | None) -> Iterator[tuple[Format, Scheme]]:
+def _candidates(
+    parts: Mapping[str, StoredTensor], declaration: Declaration | None
+) -> Iterator[tuple[WeightFormat, Scheme]]:
     if declaration:
         return ((declaration.format, scheme) for scheme in declaration.schemes)
     return ((each, scheme) for each in RECOGNIZED if each.parts[0] in parts for scheme in USUAL_SCHEMES)
@@ -121,7 +123,7 @@ def _mismatch(
     return BadCheckpoint(path, f"{what} {error.cause}" + (f" (declared in {source}{others})" if source else ""))
 
 
-def _within_limits(layer: Layer) -> Layer:
+def _within_limits(layer: QuantizedLayer) -> QuantizedLayer:
     if layer.n * layer.k > MAX_WEIGHTS or max(layer.n, layer.k) > MAX_SIDE:
         raise layer.parts[layer.format.parts[0]].error(
             f"holds {layer.n:,} × {layer.k:,} weights; the limit is {MAX_WEIGHTS:,}, and {MAX_SIDE:,} a side"

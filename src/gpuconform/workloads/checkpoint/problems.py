@@ -15,9 +15,9 @@ from gpuconform.operators.quantized_gemm.reference import solved_on
 from gpuconform.operators.subjects import DTYPE_NAMES, Subject
 from gpuconform.workloads.checkpoint.cases import LayerCase
 from gpuconform.workloads.checkpoint.formats.format import dtype_name
-from gpuconform.workloads.checkpoint.layers import Layer
+from gpuconform.workloads.checkpoint.layers import QuantizedLayer
 
-_loaded = functools.lru_cache(maxsize=1)(Layer.load)
+_loaded = functools.lru_cache(maxsize=1)(QuantizedLayer.load)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ SLOW_IMPORTS = (
     "transformers.models.auto.modeling_auto",
     "transformers.models.phi.modeling_phi",
 )
-"""What a fresh process needs before it can measure."""
+"""A fresh process must import these before it can measure, so spare processes do it ahead of need."""
 
 DEFAULT_SETTINGS: dict[str, str | None] = dict.fromkeys(
     (
@@ -20,7 +20,7 @@ DEFAULT_SETTINGS: dict[str, str | None] = dict.fromkeys(
         "DISABLE_ADDMM_CUDA_LT",
     )
 )
-"""Memory is measured without these variables, which change the allocator, the workspaces or attention's back end."""
+"""Memory is measured without these variables, which change the allocator, the workspaces or attention's backend."""
 
 FRESH_PROCESSES = 3
-"""For each device: one measures phi-1.5's memory, one its time, and one the jobs."""
+"""Each device needs this many: one measures phi-1.5's memory, one its time, and one the jobs."""

@@ -36,7 +36,7 @@ class MeasuredPhase:
 
 
 @dataclass(frozen=True)
-class Measurement:
+class JobMeasurement:
     """NVML's figures are None on the CPU, where NVML cannot be read, and after a `disturbance`.
 
     In `events`, an allocation's `operation` tells all that is known of where it came from.
@@ -57,7 +57,7 @@ class Measurement:
         return max(phase.reserved_bytes for phase in self.phases.values())
 
 
-def measure(job: Job, device: Device, steps: int = STEPS, loading: str | None = None) -> Measurement:
+def measure(job: Job, device: Device, steps: int = STEPS, loading: str | None = None) -> JobMeasurement:
     """A GPU is measured in a fresh process, where `loading` sets CUDA_MODULE_LOADING. The model's errors are raised."""
     (result,) = measure_all([job], device, steps, loading)
     if isinstance(result, Exception):
@@ -67,22 +67,22 @@ def measure(job: Job, device: Device, steps: int = STEPS, loading: str | None = 
 
 def measure_all(
     jobs: Sequence[Job], device: Device, steps: int = STEPS, loading: str | None = None
-) -> list[Measurement | Exception]:
+) -> list[JobMeasurement | Exception]:
     """Jobs share a fresh process until one leaves something in the allocator. NVML counts earlier ones' kernels."""
     if not device.is_gpu:
         return [_attempt(job, device, steps, lambda: None, None) for job in jobs]
     environment = DEFAULT_SETTINGS | ({"CUDA_MODULE_LOADING": loading.upper()} if loading else {})
-    results: list[Measurement | Exception] = []
+    results: list[JobMeasurement | Exception] = []
     while len(results) < len(jobs):
         others = OtherProcesses(device)
         some = in_fresh_process_with(environment, measure_here, jobs[len(results) :], device, steps)
-        was_read = any(isinstance(one, Measurement) and one.context_bytes is not None for one in some)
+        was_read = any(isinstance(one, JobMeasurement) and one.context_bytes is not None for one in some)
         reason = others.disturbance(was_read)
-        results += [_without_nvml(one, reason) if reason and isinstance(one, Measurement) else one for one in some]
+        results += [_without_nvml(one, reason) if reason and isinstance(one, JobMeasurement) else one for one in some]
     return results
 
 
-def measure_here(jobs: Sequence[Job], device: Device, steps: int) -> list[Measurement | Exception]:
+def measure_here(jobs: Sequence[Job], device: Device, steps: int) -> list[JobMeasurement | Exception]:
     """Measures jobs until one leaves memory allocated. The calling process must have no CUDA context yet."""
     # Without this, a torch after 2.14 takes a workspace for each product. It is read at the first one.
     os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
@@ -103,7 +103,7 @@ def measure_here(jobs: Sequence[Job], device: Device, steps: int) -> list[Measur
 
 def _attempt(
     job: Job, device: Device, steps: int, nvml_bytes: Callable[[], int | None], context_bytes: int | None
-) -> Measurement | Exception:
+) -> JobMeasurement | Exception:
     phases: dict[str, MeasuredPhase] = {}
     held: dict[int, Allocation] = {}
     events: list[Event] = []
@@ -120,7 +120,7 @@ def _attempt(
                 segments += snapshot.segments
     except Exception as error:
         return portable(error) if device.is_gpu else error
-    return Measurement(phases, context_bytes, tuple(events), segments=tuple(segments))
+    return JobMeasurement(phases, context_bytes, tuple(events), segments=tuple(segments))
 
 
 @contextlib.contextmanager
@@ -143,6 +143,6 @@ def _events(changes: list[AllocatorEvent], held: dict[int, Allocation]) -> Itera
             yield Release(held.pop(key))
 
 
-def _without_nvml(measurement: Measurement, reason: CheckSkipped) -> Measurement:
+def _without_nvml(measurement: JobMeasurement, reason: CheckSkipped) -> JobMeasurement:
     phases = {name: replace(phase, nvml_bytes=None) for name, phase in measurement.phases.items()}
     return replace(measurement, phases=phases, context_bytes=None, disturbance=reason)

@@ -7,12 +7,20 @@ import torch
 
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.workloads.checkpoint.formats.fields import pack_fields, unpack_fields
-from gpuconform.workloads.checkpoint.formats.format import FLOATS, WORDS, Format, Rounded, Scheme, Tensors, TensorSpec
+from gpuconform.workloads.checkpoint.formats.format import (
+    FLOATS,
+    WORDS,
+    Rounded,
+    Scheme,
+    Tensors,
+    TensorSpec,
+    WeightFormat,
+)
 
 MIN_RANGE = 1e-5
 
 
-class Awq(Format):
+class Awq(WeightFormat):
     name = "awq"
     parts = ("qweight", "scales", "qzeros")
     bit_widths = (4,)

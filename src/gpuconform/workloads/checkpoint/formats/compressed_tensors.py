@@ -11,18 +11,18 @@ from gpuconform.workloads.checkpoint.formats.format import (
     FLOATS,
     INDEXES,
     WORDS,
-    Format,
     FormatError,
     Rounded,
     Scheme,
     Tensors,
     TensorSpec,
+    WeightFormat,
 )
 
 SHAPE = "weight_shape"
 
 
-class CompressedTensors(Format):
+class CompressedTensors(WeightFormat):
     name = "compressed-tensors"
     parts = ("weight_packed", "weight_scale", SHAPE, "weight_zero_point", "weight_g_idx")
 

@@ -7,10 +7,10 @@ import torch
 
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.workloads.checkpoint.formats.fields import pack_fields, unpack_fields
-from gpuconform.workloads.checkpoint.formats.format import FLOATS, Format, Rounded, Scheme, Tensors, TensorSpec
+from gpuconform.workloads.checkpoint.formats.format import FLOATS, Rounded, Scheme, Tensors, TensorSpec, WeightFormat
 
 
-class FasterTransformer(Format):
+class FasterTransformer(WeightFormat):
     name = "faster-transformer"
     parts = ("weight", "scales")
 

@@ -54,7 +54,7 @@ class TensorSpec:
     optional: bool = False
 
 
-class Format(ABC):
+class WeightFormat(ABC):
     """A way to store a quantized layer. `parts` names all of a layer's tensors: first the codes, then the scales."""
 
     name: str

@@ -11,16 +11,16 @@ from gpuconform.workloads.checkpoint.formats.format import (
     FLOATS,
     INDEXES,
     WORDS,
-    Format,
     FormatError,
     Rounded,
     Scheme,
     Tensors,
     TensorSpec,
+    WeightFormat,
 )
 
 
-class Gptq(Format):
+class Gptq(WeightFormat):
     parts = ("qweight", "scales", "qzeros", "g_idx")
 
     def __init__(self, version: int) -> None:

@@ -5,7 +5,14 @@ from torch.nn import functional
 
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.workloads.checkpoint.formats.fields import pack_fields, unpack_fields
-from gpuconform.workloads.checkpoint.formats.format import Format, FormatError, Rounded, Scheme, Tensors, TensorSpec
+from gpuconform.workloads.checkpoint.formats.format import (
+    FormatError,
+    Rounded,
+    Scheme,
+    Tensors,
+    TensorSpec,
+    WeightFormat,
+)
 
 ZERO = 7
 GROUP_SIZE = 32
@@ -13,7 +20,7 @@ SCHEME = Scheme(4, GROUP_SIZE, zero_points=True)
 """The codes are symmetric about 7. A kernel needs a zero point for that, since its default is 8."""
 
 
-class Mlc(Format):
+class Mlc(WeightFormat):
     name = "mlc-q4f16_1"
     parts = ("q_weight", "q_scale")
     bit_widths = (4,)

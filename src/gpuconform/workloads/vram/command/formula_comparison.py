@@ -15,7 +15,7 @@ import torch
 from gpuconform.workloads.vram.command.formulas import (
     MASK_BYTES,
     Dimensions,
-    Source,
+    LayerPart,
     Term,
     dimensions_of,
     korthikanti_terms,
@@ -104,7 +104,7 @@ def _match_terms(
     paired: dict[Allocation, tuple[Term, ...]] = {}
     # A fused attention keeps no scores, and at some lengths they have as many elements as the queries.
     left = sorted(terms, key=lambda term: term.scores)
-    last_of_its_part = {term.source: term for term in terms if term.element_bytes != MASK_BYTES}.values()
+    last_of_its_part = {term.part: term for term in terms if term.element_bytes != MASK_BYTES}.values()
 
     def pair(group: tuple[Term, ...], exactly: bool) -> None:
         elements, first = sum(term.elements for term in group), group[0]
@@ -134,19 +134,19 @@ def _match_terms(
 def _may_be(term: Term, tensor: Allocation, model: Dimensions) -> bool:
     if term.element_bytes == MASK_BYTES:
         return tensor.dtype is torch.bool
-    return tensor.dtype is not None and tensor.dtype.is_floating_point and _source(tensor, model) is term.source
+    return tensor.dtype is not None and tensor.dtype.is_floating_point and _layer_part(tensor, model) is term.part
 
 
-def _source(tensor: Allocation, model: Dimensions) -> Source | None:
+def _layer_part(tensor: Allocation, model: Dimensions) -> LayerPart | None:
     """A converted copy stands for what it was made from: a norm's input, or the norm's output for a projection."""
     path, is_copy = tensor.module.split("."), tensor.operation == "_to_copy"
     if not tensor.module:
-        return Source.RESIDUAL
+        return LayerPart.RESIDUAL
     if NORM.search(path[0]):
-        return (Source.RESIDUAL if tensor.dtype is torch.float32 else None) if is_copy else Source.NORM
+        return (LayerPart.RESIDUAL if tensor.dtype is torch.float32 else None) if is_copy else LayerPart.NORM
     if is_copy and tensor.shape[-1:] == (model.hidden,) and not ATTENTION.search(path[-1]):
-        return Source.NORM
-    return Source.ATTENTION if ATTENTION.search(path[0]) else Source.MLP
+        return LayerPart.NORM
+    return LayerPart.ATTENTION if ATTENTION.search(path[0]) else LayerPart.MLP
 
 
 def _is_activation(tensor: Allocation, job: Job, model: Dimensions) -> bool:

@@ -13,7 +13,7 @@ MASK_BYTES, HALF_BYTES, FP32_BYTES = 1, 2, 4
 USUAL_EXPANSION = 4
 
 
-class Source(Enum):
+class LayerPart(Enum):
     """The part of a layer that makes a tensor."""
 
     NORM = auto()
@@ -27,7 +27,7 @@ class Term:
     """One tensor that a formula counts. `scores` marks attention's scores, which grow with the length squared."""
 
     name: str
-    source: Source
+    part: LayerPart
     elements: int
     element_bytes: int
     scores: bool = False
@@ -90,19 +90,19 @@ def _terms(job: Job, model: Dimensions, value_bytes: int) -> list[Term]:
     hidden, inner, scores = tokens * model.hidden, tokens * model.intermediate, tokens * model.heads * job.length
     keys = hidden * model.key_heads // model.heads
     return [
-        Term("first norm's input", Source.RESIDUAL, hidden, value_bytes),
-        Term("attention's input", Source.NORM, hidden, value_bytes),
-        Term("queries", Source.ATTENTION, hidden, value_bytes),
-        Term("keys", Source.ATTENTION, keys, value_bytes),
-        Term("values", Source.ATTENTION, keys, value_bytes),
-        Term("softmax's output", Source.ATTENTION, scores, value_bytes, scores=True),
-        Term("dropout mask of the softmax", Source.ATTENTION, scores, MASK_BYTES, scores=True),
-        Term("softmax after dropout", Source.ATTENTION, scores, value_bytes, scores=True),
-        Term("output projection's input", Source.ATTENTION, hidden, value_bytes),
-        Term("dropout mask after attention", Source.ATTENTION, hidden, MASK_BYTES),
-        Term("second norm's input", Source.RESIDUAL, hidden, value_bytes),
-        Term("MLP's input", Source.NORM, hidden, value_bytes),
-        Term("activation function's input", Source.MLP, inner, value_bytes),
-        Term("down projection's input", Source.MLP, inner, value_bytes),
-        Term("dropout mask after the MLP", Source.MLP, hidden, MASK_BYTES),
+        Term("first norm's input", LayerPart.RESIDUAL, hidden, value_bytes),
+        Term("attention's input", LayerPart.NORM, hidden, value_bytes),
+        Term("queries", LayerPart.ATTENTION, hidden, value_bytes),
+        Term("keys", LayerPart.ATTENTION, keys, value_bytes),
+        Term("values", LayerPart.ATTENTION, keys, value_bytes),
+        Term("softmax's output", LayerPart.ATTENTION, scores, value_bytes, scores=True),
+        Term("dropout mask of the softmax", LayerPart.ATTENTION, scores, MASK_BYTES, scores=True),
+        Term("softmax after dropout", LayerPart.ATTENTION, scores, value_bytes, scores=True),
+        Term("output projection's input", LayerPart.ATTENTION, hidden, value_bytes),
+        Term("dropout mask after attention", LayerPart.ATTENTION, hidden, MASK_BYTES),
+        Term("second norm's input", LayerPart.RESIDUAL, hidden, value_bytes),
+        Term("MLP's input", LayerPart.NORM, hidden, value_bytes),
+        Term("activation function's input", LayerPart.MLP, inner, value_bytes),
+        Term("down projection's input", LayerPart.MLP, inner, value_bytes),
+        Term("dropout mask after the MLP", LayerPart.MLP, hidden, MASK_BYTES),
     ]

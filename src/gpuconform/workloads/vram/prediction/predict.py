@@ -9,7 +9,7 @@ import torch
 
 from gpuconform.workloads.vram.job import Job
 from gpuconform.workloads.vram.prediction.allocator import CachingAllocator
-from gpuconform.workloads.vram.prediction.recorder import Recorder
+from gpuconform.workloads.vram.prediction.recorder import AllocationRecorder
 from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
 from gpuconform.workloads.vram.program import BACKWARD, FORWARD, LIBRARIES, LOAD, UPDATE, JobProgram
@@ -46,7 +46,7 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Peak:
+class PredictedPeak:
     """The first moment at which the most is requested: in `phase`, on allocating `cause`."""
 
     requested_bytes: int
@@ -60,7 +60,7 @@ class Prediction:
     events: tuple[Event, ...]
     roles: dict[Allocation, Role]
     phases: dict[str, Phase]
-    peak: Peak
+    peak: PredictedPeak
 
     @property
     def reserved_bytes(self) -> int:
@@ -81,7 +81,7 @@ def predict(job: Job, gpu: TargetGpu | None) -> Prediction:
 def record(job: Job, gpu: TargetGpu | None) -> tuple[Event, ...]:
     program, recorder = (
         JobProgram(job, torch.device("cpu")),
-        Recorder(gpu, COMPUTED_ELEMENTS + 2 * job.batch * job.length),
+        AllocationRecorder(gpu, COMPUTED_ELEMENTS + 2 * job.batch * job.length),
     )
     with recorder.recording():
         for phase in program.phases():
@@ -125,11 +125,13 @@ def fits(events: Sequence[Event], limit_bytes: int) -> bool:
     return True
 
 
-def _peak(events: tuple[Event, ...], position: int, requested_bytes: int) -> Peak:
+def _peak(events: tuple[Event, ...], position: int, requested_bytes: int) -> PredictedPeak:
     before = events[: position + 1]
     released = {event.allocation for event in before if isinstance(event, Release)}
     held = tuple(event for event in before if isinstance(event, Allocation) and event not in released)
-    return Peak(requested_bytes, next(event for event in events[position:] if isinstance(event, str)), held[-1], held)
+    return PredictedPeak(
+        requested_bytes, next(event for event in events[position:] if isinstance(event, str)), held[-1], held
+    )
 
 
 def _role(allocation: Allocation, phase: str, kept: bool) -> Role:

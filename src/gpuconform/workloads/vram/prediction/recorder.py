@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpuconform.workloads.vram.prediction import shape_only
 from gpuconform.workloads.vram.prediction.dispatch import dispatched_as_on
 from gpuconform.workloads.vram.prediction.scratch import allocated, scratch_bytes, workspaces
-from gpuconform.workloads.vram.prediction.shape_only import Layout, all_of, mapped
+from gpuconform.workloads.vram.prediction.shape_only import TensorLayout, all_of, mapped
 from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import SCRATCH, WORKSPACE, Allocation, Event, Release
 
@@ -35,7 +35,7 @@ class _Storage:
     has_values: bool
 
 
-class Recorder(TorchDispatchMode):
+class AllocationRecorder(TorchDispatchMode):
     """Records allocations as on `gpu`, or for None as on the CPU. Only small results of known operands get values."""
 
     def __init__(self, gpu: TargetGpu | None, computed_elements: int) -> None:
@@ -81,7 +81,7 @@ class Recorder(TorchDispatchMode):
         else:
             layouts = self._layout_cache.of(func, args, kwargs)
             has_values = has_values and self._is_computed(func, layouts)
-            results = func(*args, **kwargs) if has_values else mapped(Layout, self._zero_pages.tensor, layouts)
+            results = func(*args, **kwargs) if has_values else mapped(TensorLayout, self._zero_pages.tensor, layouts)
         of_weights = func is aten._to_copy.default and _is_weight(args[0])
         tensors = all_of(Tensor, results)
         for result in allocated(func.overloadpacket.__name__, args, tensors) if self._chip else tensors:
@@ -95,7 +95,7 @@ class Recorder(TorchDispatchMode):
         return all(
             math.prod(layout.shape) <= self._computed_elements
             and not (operation.overloadpacket in shape_only.UNINITIALIZED and layout.dtype.is_floating_point)
-            for layout in all_of(Layout, layouts)
+            for layout in all_of(TensorLayout, layouts)
         )
 
     def _skip_in_place(self, operation: OpOverload, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -27,7 +27,7 @@ class Unpredictable(Exception):
     """The model's memory does not follow from its configuration."""
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -75,7 +75,7 @@ class ZeroPages:
     def __init__(self) -> None:
         self._pages = mmap.mmap(-1, 1, mmap.MAP_PRIVATE, mmap.PROT_READ)
 
-    def tensor(self, layout: Layout) -> Tensor:
+    def tensor(self, layout: TensorLayout) -> Tensor:
         if not (size := extent_bytes(layout)):
             return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
         if size > MAX_TENSOR_BYTES:
@@ -109,11 +109,11 @@ def is_view(operation: OpOverload) -> bool:
     return operation.is_view or operation.overloadpacket in UNDECLARED_VIEWS or torch.Tag.inplace_view in operation.tags
 
 
-def layout_of(tensor: Tensor) -> Layout:
-    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+def layout_of(tensor: Tensor) -> TensorLayout:
+    return TensorLayout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
-def extent_bytes(layout: Layout) -> int:
+def extent_bytes(layout: TensorLayout) -> int:
     last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
     return 0 if 0 in layout.shape else (last + 1) * layout.dtype.itemsize
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive
 from gpuconform.measure.driver_memory import UNREADABLE
-from gpuconform.workloads.vram.measurement import Measurement
+from gpuconform.workloads.vram.measurement import JobMeasurement
 from gpuconform.workloads.vram.prediction.allocator import by_address, by_age, reserved_by_phase
 from gpuconform.workloads.vram.prediction.predict import Prediction
 from gpuconform.workloads.vram.program import LIBRARIES, STEPS
@@ -23,7 +23,7 @@ class MemoryPair:
     On the CPU the two must be equal (`exact`), since its tensors are so small that the tolerances would hide them.
     """
 
-    measured: Measurement
+    measured: JobMeasurement
     predicted: Prediction
     exact: bool
 
@@ -84,7 +84,7 @@ def reserved_as_predicted(pair: MemoryPair) -> Finding:
     return replace(finding, failure=f"{finding.failure}, first in {phase}; {cause}")
 
 
-def no_growth(measured: Measurement) -> Finding:
+def no_growth(measured: JobMeasurement) -> Finding:
     """Every later step ends each phase with what the first warm step did, to the byte."""
     for phase, warm in _later_phases(measured).items():
         if not measured.phases[warm].requested_bytes > 0:
@@ -95,7 +95,7 @@ def no_growth(measured: Measurement) -> Finding:
     return Finding("growth")
 
 
-def no_hidden_growth(measured: Measurement) -> Finding:
+def no_hidden_growth(measured: JobMeasurement) -> Finding:
     for phase, warm in _later_phases(measured).items():
         if (grown := driver_bytes(measured, phase) - driver_bytes(measured, warm)) > 0:
             seen = f"after {phase}, {grown:+,} bytes against {warm}, outside torch's allocator"
@@ -103,7 +103,7 @@ def no_hidden_growth(measured: Measurement) -> Finding:
     return Finding("hidden growth")
 
 
-def eager_is_larger(eager: Measurement, lazy: Measurement) -> Finding:
+def eager_is_larger(eager: JobMeasurement, lazy: JobMeasurement) -> Finding:
     if context_bytes(eager) > context_bytes(lazy):
         return Finding("module loading")
     sizes = f"{context_bytes(lazy):,} bytes when lazy, and {context_bytes(eager):,} when eager"
@@ -122,7 +122,7 @@ def with_tensors_named(finding: Finding, pair: MemoryPair, phase: str) -> Findin
     return replace(finding, failure=f"{finding.failure}; at the peak of {phase}, {cause}")
 
 
-def driver_bytes(measured: Measurement, phase: str | None = None) -> int:
+def driver_bytes(measured: JobMeasurement, phase: str | None = None) -> int:
     """The memory outside torch's allocator: the context, kernels and libraries' own. The default is the last phase."""
     reading = measured.phases[phase or next(reversed(measured.phases))]
     if (outside := _trusted(measured, reading.nvml_bytes) - reading.reserved_bytes) < 0:
@@ -130,14 +130,14 @@ def driver_bytes(measured: Measurement, phase: str | None = None) -> int:
     return outside
 
 
-def context_bytes(measured: Measurement) -> int:
+def context_bytes(measured: JobMeasurement) -> int:
     return _trusted(measured, measured.context_bytes)
 
 
-DRIVER_PARTS: dict[str, Callable[[Measurement], int]] = {"context": context_bytes, "unreserved": driver_bytes}
+DRIVER_PARTS: dict[str, Callable[[JobMeasurement], int]] = {"context": context_bytes, "unreserved": driver_bytes}
 
 
-def _trusted(measured: Measurement, nvml_bytes: int | None) -> int:
+def _trusted(measured: JobMeasurement, nvml_bytes: int | None) -> int:
     if measured.disturbance:
         raise measured.disturbance
     if nvml_bytes is None:
@@ -145,7 +145,7 @@ def _trusted(measured: Measurement, nvml_bytes: int | None) -> int:
     return nvml_bytes
 
 
-def _later_phases(measured: Measurement) -> dict[str, str]:
+def _later_phases(measured: JobMeasurement) -> dict[str, str]:
     """Maps each phase after the first warm step to the same phase of that step."""
     steps = {name: name.partition(" ") for name in measured.phases}
     later = {name: f"{kind} {STEPS}" for name, (kind, _, step) in steps.items() if step and int(step) > STEPS}

@@ -7,7 +7,7 @@ from gpuconform.device.discovery import Device
 from gpuconform.device.processes import pool_without_gpus
 from gpuconform.workloads.vram.free_memory import CONTEXT_HEADROOM_BYTES, memory_shortage
 from gpuconform.workloads.vram.job import Job
-from gpuconform.workloads.vram.measurement import Measurement, measure, measure_all
+from gpuconform.workloads.vram.measurement import JobMeasurement, measure, measure_all
 from gpuconform.workloads.vram.prediction.predict import Prediction, predict
 from gpuconform.workloads.vram.prediction.target_gpu import target_gpu_of
 from gpuconform.workloads.vram.validation.jobs import MANY_STEPS
@@ -32,7 +32,7 @@ def predict_and_measure(jobs: Sequence[Job], device: Device) -> dict[Job, Memory
     return results
 
 
-def measure_long(job: Job, device: Device, loading: str) -> Measurement:
+def measure_long(job: Job, device: Device, loading: str) -> JobMeasurement:
     """Measures MANY_STEPS in a process of its own, so that what NVML shows depends on no other job."""
     if device.is_gpu:
         predicted = _predicted.get((job, device)) or predict(job, target_gpu_of(device.torch))

@@ -1,5 +1,7 @@
-"""The one renderer of profiles: tables for the terminal, profile.json, CSV files and images."""
+"""The files of a profile: profile.json, CSV files and images."""
 
+import csv
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,18 +10,7 @@ from gpuconform.device.discovery import Device
 from gpuconform.device.stack import stack_of
 from gpuconform.profile.plan import Profile
 from gpuconform.profile.section import FILE_NAME, FORMAT_VERSION
-from gpuconform.report.terminal.tables import print_table, write_csv
 from gpuconform.report.wording import printable
-
-
-def print_profile(profile: Profile) -> None:
-    """Print the statements last, where a terminal leaves them in sight."""
-    print(*map(printable, profile.preamble), sep="\n")
-    for table in profile.section.tables:
-        print(f"\n{printable(table.title)}")
-        print_table(table.headings, table.rows, table.left)
-    if profile.statements:
-        print("", *(printable(f"{one.heading}: {one.text}") for one in profile.statements), sep="\n")
 
 
 def write_profile_json(profile: Profile, devices: Sequence[Device], out: Path) -> None:
@@ -33,6 +24,7 @@ def write_profile(profile: Profile, devices: Sequence[Device], out: Path) -> Non
 
     write_profile_json(profile, devices, out)
     for stem, table in profile.csv.items():
-        write_csv(out / f"{stem}.csv", [table.headings, *(list(map(printable, row)) for row in table.rows)])
+        csv.writer(text := io.StringIO()).writerows([table.headings, *(map(printable, row) for row in table.rows)])
+        write_bytes(out / f"{stem}.csv", text.getvalue().encode())
     for stem, image in profile.images.items():
         write_bytes(out / f"{stem}.png", images.png(image))
