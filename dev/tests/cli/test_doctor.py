@@ -41,7 +41,7 @@ NOTHING = {"cuda": 13, "status": 100, "uuids": []}
 
 
 def machine(installed=(), pci=1, visible=None, **changes):
-    """A string is an error, and a version of None a package that is missing."""
+    """Describe a machine. An answer that is a string is an error, and a version of None a missing package."""
     answers = {name: Answer(error=v) if isinstance(v, str) else Answer(v) for name, v in (SOUND | changes).items()}
     versions = {name: version for name, version in (INSTALLED | dict(installed)).items() if version}
     return Machine(answers, versions, REQUIRED, pci, visible)
@@ -140,7 +140,7 @@ def test_an_unwritable_cache_and_a_missing_slurm_change_nothing(monkeypatch, tmp
 
 def test_the_command_reads_every_card_and_its_json_replays(monkeypatch):
     monkeypatch.setattr(examination, "ask", lambda names: machine(nvml=SOUND["nvml"] | {"count": 2}).answers)
-    monkeypatch.setattr(examination, "machine_with", lambda answers: Machine(answers, INSTALLED, REQUIRED, 2, "1"))
+    monkeypatch.setattr(examination, "describe_machine", lambda answers: Machine(answers, INSTALLED, REQUIRED, 2, "1"))
     monkeypatch.setattr(examination, "WATCHED_S", 0)
     monkeypatch.setattr(processes, "_on_the_host", lambda: True)
     Library([card({"rows_failed": 1}, {}, uuid="GPU-1"), card()]).install(monkeypatch.setattr)

@@ -27,7 +27,7 @@ def cards(h100):
 
 @pytest.fixture
 def run(tmp_path):
-    """The real gate's record of one time on each card, against what is stored."""
+    """Return the real gate's record of one time on each card, against what is stored."""
 
     def on(times_us, recording=False, kernels=("fft",), cudnn="9.19", host_dependent=False):
         tests = []

@@ -1,4 +1,4 @@
-"""Vulkan as a back end of the runner. Descriptions of adapters stand in for cards; Mesa's software driver is real."""
+"""Vulkan as a backend of the runner. Descriptions of adapters stand in for cards; Mesa's software driver is real."""
 
 import sys
 from dataclasses import replace
@@ -165,7 +165,7 @@ def test_a_card_under_vulkan_has_its_own_baselines_commands_and_partner(machine,
     assert pair_devices([h100, replace(same, index=None)], [same])[0] == (None, same)
 
 
-def test_vulkan_tries_its_own_plants_and_no_others(cpu, h100):
+def test_vulkan_tries_its_own_mutants_and_no_others(cpu, h100):
     software = Device("vulkan", Hardware(MESA))
     mutants = [Mutant("toy", "fault", Kind.RACE, None, on) for on in (None, "cpu", "cuda", "vulkan")]
     tried = [[mutant.backend for mutant in mutants if mutant.is_run_with(device)] for device in (cpu, h100, software)]
@@ -203,7 +203,7 @@ def test_an_nvidia_card_is_judged_through_vulkan_too_or_the_run_says_why_not(run
     assert "Vulkan on cuda0: Vulkan lists no NVIDIA L4" in line
 
 
-def test_the_advised_refresh_leaves_out_a_back_end_that_measured_nothing(small_suite, tmp_path):
+def test_the_advised_refresh_leaves_out_a_backend_that_measured_nothing(small_suite, tmp_path):
     (tmp_path / "machine.py").write_text(MACHINE.format(infos=[info_of(H100)]) + WITH_CUDA)
     measuring = """
     def test_memory(gate, check):

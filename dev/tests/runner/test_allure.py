@@ -1,4 +1,4 @@
-"""`--alluredir` in real pytest processes. pagetests/ has the format, and the real Allure program."""
+"""`--alluredir` in real pytest processes. dev/tests/report tests the format."""
 
 import json
 

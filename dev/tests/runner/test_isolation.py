@@ -121,7 +121,7 @@ def test_a_run_that_is_cut_off_leaves_its_own_results_so_far(small_suite, tmp_pa
 
 def test_gpus_are_pinned_by_uuid_within_those_that_cuda_sees(monkeypatch):
     monkeypatch.setattr(driver, "visible_uuids", lambda: ["GPU-c", "GPU-a", "GPU-b"])
-    assert [pin.uuid for pin in discovery.find_device_refs("auto", "all")] == ["GPU-c", "GPU-a", "GPU-b"]
+    assert [ref.uuid for ref in discovery.find_device_refs("auto", "all")] == ["GPU-c", "GPU-a", "GPU-b"]
     assert discovery.find_device_refs("cuda", "2") == [discovery.DeviceRef(2, "GPU-b")]
     with pytest.raises(FatalError, match="there is no GPU 3"):
         discovery.find_device_refs("auto", "0,3")

@@ -4,19 +4,20 @@ import math
 from dataclasses import dataclass
 
 CRASH = "crash"
-"""The check of a failure after which the process can no longer use its GPU."""
+"""The name of the check that fails when the process can no longer use its GPU."""
 
 DECLINED, FIXED = "declined: ", "fixed: "
-"""How the remarks start that give a subject's reason for declining cases, or name a known fault that is absent."""
+"""The prefixes of remarks that give a subject's reason for declining cases, or name a known fault that is absent."""
 
 TORCH_CHANGED = "torch changed by: "
-"""How the remark starts that names a subject and the global settings of torch that it has changed."""
+"""The prefix of the remark that names a subject and the global settings of torch that it has changed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`share` is the part of a bound that was used, if the check has one. `failure` explains a failure.
+    """The result of one check, which has passed unless `failure` explains why not.
 
+    `share` is the fraction of its bound that was used, if the check has a bound.
     `error` is the largest error over the largest reference value, where values failed.
     `known_fault` names the entry of known-faults.toml that the failure is an instance of.
     `digest` changes with any bit of an output that should repeat bitwise.
@@ -40,7 +41,7 @@ class Finding:
 
 
 def equal_count(check: str, got: int, expected: int, unit: str) -> Finding:
-    """A count that must be exactly as expected."""
+    """Check that a count is exactly as expected."""
     if got == expected:
         return Finding(check)
     return Finding(check, failure=f"{got:,} {unit}, expected {expected:,} ({got - expected:+,})")

@@ -15,7 +15,7 @@ SUSPECTS: dict[Suspect, str] = {
 
 
 class Verdict(StrEnum):
-    """The end of one test."""
+    """How one test ended."""
 
     CONFORMS = "conforms"
     FAILED = "failed"
@@ -33,7 +33,7 @@ class Verdict(StrEnum):
 
 
 class ExitCode(IntEnum):
-    """The end of a run. 2, 3 and 4 are pytest's own."""
+    """How a run ended. The codes 2, 3 and 4 are pytest's own."""
 
     CONFORMS = 0
     FAILED = 1
@@ -91,11 +91,11 @@ class NotRun(CheckSkipped):
 
 
 class BusyOrThrottled(CheckSkipped):
-    """The GPU is busy or throttled, so the measurement says nothing about the stack."""
+    """The GPU is busy or throttled, so the measurement says nothing about the stack. The verdict is "unfit"."""
 
     verdict = Verdict.UNFIT
 
 
 def escaped(text: str) -> str:
-    """A user's text for a message: line breaks and a terminal's control codes are spelled out."""
+    """Make a user's text safe for a message, by spelling out line breaks and a terminal's control codes."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -1,1 +1,1 @@
-"""Finding GPUs, reading NVML, and compiling and launching CUDA."""
+"""Finding GPUs, reading NVML, compiling and launching CUDA, and starting processes."""

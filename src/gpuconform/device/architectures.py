@@ -26,7 +26,7 @@ class Architecture:
     reduced_rates: Mapping[str, Rates] = field(default_factory=dict, compare=False)
     """The rates that are lower on some models, by a pattern in the model's name. 0 means no tensor cores."""
     large_workspace_from: tuple[int, int] | None = None
-    """The first torch that gives cuBLAS 32 MiB here."""
+    """The first version of torch that gives cuBLAS a workspace of 32 MiB on this architecture."""
 
     @property
     def name(self) -> str:
@@ -60,14 +60,14 @@ class Architecture:
         return self.capability == (9, 0)
 
     def operations_per_clock(self, precision: str, model: str) -> int | None:
-        """The peak of one multiprocessor of this model in a matrix product, or None if the table lacks it."""
+        """Return one multiprocessor's peak in a matrix product on this model, or None if the table lacks it."""
         cuts = (
             rates for pattern, rates in self.reduced_rates.items() if precision in rates and re.search(pattern, model)
         )
         return next(cuts, self.rates).get(precision)
 
     def cublas_workspace_bytes(self, torch_version: tuple[int, int]) -> int:
-        """What torch, given as (major, minor), takes for cuBLAS in each thread and stream by default."""
+        """Return the default cuBLAS workspace that this (major, minor) of torch takes for each thread and stream."""
         large = self.large_workspace_from is not None and torch_version >= self.large_workspace_from
         return 32 * MIB if large else 8 * MIB + 128 * KIB
 
@@ -98,7 +98,7 @@ OLDEST = ARCHITECTURES[0]
 
 
 def architecture_of(capability: tuple[int, int]) -> Architecture:
-    """The table's row. One that it lacks gets no rates, and the limits that every one after Turing meets."""
+    """Return the table's row. An unknown architecture gets no rates, and the limits that all after Turing meet."""
     if capability < OLDEST.capability:
         found, oldest = replace(OLDEST, capability=capability).name, f"{OLDEST.name} ({OLDEST.family})"
         message = f"this GPU is {found}, and the oldest architecture that can be judged is {oldest}"
@@ -111,5 +111,5 @@ def architecture_of(capability: tuple[int, int]) -> Architecture:
 
 
 def architecture_named(name: str) -> Architecture:
-    """The same for a name such as "sm_90" or "sm_90a"."""
+    """Return the architecture of a name such as "sm_90" or "sm_90a"."""
     return architecture_of(divmod(int(name.removeprefix("sm_").rstrip("af")), 10))

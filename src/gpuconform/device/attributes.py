@@ -1,4 +1,4 @@
-"""What a GPU says of its clock and of its link to the host, from which its peak rates follow. None means unknown."""
+"""A GPU's clocks, power limit and link to the host, from which its peak rates follow. None means unknown."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ POWER_CAP = 0x04
 """The bit of nvmlClocksEventReasons for the software power cap."""
 
 GT_PER_S = {1: 2.5, 2: 5.0, 3: 8.0, 4: 16.0, 5: 32.0, 6: 64.0}
-"""The transfers of one lane, by PCIe generation."""
+"""The gigatransfers per second of one lane, by PCIe generation."""
 
 
 @dataclass(frozen=True)
 class ClockState:
-    """A busy GPU at one moment. `slowdown` names what holds its clock down, other than the power cap."""
+    """The state of a busy GPU at one moment. `slowdown` names what holds its clock down, other than the power cap."""
 
     clock_mhz: int | None = None
     power_capped: bool | None = None
@@ -47,12 +47,12 @@ def clock_state_of(device: Device) -> ClockState:
 
 
 def rated_clock_mhz(device: Device) -> float:
-    """The boost clock. NVML's highest clock will not do: on a GeForce it is far above any that the card runs at."""
+    """Return the boost clock. NVML's highest clock will not do: on a GeForce it is far above any real one."""
     return _attribute("CLOCK_RATE", device) / 1e3
 
 
 def is_integrated(device: Device) -> bool:
-    """Whether it shares the host's memory."""
+    """Whether the GPU shares the host's memory."""
     return bool(_attribute("INTEGRATED", device))
 
 
@@ -62,13 +62,13 @@ def default_power_w(device: Device) -> float | None:
 
 
 def power_limit_fraction(device: Device) -> float:
-    """How far the power limit was lowered. It is 1 if it was not, or if NVML cannot tell."""
+    """Return the power limit as a fraction of the default one: 1 if it was not lowered, or if NVML cannot tell."""
     limit, default = nvml.power_limit_w(device.uuid or ""), default_power_w(device)
     return min(1, limit / default) if limit and default else 1
 
 
 def host_link(device: Device, lanes_in_use: int | None, reached_gb_per_s: float) -> Link | None:
-    """NVLink-C2C where there is one, and otherwise the narrowest PCIe link on the way to the host.
+    """Return NVLink-C2C where there is one, and otherwise the narrowest PCIe link on the way to the host.
 
     A virtual machine may make its ports up, so one that is slower than a rate that was reached does not count. It also
     hides how wide the card's slot is. Where that is hidden, the lanes that the card uses under load count.
@@ -89,13 +89,13 @@ def host_link(device: Device, lanes_in_use: int | None, reached_gb_per_s: float)
 
 
 def pcie_link(gt_per_s: float, lanes: int) -> Link:
-    """The line code takes 2 bits of 10 up to generation 2, and then 2 of 130. Generation 6 has none."""
+    """Describe a PCIe link. Its line code takes 2 bits of 10 up to generation 2, then 2 of 130, and none in 6."""
     code = 8 / 10 if gt_per_s < 8 else 128 / 130 if gt_per_s < 64 else 1
     return Link(f"PCIe x{lanes} at {gt_per_s:g} GT/s", gt_per_s * code * lanes / 8)
 
 
 def _ports_above(device: Device, gt_per_s: float) -> list[Link]:
-    """The best that each port between the card and the host can do, as far as sysfs shows them."""
+    """List the fastest link of each port between the card and the host, as far as sysfs shows them."""
     parts = (_attribute(f"PCI_{part}_ID", device) for part in ("DOMAIN", "BUS", "DEVICE"))
     address = "{:04x}:{:02x}:{:02x}.0".format(*parts)
     links = []

@@ -5,23 +5,19 @@ import functools
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+import platformdirs
 
 
 @functools.cache
 def cache_dir() -> Path:
-    """The user's cache folder, or a temporary one where the home folder is read-only."""
-    try:
-        path = cache_home() / "gpuconform"
-        path.mkdir(parents=True, exist_ok=True)
-        if os.access(path, os.W_OK):
+    """Return the user's cache folder, or a temporary one where the home folder is read-only, as on many clusters."""
+    # RuntimeError: a container's user may have no home at all.
+    with suppress(OSError, RuntimeError):
+        if os.access(path := platformdirs.user_cache_path("gpuconform", ensure_exists=True), os.W_OK):
             return path
-    except (OSError, RuntimeError):
-        pass
     path = Path(tempfile.mkdtemp(prefix="gpuconform-"))
     atexit.register(shutil.rmtree, path, ignore_errors=True)
     return path

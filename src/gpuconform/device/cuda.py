@@ -23,9 +23,9 @@ THREADS_PER_BLOCK = 256
 
 @dataclass(frozen=True)
 class Source:
-    """One translation unit. Without `fuse`, every product is rounded before it is added.
+    """One CUDA translation unit.
 
-    One with a `target`, such as "sm_90a", compiles for nothing else.
+    Without `fuse`, the compiler forms no FMA. With a `target`, such as "sm_90a", it compiles for nothing else.
     """
 
     name: str
@@ -58,8 +58,8 @@ class Source:
         with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
             function = _kernel(self, kernel, device.index)
             if shared_bytes or cluster > 1 or overlap:
-                how = launching.Launch(blocks, threads, shared_bytes, cluster, overlap)
-                launching.launch(function.kernel.ptr, how, stream.cuda_stream, values)
+                config = launching.LaunchConfig(blocks, threads, shared_bytes, cluster, overlap)
+                launching.launch(function.kernel.ptr, config, stream.cuda_stream, values)
             else:
                 function((blocks,), (threads,), values)
 
@@ -70,20 +70,22 @@ class Source:
 
 @functools.cache
 def read_source(path: Path, target: str | None = None, **constants: int) -> Source:
-    """A `.cu` file with its local headers spliced in and the constants that specialize it in front."""
+    """Read a `.cu` file, with its local headers inlined and the constants that specialize it in front."""
     preamble = "".join(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items())
-    return Source(path.name, preamble + _spliced(path), target=target)
+    return Source(path.name, preamble + _with_includes(path), target=target)
 
 
-def _spliced(path: Path) -> str:
-    return re.sub(r'^#include "(.+)"$', lambda found: _spliced(path.parent / found[1]), path.read_text(), flags=re.M)
+def _with_includes(path: Path) -> str:
+    return re.sub(
+        r'^#include "(.+)"$', lambda found: _with_includes(path.parent / found[1]), path.read_text(), flags=re.M
+    )
 
 
 def compile_cubin(source: Source, architecture: str) -> bytes:
-    """Machine code for an architecture such as "sm_90", with subnormals kept and IEEE division."""
+    """Compile for an architecture such as "sm_90", with subnormals kept and IEEE division."""
     from cuda.core import Program, ProgramOptions
 
-    # CuPy's own compile path always flushes subnormals, and a silent neuron's rate decays through them.
+    # CuPy's own compile path always flushes subnormals, and some workloads depend on them.
     options = ProgramOptions(
         name=source.name, arch=architecture, std="c++17", fma=source.fuse, ftz=False, prec_div=True, prec_sqrt=True
     )
@@ -91,12 +93,12 @@ def compile_cubin(source: Source, architecture: str) -> bytes:
 
 
 def by_value(members: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """A C structure whose members are all of one type. CuPy passes an array of one record by value."""
+    """Pack members of one type as a C structure, to be a kernel's argument. CuPy passes one record by value."""
     return members.view(np.dtype([(f"member{i}", members.dtype) for i in range(len(members))]))
 
 
 def blocks_for(items: int, per_block: int) -> int:
-    """The number of blocks that covers all items."""
+    """Return the number of blocks that covers all items."""
     return -(-items // per_block)
 
 
@@ -110,7 +112,7 @@ def multiprocessors_of(device: torch.device) -> int:
 
 
 def require_toolchain() -> None:
-    """Stop with the remedy if kernels could not be compiled or launched."""
+    """Raise FatalError, with the remedy, if kernels could not be compiled or launched."""
     try:
         import cupy  # noqa: F401
         from cuda.core import Program  # noqa: F401

@@ -25,7 +25,7 @@ DEVICE_CHOICES = ("auto", *BACKENDS)
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA_VENDOR = "0x10de"
 DISPLAY_CLASS = "0x03"
-WHOLE_UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+FULL_UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # By these words in a job's log, a fleet tells a node that lost its GPUs from an install that can use none.
 NO_CARD, ALL_HIDDEN = "this machine has no NVIDIA GPU", "CUDA_VISIBLE_DEVICES hides every GPU"
 WRONG_TORCH = "was built without CUDA"
@@ -33,7 +33,7 @@ WRONG_TORCH = "was built without CUDA"
 
 @dataclass(frozen=True)
 class Hardware:
-    """What baselines are keyed by. Versions stay out, or an upgrade would have nothing to be compared with."""
+    """The key of a device's baselines. It holds no version, or an upgrade would have nothing to be compared with."""
 
     model: str
     mig_profile: str | None = None
@@ -46,7 +46,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Device:
-    """A device under test, with its back end as `kind`.
+    """A device under test, with its backend as `kind`.
 
     For CUDA, `index` counts within CUDA_VISIBLE_DEVICES. For Vulkan it counts Vulkan's GPUs, and software has none.
     Only CUDA's have an `architecture`, such as "sm_90", and `memory_bytes`, which is all that CUDA can use.
@@ -75,7 +75,7 @@ class Device:
 
     @property
     def torch(self) -> torch.device:
-        """Where its tests keep their tensors. torch has no part in Vulkan's memory."""
+        """The torch device on which its tests keep their tensors. For Vulkan that is the CPU."""
         import torch
 
         if not self.is_cuda:
@@ -86,7 +86,7 @@ class Device:
 
 @dataclass(frozen=True)
 class DeviceRef:
-    """A device as the controller knows it. Only CUDA's have a UUID."""
+    """Names a device without initializing it, so that a worker can be given it. Only CUDA's have a UUID."""
 
     index: int | None = None
     uuid: str | None = None
@@ -98,7 +98,7 @@ class DeviceRef:
 
 
 def resolve_backend(choice: str) -> str:
-    """For commands that have work for Vulkan: `auto` means it where the only GPUs are not NVIDIA's."""
+    """Resolve `--device` for a command that can use Vulkan: `auto` means it where no GPU is NVIDIA's."""
     if choice != "auto" or _gpus_are_hidden() or driver.visible_uuids() or _has_nvidia_card():
         return choice
     try:
@@ -108,7 +108,7 @@ def resolve_backend(choice: str) -> str:
 
 
 def find_devices(choice: str = "auto", gpus: str | None = None) -> list[Device]:
-    """The devices that `--device` and `--gpus` name. Without `--gpus`, a machine's first GPU."""
+    """Return the devices that `--device` and `--gpus` name. Without `--gpus`, that is the machine's first GPU."""
     _require_consistent(choice, gpus)
     if choice == "vulkan":
         return _vulkan_devices(gpus)
@@ -121,7 +121,7 @@ def find_devices(choice: str = "auto", gpus: str | None = None) -> list[Device]:
 
 
 def find_device_refs(choice: str, gpus: str | None) -> list[DeviceRef]:
-    """The same devices, without importing torch unless there is an error to explain."""
+    """Name the devices that `find_devices` would return, importing torch only if there is an error to explain."""
     _require_consistent(choice, gpus)
     if choice == "vulkan":
         return [DeviceRef(device.index, vulkan=True) for device in _vulkan_devices(gpus)]
@@ -133,25 +133,25 @@ def find_device_refs(choice: str, gpus: str | None) -> list[DeviceRef]:
 
 
 def _pinnable_uuids() -> list[str]:
-    """Before driver 570 a process sees one MIG instance and no other GPU, but a worker can be pinned to any."""
+    """List the GPUs that a worker can be given. Before driver 570, a process sees one MIG instance and no other GPU."""
     seen, allowed = driver.visible_uuids(), os.environ.get("CUDA_VISIBLE_DEVICES")
     if not seen or not any(uuid.startswith("MIG-") for uuid in [*seen, *(allowed or "").split(",")]):
         return seen
-    others = nvml.compute_uuids() if allowed is None else filter(WHOLE_UUID.fullmatch, allowed.split(","))
+    others = nvml.compute_uuids() if allowed is None else filter(FULL_UUID.fullmatch, allowed.split(","))
     return list(dict.fromkeys([*seen, *others]))
 
 
-def device_in_worker(pin: DeviceRef) -> Device:
-    """In a worker, which sees no other GPU: its device, under the number that it has in the controller."""
-    if pin.vulkan:
-        return _vulkan_device(pin.index)
-    if pin.uuid and _usable_gpu_count() == 0:
-        raise FatalError(f"{pin.uuid} is lost: CUDA no longer finds it", ExitCode.UNFIT)
-    return replace(_cuda_device(0) if pin.uuid else cpu_device(), index=pin.index, uuid=pin.uuid)
+def device_in_worker(ref: DeviceRef) -> Device:
+    """Return the device of a worker, which sees no other GPU, under the index that it has in the whole run."""
+    if ref.vulkan:
+        return _vulkan_device(ref.index)
+    if ref.uuid and _usable_gpu_count() == 0:
+        raise FatalError(f"{ref.uuid} is lost: CUDA no longer finds it", ExitCode.UNFIT)
+    return replace(_cuda_device(0) if ref.uuid else cpu_device(), index=ref.index, uuid=ref.uuid)
 
 
 def vulkan_device_of(card: Device) -> Device:
-    """The same card as a CUDA device, or NoVulkan. wgpu gives neither UUID nor bus address, so the name must tell."""
+    """Find a CUDA card under Vulkan, or raise NoVulkan. wgpu gives no UUID or bus address, so the name must tell."""
     name = card.hardware.model
     if card.hardware.mig_profile:
         raise vulkan.NoVulkan("a MIG instance has no Vulkan adapter of its own")
@@ -195,15 +195,15 @@ def _require_consistent(choice: str, gpus: str | None) -> None:
         raise FatalError("--gpus contradicts --device=cpu; drop one of them")
 
 
-def _indexes(gpus: str | None, count: int, seer: str = "CUDA") -> list[int]:
+def _indexes(gpus: str | None, count: int, backend: str = "CUDA") -> list[int]:
     indexes = list(range(count)) if gpus == "all" else sorted({int(index) for index in (gpus or "0").split(",")})
     if max(indexes) >= count:
-        raise FatalError(f"--gpus={gpus}: there is no GPU {max(indexes)}; {seer} sees {count}, numbered from 0")
+        raise FatalError(f"--gpus={gpus}: there is no GPU {max(indexes)}; {backend} sees {count}, numbered from 0")
     return indexes
 
 
 def no_gpu_error(choice: str = "auto") -> FatalError:
-    """The end of a run that needs a GPU and has none."""
+    """Return the error that ends a run which needs a GPU and has none."""
     if choice == "vulkan":
         return vulkan.NoVulkan("nothing was checked: Vulkan has only a software driver here, which `-m gpu` leaves out")
     where = ALL_HIDDEN if _gpus_are_hidden() else NO_CARD
@@ -211,7 +211,7 @@ def no_gpu_error(choice: str = "auto") -> FatalError:
 
 
 def cpu_device() -> Device:
-    """The host. Its thread count is part of its model, since every CPU time depends on it."""
+    """Describe the host. Its thread count is part of its model, since every CPU time depends on it."""
     import torch
 
     cpuinfo = Path("/proc/cpuinfo")
@@ -220,7 +220,7 @@ def cpu_device() -> Device:
 
 
 def _usable_gpu_count() -> int:
-    """Zero only if there really is no GPU: a card that CUDA cannot reach must not turn into a green CPU run."""
+    """Count CUDA's GPUs. A card that CUDA cannot reach raises, since it must not turn into a green CPU run."""
     import torch
 
     # ROCm's torch calls AMD's GPUs "cuda" too.
@@ -249,7 +249,7 @@ def _usable_gpu_count() -> int:
 
 
 def _torch_has_rocm() -> bool:
-    """The controller does not import torch, and a ROCm build need not say so in its package's version."""
+    """Tell a ROCm build without importing torch. The version of its package need not say so."""
     if version := sys.modules.get("torch.version"):
         return bool(version.hip)
     spec = importlib.util.find_spec("torch")
@@ -266,7 +266,7 @@ def _has_nvidia_card() -> bool:
 
 
 def cards_on_pci() -> int:
-    """NVIDIA's, with or without a driver."""
+    """Count NVIDIA's cards on the PCI bus, with or without a driver."""
     return sum(
         vendor.read_text().strip() == NVIDIA_VENDOR and vendor.with_name("class").read_text().startswith(DISPLAY_CLASS)
         for vendor in PCI_DEVICES.glob("*/vendor")

@@ -1,4 +1,4 @@
-"""Asking the driver itself, which needs neither a context nor torch."""
+"""Calls to the CUDA driver that need neither a context nor torch."""
 
 import ctypes
 import uuid
@@ -8,7 +8,7 @@ LIBRARY = "libcuda.so.1"
 
 
 def visible_uuids() -> list[str]:
-    """The GPUs in CUDA's order, within CUDA_VISIBLE_DEVICES, and spelled as that takes them. Empty on any error."""
+    """List the GPUs that CUDA sees, in its order and as CUDA_VISIBLE_DEVICES spells them. Any error gives none."""
     try:
         driver = ctypes.CDLL(LIBRARY)
     except OSError:
@@ -30,7 +30,7 @@ def visible_uuids() -> list[str]:
 
 
 def checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
-    """What a call of `cuda.bindings.driver` returned after its status."""
+    """Raise if a call of `cuda.bindings.driver` failed, and otherwise return its results without the status."""
     if int(returned[0]):
         raise RuntimeError(repr(returned[0]))
     return returned[1:]

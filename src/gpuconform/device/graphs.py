@@ -11,12 +11,12 @@ MAX_NAME_LENGTH = 240
 
 @functools.cache
 def capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all captures, since cuBLAS keeps a workspace for every stream that it has seen."""
+    """Return the one stream for all captures, since cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream(device)
 
 
 def kernel_names(graph: torch.cuda.CUDAGraph) -> tuple[str, ...]:
-    """Sorted, and each once. Empty if the driver cannot tell, as before CUDA 12.3. The graph must have been kept."""
+    """List the distinct kernels of a graph that was made with `keep_graph`. Drivers before CUDA 12.3 name none."""
     from cuda.bindings import driver
 
     try:
@@ -30,8 +30,8 @@ def kernel_names(graph: torch.cuda.CUDAGraph) -> tuple[str, ...]:
                 names.add(checked(named)[0])
     except RuntimeError:
         return ()
-    return tuple(sorted({readable(name) for name in names if name}))
+    return tuple(sorted({_demangled(name) for name in names if name}))
 
 
-def readable(mangled: bytes) -> str:
+def _demangled(mangled: bytes) -> str:
     return torch._C._demangle(mangled.decode(errors="replace")).removeprefix("void ")[:MAX_NAME_LENGTH]

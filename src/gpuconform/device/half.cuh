@@ -1,4 +1,5 @@
-// fp16, or bf16 if the constant BF16 is set, in inline PTX, so that compiling needs none of the toolkit's headers.
+// Arithmetic in fp16, or in bf16 if the constant BF16 is set. It is inline PTX, so that compiling needs none of the
+// toolkit's headers.
 #ifndef HALF_CUH
 #define HALF_CUH
 
@@ -36,7 +37,7 @@ __device__ inline Half2 fma2(Half2 a, Half2 b, Half2 c) {
   return d;
 }
 
-// (word & mask) | bits in one instruction; the compiler makes two when both constants are immediate.
+// Computes (word & mask) | bits in one instruction; the compiler makes two when both constants are immediate.
 __device__ inline unsigned mask_and_set(unsigned word, unsigned mask, unsigned bits) {
   unsigned d;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(word), "r"(mask), "r"(bits));
@@ -64,7 +65,7 @@ __device__ inline void mma(float (&sums)[4], const Half2 (&a)[4], Half2 b0, Half
 #endif
 }
 
-// What a product adds to y [m, n] before it rounds. Either may be null.
+// Adds the bias and the residual to an element of y [m, n] before it is rounded. Either may be null.
 __device__ inline float with_addends(float sum, const Half* bias, const Half* residual, Offset row, Offset column,
                                      Offset n) {
   if (bias) sum += to_float(bias[column]);

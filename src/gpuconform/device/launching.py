@@ -1,4 +1,4 @@
-"""What CuPy's launch lacks: clusters, a start before the previous kernel ends, and tensor maps."""
+"""What CuPy's launch lacks: thread block clusters, programmatic dependent launch, and TMA's tensor maps."""
 
 import ctypes
 import functools
@@ -20,8 +20,8 @@ SWIZZLED_COLUMNS = 64
 
 
 @dataclass(frozen=True)
-class Launch:
-    """`blocks` counts those of all clusters."""
+class LaunchConfig:
+    """The shape of one launch. `blocks` counts those of all clusters, and `overlap` asks for a dependent launch."""
 
     blocks: int
     threads: int
@@ -30,27 +30,27 @@ class Launch:
     overlap: bool
 
 
-def launch(function: int, how: Launch, stream: int, values: Sequence[int | np.ndarray[Any, Any]]) -> None:
-    """Each of `values` is a 64-bit argument, or the bytes of a structure."""
+def launch(function: int, shape: LaunchConfig, stream: int, values: Sequence[int | np.ndarray[Any, Any]]) -> None:
+    """Queue a kernel through the driver. Each of `values` is a 64-bit argument, or the bytes of a structure."""
     from cuda.bindings import driver
 
     handle, attributes, names = driver.CUfunction(function), [], driver.CUlaunchAttributeID
-    if how.shared_bytes > MAX_SHARED_BYTES_BY_DEFAULT:
+    if shape.shared_bytes > MAX_SHARED_BYTES_BY_DEFAULT:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(handle, limit, how.shared_bytes))
-    if how.cluster > 1:
+        checked(driver.cuFuncSetAttribute(handle, limit, shape.shared_bytes))
+    if shape.cluster > 1:
         attributes.append(cluster := driver.CUlaunchAttribute())
         cluster.id, size = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster.value.clusterDim
-        size.x, size.y, size.z = how.cluster, 1, 1
-    if how.overlap:
+        size.x, size.y, size.z = shape.cluster, 1, 1
+    if shape.overlap:
         attributes.append(early := driver.CUlaunchAttribute())
         early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
 
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = how.blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = how.threads, 1, 1
-    config.sharedMemBytes, config.hStream = how.shared_bytes, driver.CUstream(stream)
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
+    config.sharedMemBytes, config.hStream = shape.shared_bytes, driver.CUstream(stream)
     config.attrs, config.numAttrs = attributes, len(attributes)
     arrays = [value if isinstance(value, np.ndarray) else np.array([value], np.int64) for value in values]
     addresses = np.array([array.ctypes.data for array in arrays], np.uint64)
@@ -69,9 +69,9 @@ def tensor_map(tensor: torch.Tensor, rows: int, columns: int = SWIZZLED_COLUMNS)
 def im2col_map(
     images: torch.Tensor, pixels: int, channels: int, start: tuple[int, int], end: tuple[int, int]
 ) -> np.ndarray[Any, Any]:
-    """The same for runs of `pixels` of [sample, row, column, channel], which go on from row to row and image to image.
+    """Make the map with which TMA reads runs of `pixels` from [sample, row, column, channel], across rows and images.
 
-    They keep to a frame, whose corners are the rows and columns of `start` and `end` away from those of the image.
+    The runs keep to a bounding box, whose corners are the (row, column) offsets `start` and `end` from the image's.
     """
     corners = [(ctypes.c_int * 2)(column, row) for row, column in (start, end)]
     return _encoded("cuTensorMapEncodeIm2col", images, channels, *corners, channels, pixels)
@@ -81,13 +81,13 @@ def _encoded(function: str, tensor: torch.Tensor, columns: int, *box: object) ->
     from cuda.bindings import driver
 
     # Some releases of cuda-bindings hand the driver a map that is not aligned as it demands, so this call is our own.
-    room = np.zeros(2 * TENSOR_MAP_WORDS, np.uint64)
-    described = room[-room.ctypes.data % room[:TENSOR_MAP_WORDS].nbytes // 8 :][:TENSOR_MAP_WORDS]
+    padded = np.zeros(2 * TENSOR_MAP_WORDS, np.uint64)
+    descriptor = padded[-padded.ctypes.data % padded[:TENSOR_MAP_WORDS].nbytes // 8 :][:TENSOR_MAP_WORDS]
     sizes, wide, narrow = tensor.shape[::-1], ctypes.c_uint64 * tensor.dim(), ctypes.c_uint32 * tensor.dim()
     strides = (2 * elements for elements in itertools.accumulate(sizes, operator.mul))
     swizzles = driver.CUtensorMapSwizzle
     status = getattr(_library(), function)(
-        ctypes.c_void_p(described.ctypes.data),
+        ctypes.c_void_p(descriptor.ctypes.data),
         int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
         tensor.dim(),
         ctypes.c_void_p(tensor.data_ptr()),
@@ -100,7 +100,7 @@ def _encoded(function: str, tensor: torch.Tensor, columns: int, *box: object) ->
         int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
     checked((driver.CUresult(status),))
-    return described
+    return descriptor
 
 
 @functools.cache

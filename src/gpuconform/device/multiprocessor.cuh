@@ -1,4 +1,4 @@
-// The number of the multiprocessor that a thread is on. It can change if the block is preempted.
+// Reads the number of the multiprocessor that a thread is on, which can change if the block is preempted.
 
 __device__ inline unsigned multiprocessor() {
   unsigned id;

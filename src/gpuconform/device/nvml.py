@@ -8,14 +8,14 @@ from typing import Any, Literal, TypeVar
 T = TypeVar("T")
 
 
-class _OnFirstUse:
-    """Every command imports this module, and `gpuconform doctor` must start where pynvml is broken."""
+class _LazyPynvml:
+    """Imports pynvml when it is first used, since `gpuconform doctor` must start where pynvml is broken."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(importlib.import_module("pynvml"), name)
 
 
-pynvml = _OnFirstUse()
+pynvml = _LazyPynvml()
 
 # Bits of nvmlClocksEventReasons. The software power cap is left out: any large GEMM on a healthy card meets it.
 SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "thermal slowdown", 0x40: "thermal slowdown", 0x80: "power brake"}
@@ -56,7 +56,7 @@ def temperature_c(uuid: str) -> int | None:
 
 
 def bus_width_bits(uuid: str) -> int | None:
-    """Of the whole board's memory, of which a MIG instance has only a part."""
+    """Return the width of the whole board's memory bus, of which a MIG instance has only a part."""
     return _read(lambda: pynvml.nvmlDeviceGetMemoryBusWidth(_board(uuid))) or None
 
 
@@ -65,12 +65,12 @@ def max_memory_clock_mhz(uuid: str) -> int | None:
 
 
 def board_value(name: str, uuid: str, *arguments: int) -> int | None:
-    """What the function nvmlDeviceGet`name` returns for the whole board."""
+    """Return what the function nvmlDeviceGet`name` gives for the whole board."""
     return _read(lambda: int(getattr(pynvml, f"nvmlDeviceGet{name}")(_board(uuid), *arguments)))
 
 
 def c2c_links(uuid: str) -> tuple[int, int] | None:
-    """How many NVLink-C2C links lead to the host, and the MB/s of each. None unless the first is active."""
+    """Return the number of NVLink-C2C links to the host and the MB/s of each, if the first is active."""
     fields = [getattr(pynvml, f"NVML_FI_DEV_C2C_LINK_{name}") for name in ("COUNT", "GET_MAX_BW", "GET_STATUS")]
     answers = _read(lambda: pynvml.nvmlDeviceGetFieldValues(_board(uuid), fields)) or ()
     numbers = [answer.value.uiVal for answer in answers if not answer.nvmlReturn and answer.value.uiVal]
@@ -78,12 +78,12 @@ def c2c_links(uuid: str) -> tuple[int, int] | None:
 
 
 def used_bytes(uuid: str) -> int | None:
-    """Memory in use by all processes."""
+    """Return the memory that all processes use."""
     return _read(lambda: _memory(uuid).used)
 
 
 def process_bytes(uuid: str, kind: Literal["Compute", "Graphics"]) -> dict[int, int | None]:
-    """Memory in use, by PID. Windows' driver model, which WSL has too, gives no sizes."""
+    """Map each PID to the memory that it uses. Windows' driver model, which WSL has too, gives no sizes."""
     listing = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses")
     processes = _read(lambda: listing(pynvml.nvmlDeviceGetHandleByUUID(uuid))) or ()
     return {process.pid: process.usedGpuMemory for process in processes}
@@ -98,7 +98,7 @@ def free_bytes(uuid: str) -> int | None:
 
 
 def slowdown(uuid: str) -> str | None:
-    """What is holding the clocks down at this moment, if NVML knows of anything."""
+    """Name what is holding the clocks down at this moment, if NVML knows of anything."""
     mask = _read(lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(_board(uuid))) or 0
     return ", ".join(sorted({name for bit, name in SLOWDOWNS.items() if mask & bit})) or None
 
@@ -113,7 +113,7 @@ def _instances_or_whole(board: Any) -> list[Any]:
 
 
 def _memory(uuid: str) -> Any:
-    """Version 1 of the call would count what the driver reserves for itself as used."""
+    """Read the memory by version 2 of the call. Version 1 counts what the driver reserves for itself as used."""
     return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid), pynvml.nvmlMemory_v2)
 
 

@@ -33,7 +33,7 @@ def with_backward_precision(output: torch.Tensor, precision: Literal["ieee", "tf
 
 @contextmanager
 def fp32_sums() -> Iterator[None]:
-    """Keeps cuBLAS from adding the parts of a split 16-bit product in 16 bits, which torch allows by default."""
+    """Keep cuBLAS from adding the parts of a split 16-bit product in 16 bits, which torch allows by default."""
     matmul = torch.backends.cuda.matmul
     before = matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction
     matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False

@@ -1,4 +1,4 @@
-// Addresses in shared memory, and the copies into it that run beside the arithmetic.
+// Addresses in shared memory, and asynchronous copies into it (cp.async).
 #ifndef SHARED_CUH
 #define SHARED_CUH
 
@@ -7,11 +7,11 @@ using Address = unsigned;
 __device__ inline Address address_of(const void* shared) { return Address(__cvta_generic_to_shared(shared)); }
 
 #if __CUDA_ARCH__ >= 800
-// 4, 8 or 16 bytes, aligned at both ends. Unless they `exist`, nothing is read and zeros arrive.
-template <int BYTES, bool PAST_L1 = BYTES == 16>
+// Starts a copy of 4, 8 or 16 bytes, aligned at both ends. Unless they `exist`, nothing is read and zeros arrive.
+template <int BYTES, bool BYPASS_L1 = BYTES == 16>
 __device__ inline void start_copy(Address shared, const void* global, bool exist = true) {
   const int bytes = exist ? BYTES : 0;
-  if constexpr (PAST_L1)
+  if constexpr (BYPASS_L1)
     asm volatile("cp.async.cg.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(global), "n"(BYTES), "r"(bytes)
                  : "memory");
   else
@@ -28,7 +28,7 @@ __device__ inline void wait_for_groups() {
 }
 #else
 // Turing has no cp.async. A copy goes through registers and is complete at once, so there is nothing to wait for.
-template <int BYTES, bool PAST_L1 = BYTES == 16>
+template <int BYTES, bool BYPASS_L1 = BYTES == 16>
 __device__ inline void start_copy(Address shared, const void* global, bool exist = true) {
   struct alignas(BYTES) Words {
     unsigned words[BYTES / 4];
@@ -43,7 +43,7 @@ template <int STILL_RUNNING>
 __device__ inline void wait_for_groups() {}
 #endif
 
-// Four 8 x 8 matrices of 16-bit numbers. Lane i names row i % 8 of matrix i / 8.
+// Loads four 8 x 8 matrices of 16-bit numbers. Lane i names row i % 8 of matrix i / 8.
 __device__ inline uint4 load_fragments(Address shared) {
   uint4 b;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -20,7 +20,7 @@ STACK_NAMES = ("driver", "cuda", "cudnn", "torch", "python", *GPU_PACKAGES, *HOS
 
 
 def stack_of(devices: Sequence[Device]) -> dict[str, str]:
-    """With the drivers of their back ends."""
+    """Return the versions that a run on these devices depends on, with the drivers of their backends."""
     stack = stack_versions(any(device.is_cuda for device in devices))
     infos = [adapter_of(device).info for device in devices if device.kind == "vulkan"]
     if drivers := sorted({info["description"] or "unknown" for info in infos}):
@@ -29,7 +29,7 @@ def stack_of(devices: Sequence[Device]) -> dict[str, str]:
 
 
 def stack_versions(gpu: bool) -> dict[str, str]:
-    """Name to version, or to "unknown"."""
+    """Map each component's name to its version, or to "unknown"."""
     import torch
 
     versions: dict[str, object] = {}

@@ -8,7 +8,8 @@ struct alignas(64) TensorMap {
   unsigned long long words[16];
 };
 
-// True in one lane of a whole warp. Unlike a test of the lane's number, it lets a copy start without a loop over lanes.
+// Returns true in one lane of a whole warp. Unlike a test of the lane's number, that lets a copy start without a loop
+// over lanes.
 __device__ inline bool elected() {
   unsigned chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
@@ -32,7 +33,7 @@ __device__ inline void arrive_expecting(Barrier& barrier, int bytes) {
 // It must trap only once no wgmma runs: a way out among them makes the compiler run them one by one.
 constexpr int MAX_TRIES = 1 << 22, NANOSECONDS_A_TRY = 1000;
 
-// For the barrier to complete for the `round`-th time, from 0. A whole warp waits, and its vote shows the compiler
+// Waits for the barrier's phase number `round`, counted from 0. A whole warp waits, and its vote shows the compiler
 // that it stays together, which keeps the addresses of a loop in uniform registers.
 __device__ inline void wait_on(Barrier& barrier, int round, int& tries_left) {
   unsigned done;
@@ -71,7 +72,7 @@ struct Pixel {
   int sample, row, column;
 };
 
-// The pixels of the map's frame from `first` on, each read `lower` rows further down.
+// Copies the pixels of an im2col map's bounding box from `first` on, each read `lower` rows further down.
 __device__ inline void copy_pixels(Address to, const TensorMap& map, int channel, Pixel first, unsigned short lower,
                                    Barrier& barrier) {
   asm volatile(
@@ -82,7 +83,7 @@ __device__ inline void copy_pixels(Address to, const TensorMap& map, int channel
       : "memory");
 }
 
-// What lies past the tensor's edges is left out.
+// Stores a box from shared memory. What lies past the tensor's edges is left out.
 __device__ inline void store_box(Address from, const TensorMap& map, int column, int row) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];"
                ::"r"(from), "l"(&map), "r"(column), "r"(row)
@@ -90,5 +91,5 @@ __device__ inline void store_box(Address from, const TensorMap& map, int column,
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Until this thread's stores have read their shared memory.
+// Waits until this thread's stores have read their shared memory.
 __device__ inline void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }

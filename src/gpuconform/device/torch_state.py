@@ -1,4 +1,4 @@
-"""torch's global settings. Those that a user's code changes hold for that code alone."""
+"""Confining the changes that a user's code makes to torch's global settings to that code alone."""
 
 import functools
 import sys
@@ -36,7 +36,7 @@ BACKEND_FLAGS = (
 
 @dataclass(frozen=True)
 class Setting:
-    """How to read and write one. `read` gives None where torch cannot tell the value."""
+    """How to read and write one global setting. `read` gives None where torch cannot tell the value."""
 
     read: Callable[[], Any]
     write: Callable[[Any], object]
@@ -80,7 +80,7 @@ def _attribute(owner: object, path: str) -> Setting:
 
 
 def _older_precision(setting: Setting) -> Setting:
-    """torch refuses to read one of its older switches once a newer one contradicts it."""
+    """Wrap one of torch's older precision switches, which it refuses to read once a newer one contradicts it."""
 
     def read() -> Any:
         try:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 LOADER = "libvulkan.so.1"
 GPU_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU")
-"""In order of preference. An adapter that does not say what it is must not pass for a GPU."""
+"""The kinds of GPU, in order of preference. An adapter of unknown kind must not pass for a GPU."""
 
 
 class NoVulkan(FatalError):
@@ -26,7 +26,7 @@ class NoVulkan(FatalError):
 
 
 def adapter_at(index: int | None) -> wgpu.GPUAdapter:
-    """Among the GPUs, or software for None."""
+    """Return the GPU of this index, or the software adapter for None."""
     if index is None:
         return software_adapter()
     if index >= len(adapters := gpu_adapters()):
@@ -42,13 +42,13 @@ def software_adapter() -> wgpu.GPUAdapter:
 
 
 def gpu_adapters() -> list[wgpu.GPUAdapter]:
-    """Cards before integrated GPUs, and otherwise in the loader's order."""
+    """List the GPUs: cards before integrated ones, and otherwise in the loader's order."""
     adapters = _adapters()
     return [adapter for kind in GPU_TYPES for adapter in adapters if adapter.info["adapter_type"] == kind]
 
 
 def model_of(adapter: wgpu.GPUAdapter) -> str:
-    """It names the back end, so that no figure is held against one that CUDA gave on the same card."""
+    """Name the adapter's model with its backend, so that no figure is held against CUDA's on the same card."""
     return f"{adapter.info['device']}, {'' if adapter.info['adapter_type'] in GPU_TYPES else 'software '}Vulkan"
 
 
@@ -71,7 +71,7 @@ def _enumerate() -> list[wgpu.GPUAdapter]:
         from wgpu.backends.wgpu_native.extras import set_instance_extras
     except (ImportError, OSError, RuntimeError) as error:
         raise NoVulkan(f"wgpu cannot be loaded ({error}); `pip install wgpu` provides it") from None
-    # Refused if a user's code has started wgpu already, with every back end.
+    # Refused if a user's code has started wgpu already, with every backend.
     with suppress(RuntimeError):
         set_instance_extras(backends=["Vulkan"])
     return list(wgpu.gpu.enumerate_adapters_sync())

@@ -1,8 +1,8 @@
-// What surrounds Hopper's warpgroup instruction, wgmma (sm_90a).
+// Descriptors, fences and operand lists for Hopper's warpgroup instruction, wgmma (sm_90a).
 
 #include "half.cuh"
 
-// An operand in rows of 128 swizzled bytes, eight rows to 1024 bytes.
+// Makes the descriptor of an operand in rows of 128 swizzled bytes, eight rows to 1024 bytes.
 __device__ inline unsigned long long descriptor_of(Address operand, int bytes_further) {
   return 1ull << 62 | 1024ull / 16 << 32 | ((operand & 0x3ffff) / 16 + unsigned(bytes_further / 16 + (1 << 16)));
 }

@@ -1,1 +1,1 @@
-"""`gpuconform doctor`: what is wrong with this machine or this install, and what mends it."""
+"""`gpuconform doctor`: what is wrong with this machine or this install, and how to repair it."""

@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+import platformdirs
 import pydantic
 
 import gpuconform
 from gpuconform.core.outcomes import ExitCode, FatalError
-from gpuconform.device.cache import cache_dir, cache_home
+from gpuconform.device.cache import cache_dir
 from gpuconform.device.discovery import Device
 from gpuconform.device.stack import GPU_PACKAGES, HOST_PACKAGES
 from gpuconform.doctor import install
-from gpuconform.doctor.machine import Machine, machine_with
+from gpuconform.doctor.machine import Machine, describe_machine
 from gpuconform.doctor.questions import ask
 from gpuconform.health.advice import Symptom
 from gpuconform.health.judgement import REPORT_BUG, SENSORS_TOPIC, findings_of
@@ -35,7 +36,7 @@ FOR_CUDA = ("cupy", "cuda.bindings", "cuda.core", "nvrtc", "cudnn")
 
 @dataclass(frozen=True)
 class Examination:
-    """`gpus` holds the raw readings: a GPU that CUDA sees under its id in a run, any other under NVML's index."""
+    """The doctor's result. `gpus` holds raw readings, under a GPU's id in a run or else under NVML's index."""
 
     suite_version: str
     host: str
@@ -48,7 +49,7 @@ class Examination:
 
 
 def examine() -> Examination:
-    machine = machine_with(ask(["nvml", "driver"]))
+    machine = describe_machine(ask(["nvml", "driver"]))
     # Before any library is loaded, so that none of our processes is on a GPU.
     gpus = _read_gpus(machine)
     for_cuda = [*FOR_CUDA, *(["devices"] if machine.uuids else [])] if machine.has_nvidia else []
@@ -66,23 +67,23 @@ def conclude(machine: Machine, gpus: dict[str, Recording]) -> Examination:
     found = [finding for name, gpu in gpus.items() for finding in findings_of(name, gpu, by_index=True)]
     for topic, rule in RULES.items():
         try:
-            found += [HealthFinding(MACHINE, topic, *sign) for sign in rule(machine)]
+            found += [HealthFinding(MACHINE, topic, *symptom) for symptom in rule(machine)]
         except Exception as error:
             found.append(HealthFinding(MACHINE, topic, "unknown", f"could not be judged: {error!r}", REPORT_BUG))
     if critical(found):
         code = ExitCode.UNFIT
-    elif not machine.uuids and (machine.has_nvidia or not machine.told("vulkan").get("gpus")):
+    elif not machine.uuids and (machine.has_nvidia or not machine.value_of("vulkan").get("gpus")):
         code = ExitCode.NOTHING_CHECKED
     elif not gpus or any(one.topic == SENSORS_TOPIC or one.next_step == REPORT_BUG for one in found):
         code = ExitCode.NOT_JUDGED
     else:
         code = ExitCode.CONFORMS
-    adapters, host = tuple(machine.told("vulkan").get("adapters", ())), socket.gethostname()
+    adapters, host = tuple(machine.value_of("vulkan").get("adapters", ())), socket.gethostname()
     return Examination(gpuconform.__version__, host, code, _stack(machine), gpus, adapters, by_severity(found))
 
 
 def _read_gpus(machine: Machine) -> dict[str, Recording]:
-    if not (count := machine.told("nvml").get("count")):
+    if not (count := machine.value_of("nvml").get("count")):
         return {}
     watch = Sampler(PERIOD_S)
     watch.add(range(count))
@@ -93,13 +94,13 @@ def _read_gpus(machine: Machine) -> dict[str, Recording]:
 
 
 def _stack(machine: Machine) -> dict[str, str]:
-    """The packages' own records stand in where torch does not answer."""
+    """Collect the stack's versions. The packages' metadata stands in where torch does not answer."""
     packages = {"torch": ["torch"], **HOST_PACKAGES, **GPU_PACKAGES, "wgpu": ["wgpu"]}
     versions = {
         name: machine.installed[one] for name, some in packages.items() for one in some if one in machine.installed
     }
-    driver = {"driver": machine.told("nvml")["driver"]} if machine.told("nvml") else {}
-    return driver | dict(machine.told("stack")) | {"python": platform.python_version()} | versions
+    driver = {"driver": machine.value_of("nvml")["driver"]} if machine.value_of("nvml") else {}
+    return driver | dict(machine.value_of("stack")) | {"python": platform.python_version()} | versions
 
 
 def _baselines(machine: Machine) -> Iterator[Symptom]:
@@ -107,7 +108,7 @@ def _baselines(machine: Machine) -> Iterator[Symptom]:
     lacking: dict[MissingBaseline, list[str]] = {}
     for device in pydantic.TypeAdapter(list[Device]).validate_python(described or []):
         try:
-            baselines = DeviceBaselines(baseline_folders(None), device, machine.told("stack"))
+            baselines = DeviceBaselines(baseline_folders(None), device, machine.value_of("stack"))
             if not baselines.expected:
                 lacking.setdefault(baselines.why_missing("any test"), []).append(str(device.index))
         except FatalError as stop:
@@ -121,8 +122,8 @@ def _baselines(machine: Machine) -> Iterator[Symptom]:
 
 
 def _cache(machine: Machine) -> Iterator[Symptom]:
-    if cache_dir().parent != cache_home():
-        message = f"{cache_home()} cannot be written, so every run compiles anew"
+    if cache_dir().parent != (home := platformdirs.user_cache_path()):
+        message = f"{home} cannot be written, so every run compiles anew"
         yield Symptom("warning", message, "Set `XDG_CACHE_HOME` to a folder that can be.")
 
 

@@ -30,7 +30,7 @@ def driver(machine: Machine) -> Iterator[Symptom]:
     if not machine.has_nvidia:
         yield Symptom("note", "this machine has no NVIDIA GPU", "If it should, see whether `lspci -d 10de:` lists one.")
         return
-    nvml, status, chosen = machine.error("nvml"), machine.told("driver").get("status"), machine.visible_devices
+    nvml, status, chosen = machine.error("nvml"), machine.value_of("driver").get("status"), machine.visible_devices
     if nvml and "LibRmVersionMismatch" in nvml:
         yield Symptom("critical", "the driver's libraries do not match its kernel module", MISMATCH)
     elif machine.uuids:
@@ -51,30 +51,32 @@ def driver(machine: Machine) -> Iterator[Symptom]:
 
 
 def torch(machine: Machine) -> Iterator[Symptom]:
-    version, needs = machine.told("torch").get("version"), machine.torch_cuda
-    supported = machine.told("driver").get("cuda")
+    version, needs = machine.value_of("torch").get("version"), machine.torch_cuda
+    supported = machine.value_of("driver").get("cuda")
     build = f"a CUDA {supported} build" if supported else "a build"
-    apart = (
+    use_new_venv = (
         f"Leave this torch as it is: run `{shlex.join([sys.executable, '-m', 'venv', 'gpu-env'])}`, and install "
         f"there {build} of torch, by the command on PyTorch's install page, and then gpuconform."
     )
     if error := machine.error("torch"):
-        step = apart if "torch" in machine.installed else pip("install", _required(machine, "torch"))
+        step = use_new_venv if "torch" in machine.installed else pip("install", _required(machine, "torch"))
         yield Symptom("critical", f"torch cannot be imported: {error}", step)
     elif machine.has_nvidia and not needs:
-        yield Symptom("critical", f"torch {version} was built without CUDA, so it cannot use this machine's GPU", apart)
+        yield Symptom(
+            "critical", f"torch {version} was built without CUDA, so it cannot use this machine's GPU", use_new_venv
+        )
     elif machine.has_nvidia and needs and supported and supported < needs:
         message = f"the driver supports CUDA {supported}, but torch {version} needs {needs}"
-        yield Symptom("critical", message, f"Upgrade the driver to one for CUDA {needs}. Or: {apart}")
+        yield Symptom("critical", message, f"Upgrade the driver to one for CUDA {needs}. Or: {use_new_venv}")
     elif (error := machine.error("devices")) and "oldest architecture" in error:
         yield Symptom("critical", error, "Name the newer cards in `CUDA_VISIBLE_DEVICES`. No install mends this one.")
     elif error:
-        yield Symptom("critical", f"torch cannot use the GPU: {error}", apart)
+        yield Symptom("critical", f"torch cannot use the GPU: {error}", use_new_venv)
     elif error := machine.error("stack"):
         step = "A library on `LD_LIBRARY_PATH` may stand in for torch's own; try without it."
         yield Symptom("critical", f"torch cannot tell its libraries' versions: {error}", step)
     if version and not _fits(version, wanted := _required(machine, "torch")):
-        yield Symptom("critical", f"torch is {version}, and the suite needs {wanted}", apart)
+        yield Symptom("critical", f"torch is {version}, and the suite needs {wanted}", use_new_venv)
 
 
 def cupy(machine: Machine) -> Iterator[Symptom]:
@@ -88,12 +90,12 @@ def cupy(machine: Machine) -> Iterator[Symptom]:
         message = f"{' and '.join(wrong)} does not fit torch's CUDA {machine.torch_cuda}"
         yield Symptom("critical" if error else "warning", message, step)
     elif error:
-        yield Symptom("critical", f"CuPy cannot be imported: {error}", _mend(machine, right))
+        yield Symptom("critical", f"CuPy cannot be imported: {error}", _repair(machine, right))
 
 
 def compiler(machine: Machine) -> Iterator[Symptom]:
-    """NVRTC and the bindings are torch's own copies, so they keep their versions, and cuda-core has to fit them."""
-    major, version = machine.torch_cuda, machine.told("torch").get("cuda")
+    """Check the compiler. NVRTC and the bindings are torch's own and keep their versions, so cuda-core must fit."""
+    major, version = machine.torch_cuda, machine.value_of("torch").get("cuda")
     if not (error := machine.error("cuda.bindings") or machine.error("cuda.core") or machine.error("nvrtc")):
         return
     bindings = f"cuda-bindings=={major}.*"
@@ -101,19 +103,19 @@ def compiler(machine: Machine) -> Iterator[Symptom]:
         state = f"{present} does not fit torch's CUDA {major}" if present else "is not installed"
         yield Symptom("critical", f"cuda-bindings {state}", pip("install", bindings, _required(machine, "cuda-core")))
     elif machine.error("cuda.bindings"):
-        yield Symptom("critical", f"cuda-bindings cannot be imported: {error}", _restore(machine, "cuda-bindings"))
+        yield Symptom("critical", f"cuda-bindings cannot be imported: {error}", _reinstall(machine, "cuda-bindings"))
     elif machine.error("cuda.core"):
-        yield Symptom("critical", f"cuda-core cannot be imported: {error}", _mend(machine, "cuda-core"))
+        yield Symptom("critical", f"cuda-core cannot be imported: {error}", _repair(machine, "cuda-core"))
     else:
         name = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
-        step = _restore(machine, name) if name in machine.installed else pip("install", f"{name}=={version}.*")
+        step = _reinstall(machine, name) if name in machine.installed else pip("install", f"{name}=={version}.*")
         yield Symptom("critical", f"NVRTC compiles nothing: {error}", step)
 
 
 def packages(machine: Machine) -> Iterator[Symptom]:
     if error := machine.error("cudnn"):
         message = f"cuDNN's plans will go unjudged, as its frontend cannot be imported: {error}"
-        yield Symptom("warning", message, _mend(machine, "nvidia-cudnn-frontend"))
+        yield Symptom("warning", message, _repair(machine, "nvidia-cudnn-frontend"))
     if (error := machine.error("numba")) and "numba" in machine.installed:
         step = pip("install", "--upgrade", _required(machine, "numba"))
         yield Symptom("critical", f"numba cannot be imported: {error}", step)
@@ -131,40 +133,40 @@ def packages(machine: Machine) -> Iterator[Symptom]:
 def vulkan(machine: Machine) -> Iterator[Symptom]:
     if error := machine.error("wgpu"):
         yield Symptom(
-            "warning", f"Vulkan will be left out, as wgpu cannot be imported: {error}", _mend(machine, "wgpu")
+            "warning", f"Vulkan will be left out, as wgpu cannot be imported: {error}", _repair(machine, "wgpu")
         )
     elif error := machine.error("vulkan"):
         package = "libvulkan1" if "loader" in error else "mesa-vulkan-drivers"
         step = f"On Debian or Ubuntu: `sudo apt install {package}`."
         yield Symptom("warning", f"Vulkan will be left out: {error}", step)
-    elif machine.told("vulkan").get("gpus") and not machine.has_nvidia:
+    elif machine.value_of("vulkan").get("gpus") and not machine.has_nvidia:
         yield Symptom("unknown", "the suite reads the sensors of NVIDIA's GPUs only", "Use the GPU maker's own tool.")
-    if machine.uuids and not machine.error("wgpu") and not machine.told("vulkan").get("gpus"):
+    if machine.uuids and not machine.error("wgpu") and not machine.value_of("vulkan").get("gpus"):
         step = "Install the driver's Vulkan part. In a container, add `graphics` to `NVIDIA_DRIVER_CAPABILITIES`."
         yield Symptom("note", "Vulkan lists no GPU, so the cards are judged under CUDA alone", step)
 
 
 def _required(machine: Machine, name: str) -> str:
-    """With the versions that the suite's own metadata allows."""
+    """Return the requirement for a package, with the versions that the suite's own metadata allows."""
     named = (one for one in map(Requirement, machine.requirements) if canonicalize_name(one.name) == name)
     first = min(named, key=lambda one: bool(one.marker), default=None)
     return f"{name}{first.specifier if first else ''}"
 
 
-def _mend(machine: Machine, name: str) -> str:
-    """A version that the suite allows is taken to be damaged. Any other is replaced, with what the new one needs."""
+def _repair(machine: Machine, name: str) -> str:
+    """Return the command that repairs a package: an allowed version is reinstalled, and any other replaced."""
     wanted = _required(machine, name)
     if name in machine.installed and _fits(machine.installed[name], wanted):
         return pip("install", "--force-reinstall", "--no-deps", wanted)
     return pip("install", wanted)
 
 
-def _restore(machine: Machine, name: str) -> str:
+def _reinstall(machine: Machine, name: str) -> str:
     return pip("install", "--force-reinstall", "--no-deps", f"{name}=={machine.installed[name]}")
 
 
 def _fits(version: str, requirement: str) -> bool:
-    """A nightly or a vendor's build counts as its release."""
+    """Whether a version meets a requirement. A nightly or a vendor's build counts as its release."""
     try:
         return Requirement(requirement).specifier.contains(Version(version).base_version)
     except InvalidVersion:

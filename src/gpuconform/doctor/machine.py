@@ -1,4 +1,4 @@
-"""The facts that the doctor's rules go by."""
+"""The facts about a machine on which the doctor's rules rest."""
 
 import os
 import tomllib
@@ -18,7 +18,10 @@ DISTRIBUTION = "gpuconform"
 
 @dataclass(frozen=True)
 class Machine:
-    """`answers` lacks a question that was not put. `installed` has each distribution's version by its normal name."""
+    """What is known of a machine.
+
+    `answers` lacks any question that was not asked. `installed` maps each distribution's canonical name to its version.
+    """
 
     answers: Mapping[str, Answer]
     installed: Mapping[str, str]
@@ -29,26 +32,26 @@ class Machine:
     def error(self, question: str) -> str | None:
         return self.answers.get(question, Answer()).error
 
-    def told(self, question: str) -> Mapping[str, Any]:
+    def value_of(self, question: str) -> Mapping[str, Any]:
         return self.answers.get(question, Answer()).value or {}
 
     @property
     def has_nvidia(self) -> bool:
-        """A driver that is half there counts, since a container may hide the PCI bus."""
-        half_there = "LibRmVersionMismatch" in (self.error("nvml") or "")
-        return bool(self.cards_on_pci or self.told("nvml").get("count") or self.uuids or half_there)
+        """Whether there is an NVIDIA GPU. A mismatched driver counts, since a container may hide the PCI bus."""
+        mismatched = "LibRmVersionMismatch" in (self.error("nvml") or "")
+        return bool(self.cards_on_pci or self.value_of("nvml").get("count") or self.uuids or mismatched)
 
     @property
     def uuids(self) -> list[str]:
-        return list(self.told("driver").get("uuids", ()))
+        return list(self.value_of("driver").get("uuids", ()))
 
     @property
     def torch_cuda(self) -> int | None:
-        version = self.told("torch").get("cuda")
+        version = self.value_of("torch").get("cuda")
         return int(version.partition(".")[0]) if version else None
 
 
-def machine_with(answers: Mapping[str, Answer]) -> Machine:
+def describe_machine(answers: Mapping[str, Answer]) -> Machine:
     # The first on the path is the one that gets imported.
     found = reversed(list(metadata.distributions()))
     installed = {str(canonicalize_name(name)): one.version for one in found if (name := one.metadata["Name"])}
@@ -56,7 +59,7 @@ def machine_with(answers: Mapping[str, Answer]) -> Machine:
 
 
 def requirements() -> tuple[str, ...]:
-    """What the suite needs. A checkout may be on the path with no metadata, or with that of an earlier commit."""
+    """List the suite's requirements. A checkout may be on the path with no metadata, or with an earlier commit's."""
     if INSTALLED:
         return tuple(metadata.requires(DISTRIBUTION) or ())
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]

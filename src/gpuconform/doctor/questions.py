@@ -15,6 +15,8 @@ MAX_WAIT_S = 60.0
 
 @dataclass(frozen=True)
 class Answer:
+    """What a library said, or the error that kept it from answering."""
+
     value: Any = None
     error: str | None = None
 

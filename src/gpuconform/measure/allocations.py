@@ -1,4 +1,4 @@
-"""Meters that also tell what was allocated and freed, and that leave the allocator's cache alone."""
+"""Memory meters that also record each allocation and release, and that leave the allocator's cache alone."""
 
 import gc
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 
 
 class AllocatorEvent(NamedTuple):
-    """A block was taken, or with a negative size freed. No two that are held together have the same `key`."""
+    """One allocation or, with a negative size, one release. Blocks that are live together differ in `key`."""
 
     key: int
     size_bytes: int
@@ -32,7 +32,7 @@ class Segment(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """What is held now, and the peak, changes and new segments since the snapshot before.
+    """What is held now, and the peak, changes and new segments since the previous snapshot.
 
     The CPU reserves what is requested, and has no segments.
     """
@@ -50,7 +50,7 @@ class AllocationTracker(Protocol):
 
 @contextmanager
 def track_allocations(device: Device) -> Iterator[AllocationTracker]:
-    """Make the operands inside it: on the CPU, the first view of an older tensor counts as a new one."""
+    """Track a device's allocations. Make operands inside it: on the CPU, a view of an older one counts as new."""
     if not device.is_cuda:
         with CpuTracker() as tensors:
             yield tensors
@@ -66,7 +66,7 @@ def track_allocations(device: Device) -> Iterator[AllocationTracker]:
 
 
 def _require_statistics(device: Device) -> None:
-    """Some settings of the allocator leave them at zero, which every limit would pass."""
+    """Refuse an allocator whose settings leave its statistics at zero, since every limit would then pass."""
     probe = torch.empty(1, device=device.torch)
     if torch.cuda.memory_stats().get("requested_bytes.all.current", 0) < probe.nbytes:
         raise Inconclusive(
@@ -79,7 +79,7 @@ def _require_statistics(device: Device) -> None:
 
 
 def release_everything() -> bool:
-    """Whether that left the current GPU's allocator as a new process finds it."""
+    """Free all that torch caches on the current GPU, and return whether its allocator now holds nothing."""
     gc.collect()
     torch.cuda.synchronize()
     torch._C._cuda_clearCublasWorkspaces()
@@ -88,7 +88,7 @@ def release_everything() -> bool:
 
 
 class CudaTracker:
-    """The figures are the allocator's statistics. Its history only explains them."""
+    """Reads the statistics of torch's CUDA allocator. The allocator's history only explains those figures."""
 
     def __init__(self) -> None:
         self._begin()
@@ -96,11 +96,11 @@ class CudaTracker:
     def snapshot(self) -> Snapshot:
         torch.cuda.synchronize()
         statistics = torch.cuda.memory_stats()
-        snapshot = torch.cuda.memory._snapshot()
+        history = torch.cuda.memory._snapshot()
         self._begin()
         names = "requested_bytes.all.current", "requested_bytes.all.peak", "reserved_bytes.all.current"
         requested, peak, reserved = (statistics[name] for name in names)
-        trace = snapshot["device_traces"][torch.cuda.current_device()]
+        trace = history["device_traces"][torch.cuda.current_device()]
         return Snapshot(requested, peak, reserved, events_in(trace), segments_in(trace))
 
     def _begin(self) -> None:
@@ -109,7 +109,7 @@ class CudaTracker:
 
 
 def events_in(trace: list[dict[str, Any]]) -> list[AllocatorEvent]:
-    """Of a device's trace in the allocator's snapshot."""
+    """List the allocations and releases in one device's trace from the allocator's history."""
     return [
         AllocatorEvent(entry["addr"], entry["size"], _origin(entry.get("frames", [])))
         if entry["action"] == "alloc"
@@ -124,7 +124,7 @@ def segments_in(trace: list[dict[str, Any]]) -> tuple[Segment, ...]:
 
 
 def _origin(frames: list[dict[str, Any]]) -> str:
-    """The innermost frame outside torch. Autograd's thread runs no Python."""
+    """Name the innermost frame outside torch. An allocation without frames comes from autograd's own thread."""
     if not frames:
         return "the backward pass"
     frame = next((frame for frame in frames if not frame["filename"].startswith(TORCH_FOLDER)), frames[0])
@@ -132,6 +132,8 @@ def _origin(frames: list[dict[str, Any]]) -> str:
 
 
 class CpuTracker(LiveTensors):
+    """Records the storages that torch's operations create and free on the CPU."""
+
     def __init__(self) -> None:
         super().__init__()
         self._changes: list[AllocatorEvent] = []

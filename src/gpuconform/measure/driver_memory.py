@@ -50,7 +50,7 @@ class OtherProcesses:
         self._earlier_pids = set(nvml.process_bytes(self._uuid, "Compute"))
 
     def disturbance(self, was_read: bool) -> CheckSkipped | None:
-        """Says, once that process has ended, why its readings give no answer. `was_read` is whether it had any."""
+        """Say, once that process has ended, why its readings give no answer. `was_read` is whether it had any."""
         if self._start_bytes is not None:
             return self._drift(self._start_bytes)
         # On a small card, memory that is not yet free would leave the next measurement no room.
@@ -74,7 +74,7 @@ class OtherProcesses:
 
 
 def _wait_for_release(is_released: Callable[[], bool]) -> bool:
-    """The driver frees a process's memory a moment after it ends. Returns whether that happened in time."""
+    """Wait for the driver to free an ended process's memory, and return whether that happened in time."""
     deadline = time.monotonic() + RELEASE_WAIT_S
     while not (released := is_released()) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -82,12 +82,12 @@ def _wait_for_release(is_released: Callable[[], bool]) -> bool:
 
 
 def _whole_gpu_bytes(uuid: str) -> int | None:
-    """The memory that all processes use, or None if it cannot be read or a desktop moves it."""
+    """Return the memory that all processes use, or None if it cannot be read or a desktop moves it."""
     used = nvml.used_bytes(uuid)
     return None if used is None or _has_desktop(uuid) else used
 
 
 def _has_desktop(uuid: str) -> bool:
-    """A laptop's second GPU draws for a screen that it does not drive. The suite's Vulkan draws too, but computes."""
+    """Whether a desktop uses the GPU, even as a laptop's second one. Our own Vulkan draws too, but also computes."""
     draws = nvml.process_bytes(uuid, "Graphics").keys() - nvml.process_bytes(uuid, "Compute").keys()
     return bool(draws or nvml.drives_a_display(uuid))

@@ -17,15 +17,15 @@ from gpuconform.measure.readings import ALLOCATOR, NVML, MemoryReading
 
 class Meter(Protocol):
     def settled(self) -> MemoryReading:
-        """What is held now, once the allocator has given back all that it can."""
+        """Return what is held now, once the allocator has given back all that it can."""
 
     def peak(self) -> MemoryReading:
-        """The most that was held since the last call of either method."""
+        """Return the most that was held since the last call of either method."""
 
 
 @contextmanager
 def metered(device: Device) -> Iterator[Meter]:
-    """The meter of a device. On a GPU, enter it before the process has a CUDA context, to count that too."""
+    """Give a device's meter. On a GPU, enter it before the process has a CUDA context, to count that too."""
     if device.is_cuda:
         meter = CudaMeter(device)
         with torch.cuda.device(device.torch):
@@ -36,7 +36,7 @@ def metered(device: Device) -> Iterator[Meter]:
 
 
 class CudaMeter:
-    """Bytes requested from torch's allocator, which repeat exactly, and those that NVML shows as taken."""
+    """Reads the bytes requested from torch's allocator, which repeat exactly, and those that NVML shows as taken."""
 
     def __init__(self, device: Device) -> None:
         self._driver = DriverMemory(device)

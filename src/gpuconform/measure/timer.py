@@ -37,7 +37,7 @@ def time_calls(calls: Sequence[Call], device: Device) -> Timing:
 
 
 def cold_copies(operand_bytes: int, device: Device) -> int:
-    """How many copies of an operand to rotate through, so that none is still cached when its turn comes."""
+    """Count the copies of an operand to rotate through, so that none is still cached when its turn comes."""
     if not device.is_cuda:
         return 1  # The CPU's cases are cut down to sizes at which memory is not the limit.
     cache_bytes: int = torch.cuda.get_device_properties(device.torch).L2_cache_size
@@ -45,7 +45,7 @@ def cold_copies(operand_bytes: int, device: Device) -> int:
 
 
 def sample_unthrottled(sample_us: Callable[[], float], slowdown: Callable[[], str | None], count: int) -> Timing:
-    """Samples with no slowdown just before or after them, each followed by a rest that is as long as it was."""
+    """Take `count` samples with no slowdown just before or after them. Each is followed by a rest of its length."""
     kept: list[float] = []
     dropped, before = 0, slowdown()
     while len(kept) < count:
@@ -81,7 +81,7 @@ def _time_on_gpu(calls: Sequence[Call], device: Device) -> Timing:
 
 
 def _warm_up(calls: Sequence[Call], wait: Call) -> float:
-    """Makes each call once, and returns the host's time for the first."""
+    """Make each call once, and return the host's time for the first."""
     start = time.perf_counter()
     calls[0]()
     wait()
@@ -110,7 +110,7 @@ def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
 
 
 def _time_on_host(calls: Sequence[Call]) -> Timing:
-    """A sample is the best round in a short while: other work on the host only ever adds time."""
+    """Time calls on the CPU. A sample is the best round of a short while, since other work only ever adds time."""
 
     def sample_us() -> float:
         rounds_us: list[float] = []

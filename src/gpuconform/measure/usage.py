@@ -1,4 +1,4 @@
-"""Holding the memory of one call against what its workload declares."""
+"""Checking the memory of one call against what its workload declares."""
 
 import itertools
 from collections import Counter
@@ -16,7 +16,7 @@ MAX_NAMED = 4
 
 @dataclass(frozen=True)
 class Usage:
-    """Bytes over what was held before a call: at its end, and at most."""
+    """The bytes that a call added to those held before it: at its end, and at its peak."""
 
     kept_bytes: int
     peak_bytes: int
@@ -29,7 +29,7 @@ class Usage:
         return Finding(check, failure=f"{seen} ({self.kept_bytes - expected_bytes:+,}): {_held_after(self.changes)}")
 
     def peaks_within(self, check: str, limit_bytes: int) -> Finding:
-        """A pass has no share: many limits are met to the byte, and would hide the worst of the error bounds."""
+        """Check the peak. A pass reports no share: many limits are met to the byte, and would hide the worst error."""
         if self.peak_bytes <= limit_bytes:
             return Finding(check)
         share = self.peak_bytes / limit_bytes if limit_bytes else None
@@ -39,7 +39,7 @@ class Usage:
 
 
 def usage_of(call: Callable[[], T], tracker: AllocationTracker) -> tuple[T, Usage]:
-    """The result counts as kept."""
+    """Make the call, and return its result and its memory. The result counts as kept."""
     before = tracker.snapshot().requested_bytes
     result = call()
     snapshot = tracker.snapshot()

@@ -92,11 +92,11 @@ def classifying_errors(item: pytest.Item) -> Iterator[None]:
         raise pytest.skip.Exception(f"{reason.verdict}: {reason}", _use_item_location=True) from None
     except Exception as error:
         if claim := claim_of(item):
-            _attribute(error, claim, check_log_of(item))
+            _assign_suspect(error, claim, check_log_of(item))
         raise
 
 
-def _attribute(error: Exception, claim: Claim, log: CheckLog) -> None:
+def _assign_suspect(error: Exception, claim: Claim, log: CheckLog) -> None:
     """Decide whose error it is. An error of the subject becomes a finding, so that it can be a known fault."""
     from gpuconform.device.errors import context_is_lost
     from gpuconform.numerics.reference import WrongReference

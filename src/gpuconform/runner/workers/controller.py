@@ -38,7 +38,7 @@ def wants_workers(config: pytest.Config) -> bool:
     option = config.option
     interactive = option.usepdb or option.trace or option.capture == "no"
     workers = config.getoption("numprocesses", default=0)
-    return bool(workers) or (workers is None and config.pluginmanager.has_plugin("xdist") and not interactive)
+    return bool(workers) or (workers is None and not interactive)
 
 
 def default_workers(config: pytest.Config, refs: Sequence[DeviceRef]) -> int:
