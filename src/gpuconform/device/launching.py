@@ -58,7 +58,7 @@ def launch(function: int, shape: LaunchConfig, stream: int, values: Sequence[int
 
 
 def tensor_map(tensor: torch.Tensor, rows: int, columns: int = SWIZZLED_COLUMNS) -> np.ndarray[Any, Any]:
-    """Lets TMA move boxes of `rows` along the first axis and `columns` along the last.
+    """Make the map with which TMA moves boxes of `rows` along the first axis and `columns` along the last.
 
     The tensor is dense and of 16-bit numbers. A box has zeros past the tensor's edges.
     """
