@@ -34,11 +34,8 @@ def main(out: TextIO, keyword: str) -> None:
     wrong = 0
     for case in timed_cases(device, Level.STANDARD):
         for subject in (subject for subject in planned if not (subject.supports and subject.supports(case))):
-            (inputs, reference), implementation, times_us = (
-                problem(subject, case, device, seed=0),
-                subject.function.implementation,
-                {},
-            )
+            inputs, reference = problem(subject, case, device, seed=0)
+            implementation, times_us = subject.function.implementation, {}
             if subject.function.any_layout:
                 x, weight = (tensor.contiguous(memory_format=torch.channels_last) for tensor in inputs[:2])
                 inputs = inputs._replace(x=x, weight=weight)

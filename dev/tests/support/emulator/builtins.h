@@ -48,9 +48,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
 
 template <class A, class B> constexpr auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> constexpr auto max(A a, B b) { return a < b ? b : a; }
-template <class T> inline T __ldg(const T* from) { return *from; }
 template <class T> inline T __ldcs(const T* from) { return *from; }
-template <class T> inline void __stcs(T* to, T value) { *to = value; }
 
 template <class T> inline T atomicAdd(T* place, T value) { return (*place += value) - value; }
 template <class T> inline void atomicMax(T* place, T value) { *place = max(*place, value); }
@@ -78,12 +76,6 @@ template <class T> inline T __shfl_sync(unsigned, T value, int lane, int width =
 }
 template <class T> inline T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x ^ distance);
-}
-template <class T> inline T __shfl_down_sync(unsigned mask, T value, int distance) {
-  return __shfl_sync(mask, value, threadIdx.x + (threadIdx.x % 32 + distance < 32 ? distance : 0));
-}
-template <class T> inline T __shfl_up_sync(unsigned mask, T value, int distance) {
-  return __shfl_sync(mask, value, threadIdx.x - (threadIdx.x % 32 >= distance ? distance : 0));
 }
 
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], __bss_start[], _end[];
