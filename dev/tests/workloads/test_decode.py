@@ -10,8 +10,7 @@ from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import NotApplicable
 from gpuconform.kernels.decode import network, norm
 from gpuconform.kernels.decode.decoder import Decoder
-from gpuconform.kernels.decode.network import Network
-from gpuconform.kernels.decode.parameters import random_parameters, random_prompt
+from gpuconform.kernels.decode.network import PackedNetwork
 from gpuconform.kernels.decode.switches import SWITCHES, Switches
 from gpuconform.numerics.reference import WrongReference
 from gpuconform.operators.quantized_gemm.models import MODELS
@@ -19,6 +18,7 @@ from gpuconform.workloads.checkpoint.formats.quantize import quantize
 from gpuconform.workloads.decode import cases, judgement, memory, reference
 from gpuconform.workloads.decode.judgement import Generation, check_logits, same_bits
 from gpuconform.workloads.decode.pretrained import from_transformers
+from gpuconform.workloads.decode.random_model import random_parameters, random_prompt
 
 CPU = torch.device("cpu")
 VICUNA = MODELS["vicuna7b"].shrunken()
@@ -43,7 +43,7 @@ def parameters():
 
 @pytest.fixture(scope="module")
 def packed(parameters):
-    return Network(parameters)
+    return PackedNetwork(parameters)
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,7 @@ def test_a_wrong_description_is_refused(change, message):
 @pytest.mark.parametrize(("bits", "group_size"), [(4, 128), (8, None), (4, 32)])
 def test_a_sound_decoder_conforms_and_its_activations_are_alive(bits, group_size):
     parameters = random_parameters(VICUNA, CPU, 1, bits, group_size)
-    generation = generated(Decoder(Network(parameters), 2, 16))
+    generation = generated(Decoder(PackedNetwork(parameters), 2, 16))
     assert not failures(generation, parameters)
     assert 0.7 < generation.logits.std() < 1.5
 
@@ -152,7 +152,7 @@ def test_only_the_limit_on_the_largest_error_catches_one_flipped_bit_of_a_weight
     codes = parameters.head.weights.codes.clone()
     codes[77, 5] ^= 4
     head = replace(parameters.head, weights=replace(parameters.head.weights, codes=codes))
-    found = failures(generated(Decoder(Network(replace(parameters, head=head)), 2, 16)), parameters)
+    found = failures(generated(Decoder(PackedNetwork(replace(parameters, head=head)), 2, 16)), parameters)
     assert list(found) == [LARGEST]
     assert "token=77]" in found[LARGEST]
 
@@ -320,7 +320,7 @@ def test_steps_need_a_prompt_and_room(packed):
 )
 def test_sizes_that_the_kernels_cannot_take_are_refused(change, message, parameters):
     with pytest.raises(ValueError, match=message):
-        Network(replace(parameters, model=replace(VICUNA, **change)))
+        PackedNetwork(replace(parameters, model=replace(VICUNA, **change)))
 
 
 def test_a_model_that_does_not_fit_is_not_applicable(monkeypatch):

@@ -9,8 +9,7 @@ from gpuconform.device import nvml
 from gpuconform.device.discovery import Device
 from gpuconform.device.errors import is_out_of_memory
 from gpuconform.kernels.decode.decoder import Decoder
-from gpuconform.kernels.decode.network import Network, needed_bytes, require_room
-from gpuconform.kernels.decode.parameters import random_parameters, random_prompt
+from gpuconform.kernels.decode.network import PackedNetwork, needed_bytes, require_room
 from gpuconform.kernels.decode.switches import ALL_ON, Switches
 from gpuconform.measure.timer import sample_unthrottled, time_calls
 from gpuconform.operators.quantized_gemm.models import MODELS
@@ -18,6 +17,7 @@ from gpuconform.profile.host_clock import host_us
 from gpuconform.profile.plan import Plan, Profile, Row
 from gpuconform.profile.section import Table
 from gpuconform.workloads.decode.cases import GENERATED_TOKENS, PROMPT_TOKENS
+from gpuconform.workloads.decode.random_model import random_parameters, random_prompt
 
 CPU_TOKENS = 8
 HEADLINE = ("vicuna7b", "auto")
@@ -87,7 +87,7 @@ class DecodePlan(Plan[Setting, Generation]):
     def __init__(self, device: Device, chosen: Sequence[Setting], bits: int, group: int | None, repeats: int) -> None:
         self.devices, self._settings, self._bits, self._group, self._repeats = [device], chosen, bits, group, repeats
         self._prompt, self._generated = (PROMPT_TOKENS, GENERATED_TOKENS) if device.is_gpu else (CPU_TOKENS,) * 2
-        self._network: Network | None = None
+        self._network: PackedNetwork | None = None
 
     def steps(self, device: Device) -> Sequence[Setting]:
         return self._settings
@@ -102,14 +102,16 @@ class DecodePlan(Plan[Setting, Generation]):
                 self._network = None
                 tokens = step.batch * (self._prompt + self._generated)
                 require_room(model, needed_bytes(model, self._bits, self._group, tokens), device.torch)
-                self._network = Network(random_parameters(model, device.torch, 0, self._bits, self._group), step.kernel)
+                self._network = PackedNetwork(
+                    random_parameters(model, device.torch, 0, self._bits, self._group), step.kernel
+                )
             return Row(self._generate(self._network, step, device))
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise NotApplicable(f"{model.title} does not fit in the free memory at this batch") from None
             raise
 
-    def _generate(self, network: Network, setting: Setting, device: Device) -> Generation:
+    def _generate(self, network: PackedNetwork, setting: Setting, device: Device) -> Generation:
         """Time generations on the host's clock, since the cost of launching is part of what is compared."""
         decoder = Decoder(network, setting.batch, self._prompt + self._generated, setting.switches)
         prompt, steps = random_prompt(network.model, setting.batch, self._prompt, seed=0), self._generated - 1

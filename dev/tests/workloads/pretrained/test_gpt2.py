@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpuconform.kernels.decode.decoder import Decoder
-from gpuconform.kernels.decode.network import Network
+from gpuconform.kernels.decode.network import PackedNetwork
 from gpuconform.operators.quantized_gemm.models import MODELS
 from gpuconform.workloads.checkpoint.formats.quantize import quantize
 from gpuconform.workloads.decode.pretrained import from_transformers
@@ -55,7 +55,7 @@ def rise(gpt2, tokens, original, head):
     def measure(quantizer, count=None):
         fed = tokens[:, :count]
         parameters = from_transformers(gpt2, GPT2, lambda name, dense: head if name == "head" else quantizer(dense))
-        ours = losses(Decoder(Network(parameters), 1, fed.shape[1] + 1).start(fed, every_position=True), fed)
+        ours = losses(Decoder(PackedNetwork(parameters), 1, fed.shape[1] + 1).start(fed, every_position=True), fed)
         before, after = math.exp(original[: len(ours)].mean()), math.exp(ours.mean())
         print(f"perplexity on {fed.shape[1]} tokens: {before:.2f} in fp32, {after:.2f} quantized")
         return after / before - 1

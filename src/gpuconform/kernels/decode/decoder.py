@@ -10,7 +10,7 @@ from gpuconform.device.graphs import capture_stream
 from gpuconform.kernels.decode.activation import activate
 from gpuconform.kernels.decode.attention import attend, attend_to_prompt
 from gpuconform.kernels.decode.cache import Rotary, append, new_cache, rotate
-from gpuconform.kernels.decode.network import PARTS, Network, PackedLayer
+from gpuconform.kernels.decode.network import PARTS, PackedLayer, PackedNetwork
 from gpuconform.kernels.decode.norm import normalize
 from gpuconform.kernels.decode.parameters import Norm
 from gpuconform.kernels.decode.switches import ALL_ON, Switches
@@ -26,7 +26,7 @@ AttentionStep = Callable[[Sequence[torch.Tensor], torch.Tensor], torch.Tensor]
 class Decoder:
     """Decodes `batch` sequences of up to `capacity` tokens, the prompt included. Call `start`, then `step`."""
 
-    def __init__(self, network: Network, batch: int, capacity: int, switches: Switches = ALL_ON) -> None:
+    def __init__(self, network: PackedNetwork, batch: int, capacity: int, switches: Switches = ALL_ON) -> None:
         model, device = network.model, network.device
         if batch < 1:
             raise ValueError(f"the batch must hold at least one sequence, not {batch}")

@@ -30,7 +30,7 @@ class PackedLayer:
     products: dict[str, Linear]
 
 
-class Network:
+class PackedNetwork:
     """Packed weights, which any number of decoders can share. Raises NotApplicable if the GPU lacks the kernel."""
 
     def __init__(self, parameters: Parameters, kernel: str = "auto") -> None:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
 from gpuconform.kernels.decode.decoder import Decoder
-from gpuconform.kernels.decode.network import Network, needed_bytes, require_room
-from gpuconform.kernels.decode.parameters import Parameters, random_parameters, random_prompt
+from gpuconform.kernels.decode.network import PackedNetwork, needed_bytes, require_room
+from gpuconform.kernels.decode.parameters import Parameters
 from gpuconform.kernels.decode.switches import ALL_ON, SWITCHES, Switches
 from gpuconform.operators.quantized_gemm.models import MODELS, Model
 from gpuconform.workloads.decode.judgement import Generation
+from gpuconform.workloads.decode.random_model import random_parameters, random_prompt
 
 PROMPT_TOKENS = 128
 GENERATED_TOKENS = 128
@@ -67,7 +68,7 @@ def generate(case: DecodeCase, device: Device, seed: int) -> tuple[Generation, P
     reference_bytes = REFERENCE_COPIES * 8 * case.batch * widest
     require_room(model, needed_bytes(model, 4, 128, case.batch * length) + reference_bytes, device.torch)
     parameters = random_parameters(model, device.torch, seed)
-    decoder = Decoder(Network(parameters), case.batch, length, case.switches)
+    decoder = Decoder(PackedNetwork(parameters), case.batch, length, case.switches)
     logits = decoder.generate(random_prompt(model, case.batch, case.prompt, seed), case.generated)
     return Generation(decoder.tokens, logits), parameters
 

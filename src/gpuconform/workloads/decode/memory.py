@@ -6,12 +6,12 @@ from gpuconform.core.finding import Finding
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
 from gpuconform.kernels.decode.decoder import Decoder
-from gpuconform.kernels.decode.network import Network, needed_bytes, require_room
-from gpuconform.kernels.decode.parameters import random_parameters, random_prompt
+from gpuconform.kernels.decode.network import PackedNetwork, needed_bytes, require_room
 from gpuconform.kernels.decode.switches import ALL_ON
 from gpuconform.measure.allocations import track_allocations
 from gpuconform.measure.usage import usage_of
 from gpuconform.workloads.decode.cases import BATCHES, DecodeCase, checked_cases, full_cases
+from gpuconform.workloads.decode.random_model import random_parameters, random_prompt
 
 
 def metered_cases(device: Device, level: Level) -> list[DecodeCase]:
@@ -35,7 +35,7 @@ def holds_only_its_state(case: DecodeCase, device: Device) -> list[Finding]:
     """Check that a new decoder holds exactly `state_bytes`, and that its steps add nothing."""
     _require_estimate(case, device)
     with track_allocations(device) as tracker:
-        network = Network(random_parameters(case.model, device.torch, 0))
+        network = PackedNetwork(random_parameters(case.model, device.torch, 0))
         network.layers(case.switches.combined)
         decoder, construction = usage_of(lambda: _decoder(case, network), tracker)
         decoder.start(random_prompt(case.model, case.batch, case.prompt, 0))
@@ -50,7 +50,7 @@ def peak_within_estimate(case: DecodeCase, device: Device) -> Finding:
     """Check that the peak, from packing the weights to the last token, is within `needed_bytes`."""
 
     def generate() -> None:
-        decoder = _decoder(case, Network(random_parameters(case.model, device.torch, 0)))
+        decoder = _decoder(case, PackedNetwork(random_parameters(case.model, device.torch, 0)))
         decoder.start(random_prompt(case.model, case.batch, case.prompt, 0))
         for _ in range(case.generated - 1):
             decoder.step()
@@ -60,7 +60,7 @@ def peak_within_estimate(case: DecodeCase, device: Device) -> Finding:
         return usage_of(generate, tracker)[1].peaks_within("room", estimate_bytes)
 
 
-def _decoder(case: DecodeCase, network: Network) -> Decoder:
+def _decoder(case: DecodeCase, network: PackedNetwork) -> Decoder:
     return Decoder(network, case.batch, case.prompt + case.generated, case.switches)
 
 

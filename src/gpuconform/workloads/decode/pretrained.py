@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gpuconform.kernels.decode.parameters import Layer, Norm, Parameters, Projection
+from gpuconform.kernels.decode.parameters import DecoderLayer, Norm, Parameters, Projection
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.operators.quantized_gemm.models import Model
 
@@ -75,13 +75,13 @@ def from_transformers(source: Any, model: Model, quantizer: Quantizer) -> Parame
             dense, bias = dense[order], None if bias is None else bias[order]
         return Projection(quantizer(name, dense), bias)
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> DecoderLayer:
         def modules(role: str) -> list[Any]:
             return [blocks[index].get_submodule(path) for path in paths[role].split()]
 
         first, *second = map(_norm, modules("norms"))
         projections = {name: projection(name, modules(name)) for name in model.projections if name != "head"}
-        return Layer(first, second[0] if second else None, projections)
+        return DecoderLayer(first, second[0] if second else None, projections)
 
     return Parameters(
         model,

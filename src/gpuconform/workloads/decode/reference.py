@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from gpuconform.kernels.decode.parameters import Layer, Norm, Parameters, Projection
+from gpuconform.kernels.decode.parameters import DecoderLayer, Norm, Parameters, Projection
 from gpuconform.numerics.reference import WrongReference
 from gpuconform.operators.quantized_gemm.models import ROTARY_BASE, Model
 
@@ -32,7 +32,7 @@ def plain_logits(parameters: Parameters, tokens: torch.Tensor, last: int, dtype:
     return _linear(_audited(_norm, x[:, -last:], parameters.final_norm, model), parameters.head)
 
 
-def _layer(x: torch.Tensor, layer: Layer, model: Model) -> torch.Tensor:
+def _layer(x: torch.Tensor, layer: DecoderLayer, model: Model) -> torch.Tensor:
     projections, normed = layer.projections, _audited(_norm, x, layer.attention_norm, model)
     mixed = x + _linear(_audited(_attention, _linear(normed, projections["qkv"]), model), projections["out"])
     if layer.mlp_norm:
