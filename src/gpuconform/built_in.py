@@ -11,7 +11,7 @@ import gpuconform.operators.attention.subjects
 import gpuconform.operators.quantized_gemm.subjects  # noqa: F401
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
-from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.kernels.conv.algorithm import ConvAlgorithm
 from gpuconform.kernels.qgemm.linear import ENTRY_POINT, KERNELS
 from gpuconform.operators.conv2d import subjects as conv2d
 from gpuconform.operators.subjects import Subject, register, registered, unregister
@@ -98,7 +98,9 @@ A subject that is not listed meets everything, as a user's does.
 
 def our_convolutions(device: Device, level: Level) -> list[Subject]:
     """The project's own convolutions, which also declare their workspace."""
-    return [subject for subject in registered("conv", device.kind, level) if isinstance(subject.function, Algorithm)]
+    return [
+        subject for subject in registered("conv", device.kind, level) if isinstance(subject.function, ConvAlgorithm)
+    ]
 
 
 def our_quantized_gemms(device: Device, level: Level) -> list[Subject]:

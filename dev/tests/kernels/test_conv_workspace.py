@@ -14,7 +14,7 @@ from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.device.cuda import Source
 from gpuconform.kernels.conv import stages
-from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.kernels.conv.algorithm import ConvAlgorithm
 from gpuconform.kernels.conv.spatial import direct, im2col
 from gpuconform.kernels.conv.transforms import fft, winograd
 from gpuconform.kernels.conv.workspace import CAP_BYTES, split
@@ -109,7 +109,7 @@ def test_the_cap_is_the_least_power_of_two_that_splits_no_timed_case(h100):
 def test_the_declared_workspace_is_what_the_cuda_implementation_holds(launches, name, case):
     implementation = MODULES[name]
     held, declared = (
-        held_bytes(Algorithm(AsOnCuda(implementation)), operands(case)),
+        held_bytes(ConvAlgorithm(AsOnCuda(implementation)), operands(case)),
         implementation.workspace_bytes(case),
     )
     # The meter cannot see inside an operation: cuFFT's scratch, and the filters that matmul repeats.
@@ -124,7 +124,7 @@ def test_a_split_call_stays_under_the_cap_with_its_copies(launches, name, cap_by
     inputs = operands(replace(GROUPED, size=(21, 19)))
     if strided:
         inputs = inputs._replace(x=inputs.x.mT.contiguous().mT, weight=inputs.weight.mT)
-    assert held_bytes(Algorithm(AsOnCuda(MODULES[name]), cap_bytes=cap_bytes), inputs) <= cap_bytes
+    assert held_bytes(ConvAlgorithm(AsOnCuda(MODULES[name]), cap_bytes=cap_bytes), inputs) <= cap_bytes
     assert len(launches) > 3 or name == "direct"
 
 
@@ -135,7 +135,7 @@ def test_pieces_fit_and_make_up_the_whole(case, bytes_each, part, data):
         integer_inputs(case, torch.float32, RandomSource(0, case, torch.device("cpu")), 100),
     )
     cap_bytes = max(implementation.workspace_bytes(case) // part, smallest_cap(implementation, case))
-    y = Algorithm(implementation, data.draw(st.booleans()), cap_bytes)(*inputs)
+    y = ConvAlgorithm(implementation, data.draw(st.booleans()), cap_bytes)(*inputs)
     assert torch.equal(y.double(), reference(inputs).value)
     assert max(map(implementation.workspace_bytes, implementation.cases)) <= cap_bytes
     assert sum(math.prod(piece.out_shape) for piece in implementation.cases) == y.numel()
@@ -155,7 +155,7 @@ def test_pieces_fit_and_make_up_the_whole(case, bytes_each, part, data):
 @pytest.mark.parametrize("name", ["fft", "winograd"])
 def test_a_huge_case_is_cut_along_what_makes_it_huge(name, case, cut):
     pieces = split(MODULES[name].workspace_bytes, case, 4, False, CAP_BYTES)
-    assert CAP_BYTES / 4 < pieces.workspace_bytes == Algorithm(MODULES[name]).workspace_bytes(case, torch.float32)
+    assert CAP_BYTES / 4 < pieces.workspace_bytes == ConvAlgorithm(MODULES[name]).workspace_bytes(case, torch.float32)
     assert pieces.workspace_bytes <= CAP_BYTES
     assert {axis for axis, extent in enumerate(pieces.extents) if extent < case.out_shape[axis]} <= cut
 
@@ -166,7 +166,9 @@ def test_a_last_piece_that_needs_more_is_counted():
 
 def test_a_split_output_stays_channels_last():
     implementation = DeclaredWorkspace(64, 0, 0)
-    y = Algorithm(implementation, True, implementation.workspace_bytes(RAGGED) // 2)(*operands(RAGGED, torch.bfloat16))
+    y = ConvAlgorithm(implementation, True, implementation.workspace_bytes(RAGGED) // 2)(
+        *operands(RAGGED, torch.bfloat16)
+    )
     assert (len(implementation.cases), y.dtype) == (3, torch.bfloat16)
     assert y.is_contiguous(memory_format=torch.channels_last)
 
@@ -175,7 +177,7 @@ def test_a_split_output_stays_channels_last():
 def test_a_split_call_conforms_repeats_and_keeps_a_nan_in_its_reach(cpu, name, case):
     subject = next(s for s in our_convolutions(cpu, Level.STANDARD) if s.function.implementation is MODULES[name])
     case = replace(case, batch=2)
-    function, inputs = Algorithm(MODULES[name], cap_bytes=MODULES[name].workspace_bytes(case) // 16), operands(case)
+    function, inputs = ConvAlgorithm(MODULES[name], cap_bytes=MODULES[name].workspace_bytes(case) // 16), operands(case)
     y = function(*inputs)
     assert not any(finding.failure for finding in within_bounds(y, reference(inputs), subject))
     assert torch.equal(y, function(*inputs))
@@ -198,11 +200,11 @@ def test_the_steps_are_all_of_the_work_once(launches, name, on_cuda, cap_bytes):
 
     inputs = ConvInputs(*operands(replace(GROUPED, batch=2, size=(7, 9))))
     with stages.recording() as steps, Work():
-        Algorithm(AsOnCuda(MODULES[name]) if on_cuda else MODULES[name], cap_bytes=cap_bytes)(*inputs)
+        ConvAlgorithm(AsOnCuda(MODULES[name]) if on_cuda else MODULES[name], cap_bytes=cap_bytes)(*inputs)
     whole = list(launches)
     launches.clear()
     with Work():
         for step in steps:
             step.repeat()
     assert launches == whole
-    assert stages.Stage.CONVOLUTION in {step.stage for step in steps}
+    assert stages.ConvStage.CONVOLUTION in {step.stage for step in steps}

@@ -16,7 +16,7 @@ from gpuconform.kernels.decode import sources as decoder
 from gpuconform.kernels.qgemm.dequant import Dequant
 from gpuconform.kernels.qgemm.gemm import Gemm
 from gpuconform.kernels.qgemm.gemv import Gemv
-from gpuconform.kernels.qgemm.packing import WeightFormat
+from gpuconform.kernels.qgemm.packing import KernelFormat
 from gpuconform.kernels.qgemm.plans import TILES, narrow_plan_for
 from gpuconform.mutants.cuda_sources import MUTATIONS
 from gpuconform.operators.conv2d.layers import layers_of
@@ -27,11 +27,11 @@ from gpuconform.workloads.soak.kernels import patterns_source, products_source
 from gpuconform.workloads.spiking.engines import cuda_source
 from gpuconform.workloads.spiking.schedule import model_program
 
-INT4 = [WeightFormat(0, False), WeightFormat(32, True), WeightFormat(64, True), WeightFormat(128, False)]
+INT4 = [KernelFormat(0, False), KernelFormat(32, True), KernelFormat(64, True), KernelFormat(128, False)]
 OTHERS = [
-    WeightFormat(32, True, 8),
-    WeightFormat(64, False, 4, torch.bfloat16),
-    WeightFormat(128, True, 8, torch.bfloat16),
+    KernelFormat(32, True, 8),
+    KernelFormat(64, False, 4, torch.bfloat16),
+    KernelFormat(128, True, 8, torch.bfloat16),
 ]
 SOURCES = [
     *(algorithm.source() for algorithm in (direct, im2col, fft, winograd, channels_last)),

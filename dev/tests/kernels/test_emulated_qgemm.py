@@ -10,7 +10,7 @@ from gpuconform.built_in import our_quantized_gemms
 from gpuconform.core.levels import Level
 from gpuconform.kernels.decode import activation, attention, cache, norm, tokens
 from gpuconform.kernels.qgemm.hopper import NarrowOrWgmma
-from gpuconform.kernels.qgemm.packing import WeightFormat
+from gpuconform.kernels.qgemm.packing import KernelFormat
 from gpuconform.kernels.qgemm.plans import narrow_plan_for
 from gpuconform.numerics.checks import exact_answer
 from gpuconform.operators.quantized_gemm.case import QgemmCase
@@ -21,7 +21,7 @@ from gpuconform.workloads.decode.judgement import check_logits
 
 OUTPUTS = {n for model in MODELS.values() for _, n in model.projections.values()}
 NARROW_PLANS = {
-    narrow_plan_for(m, n, WeightFormat(128, False), emulator.MULTIPROCESSORS) for m, n in product((1, 16), OUTPUTS)
+    narrow_plan_for(m, n, KernelFormat(128, False), emulator.MULTIPROCESSORS) for m, n in product((1, 16), OUTPUTS)
 }
 RAGGED = QgemmCase(13, 300, 37, 32, zero_points=True, activation_order=True)
 

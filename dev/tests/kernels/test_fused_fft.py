@@ -58,7 +58,7 @@ def test_the_workspace_is_the_operands_and_result_of_one_product(cpu, subject):
     with stages.recording() as steps:
         emulated(problem(subject, GENERAL, cpu, seed=0)[0])
     _, product, _ = steps
-    assert product.stage is stages.Stage.CONVOLUTION
+    assert product.stage is stages.ConvStage.CONVOLUTION
     assert sum(t.nbytes for t in (*product.repeat.args, product.repeat())) == fused_fft.workspace_bytes(GENERAL)
 
 

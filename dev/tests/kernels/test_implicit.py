@@ -42,7 +42,7 @@ def test_channels_last_operands_are_not_copied(cpu):
     last = {name: getattr(inputs, name).contiguous(memory_format=torch.channels_last) for name in ("x", "weight")}
     with emulator.emulated(), stages.recording() as steps:
         y = implicit.on_cuda(inputs._replace(**last))
-        assert [step.stage for step in steps] == [stages.Stage.CONVOLUTION]
+        assert [step.stage for step in steps] == [stages.ConvStage.CONVOLUTION]
         assert torch.equal(y, implicit.on_cuda(inputs))
 
 

@@ -13,7 +13,7 @@ from gpuconform.kernels.qgemm.gemm import Gemm
 from gpuconform.kernels.qgemm.gemv import Gemv
 from gpuconform.kernels.qgemm.hopper import Wgmma
 from gpuconform.kernels.qgemm.linear import KERNELS
-from gpuconform.kernels.qgemm.packing import WeightFormat
+from gpuconform.kernels.qgemm.packing import KernelFormat
 from gpuconform.kernels.qgemm.plans import narrow_plan_for, wgmma_plan_for
 from gpuconform.numerics.audit import audited
 from gpuconform.numerics.checks import exact_answer, within_bounds
@@ -81,7 +81,7 @@ def test_a_record_holds_the_fragments_of_consecutive_columns(row, column, bits):
     m=st.integers(1, 5000),
     n=st.integers(1, 70_000),
     k=st.integers(1, 30_000),
-    format_=st.builds(WeightFormat, st.sampled_from([32, 64, 128]), st.booleans(), st.sampled_from([4, 8])),
+    format_=st.builds(KernelFormat, st.sampled_from([32, 64, 128]), st.booleans(), st.sampled_from([4, 8])),
     multiprocessors=st.sampled_from([1, 16, 114, 132]),
 )
 def test_every_plan_can_be_launched(m, n, k, format_, multiprocessors):

@@ -12,7 +12,7 @@ from gpuconform import Arithmetic
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import BusyOrThrottled, NotApplicable, Verdict
 from gpuconform.device.processes import Worker
-from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.kernels.conv.algorithm import ConvAlgorithm
 from gpuconform.kernels.conv.stages import convolution, overhead
 from gpuconform.operators import subjects
 from gpuconform.operators.conv2d.case import ConvCase
@@ -134,7 +134,7 @@ def test_each_stage_gets_its_own_time_and_the_workspace_leaves_out_the_output(cp
         return y
 
     forms = SimpleNamespace(on_cpu=on_cpu, workspace_bytes=lambda case: 0)
-    figures = LayerTimer(cpu, 1).figures(toy(Algorithm(forms)), CASE)
+    figures = LayerTimer(cpu, 1).figures(toy(ConvAlgorithm(forms)), CASE)
     assert 2000 <= figures.convolution_us < 20_000 <= figures.overhead_us
     assert min(figures.device_us, figures.total_us) >= 22_000
     assert figures.workspace_bytes == 4000

@@ -3,7 +3,7 @@
 from gpuconform.core.finding import Finding
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
-from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.kernels.conv.algorithm import ConvAlgorithm
 from gpuconform.measure.allocations import track_allocations
 from gpuconform.measure.usage import usage_of
 from gpuconform.numerics.draws import RandomSource
@@ -22,7 +22,7 @@ def metered_cases(device: Device, level: Level) -> list[ConvCase]:
 def within_workspace(subject: Subject, case: ConvCase, device: Device) -> list[Finding]:
     subject.require_support(case)
     algorithm = subject.function
-    assert isinstance(algorithm, Algorithm)
+    assert isinstance(algorithm, ConvAlgorithm)
     with track_allocations(device) as tracker:
         inputs = random_inputs(case, subject.dtype, RandomSource(0, case, device.torch))
         # cuBLAS takes its own workspace in the first call, and keeps it.

@@ -23,7 +23,7 @@ from emulator.build import load, runtime
 from gpuconform.core.levels import Level
 from gpuconform.device import launching
 from gpuconform.device.cuda import Source, architecture_on
-from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.kernels.conv.algorithm import ConvAlgorithm
 from gpuconform.workloads.spiking.engines import CudaEngine
 
 MULTIPROCESSORS = 132
@@ -59,7 +59,7 @@ def as_subject(subject, capability=(9, 0)):
             with emulated(capability):
                 return implementation.on_cuda(inputs)
 
-    assert isinstance(subject.function, Algorithm)
+    assert isinstance(subject.function, ConvAlgorithm)
     function = replace(subject.function, implementation=Emulated())
     levels = {"level": Level.SMOKE, "cpu_level": Level.SMOKE}
     return replace(subject, name=f"emulated.{subject.name}", function=function, devices=("cpu",), timed=False, **levels)

@@ -11,7 +11,7 @@ import torch
 from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, NotApplicable
-from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.kernels.conv.algorithm import ConvAlgorithm
 from gpuconform.measure import allocations
 from gpuconform.measure.usage import Usage, usage_of
 from gpuconform.operators.conv2d.probe_cases import ALIGNED
@@ -219,7 +219,7 @@ def test_a_convolution_is_held_to_its_declaration(cpu, declared_bytes, conforms)
             with contextlib.nullcontext(torch.empty(1000)):
                 return torch.empty(inputs.case.out_shape)
 
-    subject = replace(our_convolutions(cpu, Level.STANDARD)[0], function=Algorithm(Implementation()))
+    subject = replace(our_convolutions(cpu, Level.STANDARD)[0], function=ConvAlgorithm(Implementation()))
     assert [not finding.failure for finding in conv_workspace.within_workspace(subject, ALIGNED, cpu)] == [
         True,
         conforms,

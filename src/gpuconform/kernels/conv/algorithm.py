@@ -23,7 +23,7 @@ class Implementation(Protocol):
 
 
 @dataclass(frozen=True)
-class Algorithm:
+class ConvAlgorithm:
     """A convolution. Its implementation gets contiguous operands, unless it takes `any_layout`.
 
     A case that would need more than `cap_bytes` is computed in pieces, with fewer samples, filters, rows or columns.

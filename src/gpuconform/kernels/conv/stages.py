@@ -11,7 +11,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-class Stage(enum.Enum):
+class ConvStage(enum.Enum):
     CONVOLUTION = "convolution"
     """This stage makes the products of inputs and weights, in whatever domain, and their sums."""
 
@@ -19,28 +19,28 @@ class Stage(enum.Enum):
     """This stage is everything else: unrolling, tiling, transforms, changes of layout, a separate bias."""
 
 
-class Step(NamedTuple):
+class RecordedStep(NamedTuple):
     """One recorded call. Repeating it does the same work on the same tensors, and may spoil the output."""
 
-    stage: Stage
+    stage: ConvStage
     repeat: Callable[[], object]
 
 
-_recorded: ContextVar[list[Step] | None] = ContextVar("recorded", default=None)
+_recorded: ContextVar[list[RecordedStep] | None] = ContextVar("recorded", default=None)
 
 
 def convolution(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-    return _run(Stage.CONVOLUTION, partial(function, *args, **kwargs))
+    return _run(ConvStage.CONVOLUTION, partial(function, *args, **kwargs))
 
 
 def overhead(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-    return _run(Stage.OVERHEAD, partial(function, *args, **kwargs))
+    return _run(ConvStage.OVERHEAD, partial(function, *args, **kwargs))
 
 
 @contextmanager
-def recording() -> Iterator[list[Step]]:
+def recording() -> Iterator[list[RecordedStep]]:
     """Lists the steps that run in the context, and keeps their tensors alive. Only our own algorithms mark any."""
-    steps: list[Step] = []
+    steps: list[RecordedStep] = []
     token = _recorded.set(steps)
     try:
         yield steps
@@ -48,8 +48,8 @@ def recording() -> Iterator[list[Step]]:
         _recorded.reset(token)
 
 
-def _run(stage: Stage, call: Callable[[], Result]) -> Result:
+def _run(stage: ConvStage, call: Callable[[], Result]) -> Result:
     """Runs one step, which must not mark steps of its own."""
     if (steps := _recorded.get()) is not None:
-        steps.append(Step(stage, call))
+        steps.append(RecordedStep(stage, call))
     return call()

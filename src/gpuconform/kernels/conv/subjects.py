@@ -6,7 +6,7 @@ import torch
 
 import gpuconform
 from gpuconform import Arithmetic, Fft, Winograd
-from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.kernels.conv.algorithm import ConvAlgorithm
 from gpuconform.kernels.conv.spatial import direct, direct_tiled, im2col, implicit
 from gpuconform.kernels.conv.transforms import fft, fused_fft, winograd, winograd_tuned
 
@@ -16,11 +16,11 @@ WINOGRAD4 = Arithmetic(transform=Winograd(winograd_tuned.TILE))
 
 conv2d = functools.partial(gpuconform.conv2d, dtypes=[torch.float32], devices=["cpu", "cuda"])
 
-conv2d("direct")(Algorithm(direct))
-conv2d("direct.tiled")(Algorithm(direct_tiled))
-conv2d("im2col")(Algorithm(im2col))
-conv2d("implicit", dtypes=[torch.float16, torch.bfloat16])(Algorithm(implicit, any_layout=True))
-conv2d("fft", arithmetic=FFT)(Algorithm(fft))
-conv2d("fft.fused", arithmetic=FFT)(Algorithm(fused_fft))
-conv2d("winograd", arithmetic=WINOGRAD, supports=winograd.why_not)(Algorithm(winograd))
-conv2d("winograd4", arithmetic=WINOGRAD4, supports=winograd_tuned.why_not)(Algorithm(winograd_tuned))
+conv2d("direct")(ConvAlgorithm(direct))
+conv2d("direct.tiled")(ConvAlgorithm(direct_tiled))
+conv2d("im2col")(ConvAlgorithm(im2col))
+conv2d("implicit", dtypes=[torch.float16, torch.bfloat16])(ConvAlgorithm(implicit, any_layout=True))
+conv2d("fft", arithmetic=FFT)(ConvAlgorithm(fft))
+conv2d("fft.fused", arithmetic=FFT)(ConvAlgorithm(fused_fft))
+conv2d("winograd", arithmetic=WINOGRAD, supports=winograd.why_not)(ConvAlgorithm(winograd))
+conv2d("winograd4", arithmetic=WINOGRAD4, supports=winograd_tuned.why_not)(ConvAlgorithm(winograd_tuned))

@@ -9,7 +9,7 @@ import torch
 from gpuconform.core.outcomes import NotApplicable
 from gpuconform.kernels.decode.attention import HEAD_SIZES
 from gpuconform.kernels.decode.norm import MAX_WIDTH
-from gpuconform.kernels.decode.parameters import Norm, Parameters, Projection
+from gpuconform.kernels.decode.parameters import Norm, Parameters, QuantizedLinear
 from gpuconform.kernels.qgemm.linear import KERNELS
 from gpuconform.operators.quantized_gemm.models import Model
 
@@ -57,7 +57,7 @@ class PackedNetwork:
             products |= {part: self._pack(_part(projection, i, len(parts))) for i, part in enumerate(parts)}
         return PackedLayer(layer.attention_norm, layer.mlp_norm, products)
 
-    def _pack(self, projection: Projection) -> Linear:
+    def _pack(self, projection: QuantizedLinear) -> Linear:
         return partial(KERNELS[self.kernel](projection.weights), bias=projection.bias)
 
 
@@ -77,11 +77,11 @@ def require_room(model: Model, needed: int, device: torch.device) -> None:
             raise NotApplicable(f"{model.title} does not fit: {sizes}")
 
 
-def _part(projection: Projection, index: int, parts: int) -> Projection:
+def _part(projection: QuantizedLinear, index: int, parts: int) -> QuantizedLinear:
     weights, bias = projection.weights, projection.bias
     codes, scales, zeros = (table.chunk(parts)[index] for table in (weights.codes, weights.scales, weights.zeros))
     part = replace(weights, codes=codes, scales=scales, zeros=zeros)
-    return Projection(part, None if bias is None else bias.chunk(parts)[index])
+    return QuantizedLinear(part, None if bias is None else bias.chunk(parts)[index])
 
 
 def _require_supported(model: Model) -> None:

@@ -18,7 +18,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Projection:
+class QuantizedLinear:
     weights: Weights
     bias: torch.Tensor | None
 
@@ -29,7 +29,7 @@ class DecoderLayer:
 
     attention_norm: Norm
     mlp_norm: Norm | None
-    projections: dict[str, Projection]
+    projections: dict[str, QuantizedLinear]
 
 
 @dataclass(frozen=True)
@@ -41,4 +41,4 @@ class Parameters:
     position_embedding: torch.Tensor | None
     layer: Callable[[int], DecoderLayer]
     final_norm: Norm
-    head: Projection
+    head: QuantizedLinear

@@ -7,7 +7,7 @@ import torch
 from gpuconform.device.cuda import Source, read_source
 from gpuconform.device.precision import fp32_sums
 from gpuconform.kernels.qgemm.gemv import RowByRow
-from gpuconform.kernels.qgemm.packing import WeightFormat
+from gpuconform.kernels.qgemm.packing import KernelFormat
 from gpuconform.kernels.qgemm.product import Addend, add_and_round
 
 COLUMNS_PER_THREAD = 8
@@ -19,7 +19,7 @@ class Dequant(RowByRow):
     rounds_weights = True
 
     @staticmethod
-    def source(format_: WeightFormat) -> Source:
+    def source(format_: KernelFormat) -> Source:
         return read_source(Path(__file__).with_name("dequant.cu"), None, **format_.constants)
 
     def dense(self) -> torch.Tensor:

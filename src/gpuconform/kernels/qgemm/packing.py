@@ -21,7 +21,7 @@ def why_not(case: QgemmCase) -> str | None:
 
 
 @dataclass(frozen=True)
-class WeightFormat:
+class KernelFormat:
     """The format of weights that a kernel is compiled for. `group_size` is 0 for one scale a row."""
 
     group_size: int
@@ -41,7 +41,7 @@ class PackedLayout:
 
     n: int
     k: int
-    format: WeightFormat
+    format: KernelFormat
     column_order: torch.Tensor | None
 
     @property
@@ -83,7 +83,7 @@ def sorted_and_padded(weights: Weights, n_tile: int) -> tuple[PackedLayout, Tabl
     zero_points = bool((zeros != 1 << (weights.bits - 1)).any())
     if zero_points and not torch.equal(zeros, zeros.round().clamp(0, 1 << weights.bits)):
         raise ValueError(f"zero points must be integers from 0 to {1 << weights.bits}")
-    format_ = WeightFormat(group_size, zero_points, weights.bits, weights.scales.dtype)
+    format_ = KernelFormat(group_size, zero_points, weights.bits, weights.scales.dtype)
     layout = PackedLayout(n, k, format_, None if torch.equal(order, columns) else order)
 
     def pad(table: torch.Tensor, width: int) -> torch.Tensor:

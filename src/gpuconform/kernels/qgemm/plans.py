@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuconform.device.cuda import Source, blocks_for, read_source
-from gpuconform.kernels.qgemm.packing import K_TILE, WeightFormat
+from gpuconform.kernels.qgemm.packing import K_TILE, KernelFormat
 
 TARGET = "sm_90a"
 MULTIPROCESSOR_BYTES = 228 * 1024
@@ -36,14 +36,14 @@ class WgmmaTile:
     def outputs(self) -> int:
         return 64 * self.warpgroups
 
-    def stages(self, format_: WeightFormat) -> int:
+    def stages(self, format_: KernelFormat) -> int:
         available = MULTIPROCESSOR_BYTES // self.resident - BYTES_BESIDE_STAGES
         return max(2, min(MAX_STAGES, available // self._stage_bytes(format_)))
 
-    def shared_bytes(self, format_: WeightFormat) -> int:
+    def shared_bytes(self, format_: KernelFormat) -> int:
         return max(self.stages(format_) * self._stage_bytes(format_), self.rows * (self.outputs + 4) * 4)
 
-    def source(self, format_: WeightFormat) -> Source:
+    def source(self, format_: KernelFormat) -> Source:
         shape = {"ROWS": self.rows, "WARPGROUPS": self.warpgroups, "CHUNK": self.chunk}
         resources = {
             "STAGES": self.stages(format_),
@@ -52,7 +52,7 @@ class WgmmaTile:
         }
         return read_source(Path(__file__).with_name("wgmma.cu"), TARGET, **format_.constants, **shape, **resources)
 
-    def _stage_bytes(self, format_: WeightFormat) -> int:
+    def _stage_bytes(self, format_: KernelFormat) -> int:
         table_bytes = 2 * K_TILE // format_.group_size * (1 + format_.zero_points)
         return self.rows * K_TILE * 2 + self.outputs * (K_TILE * format_.bits // 8 + table_bytes)
 
@@ -78,7 +78,7 @@ class NarrowPlan:
     def shared_bytes(self) -> int:
         return self.warps * self.rows * (K_TILE * 2 + 16)
 
-    def source(self, format_: WeightFormat) -> Source:
+    def source(self, format_: KernelFormat) -> Source:
         shape = {"BATCH": self.rows // 8, "TILES": self.outputs // 16, "WARPS": self.warps}
         resources = {"SHARED_BYTES": self.shared_bytes, "RESIDENT_BLOCKS": self.resident}
         return read_source(Path(__file__).with_name("narrow.cu"), None, **format_.constants, **shape, **resources)
@@ -110,7 +110,7 @@ def wgmma_plan_for(m: int, n: int, k: int, multiprocessors: int) -> WgmmaPlan:
 
 
 @functools.lru_cache(maxsize=1024)
-def narrow_plan_for(m: int, n: int, format_: WeightFormat, multiprocessors: int) -> NarrowPlan:
+def narrow_plan_for(m: int, n: int, format_: KernelFormat, multiprocessors: int) -> NarrowPlan:
     """Takes as many warps as let all blocks run at once. Only the leanest format has max_warps for several tiles."""
     rows = 8 if m <= 8 else NARROW_ROWS
     lean = format_.bits == 4 and format_.group_size == K_TILE and 2 * blocks_for(n, 32) > multiprocessors

@@ -11,7 +11,7 @@ from torch.nn import functional
 from gpuconform.core.outcomes import NotApplicable
 from gpuconform.device.architectures import Architecture
 from gpuconform.device.cuda import Source, architecture_on, blocks_for, read_source
-from gpuconform.kernels.qgemm.packing import K_TILE, Tables, WeightFormat, in_groups, sorted_and_padded
+from gpuconform.kernels.qgemm.packing import K_TILE, KernelFormat, Tables, in_groups, sorted_and_padded
 from gpuconform.operators.quantized_gemm.case import Weights
 
 Addend = torch.Tensor | None
@@ -97,7 +97,7 @@ class PortableProduct(PackedProduct):
         """Returns the fastest specialization for this many rows."""
 
     @classmethod
-    def source(cls, block: BlockConfig, format_: WeightFormat, fused: bool = False) -> Source:
+    def source(cls, block: BlockConfig, format_: KernelFormat, fused: bool = False) -> Source:
         constants = format_.constants | dict(block.constants, WARPS=block.warps, FUSED=fused)
         return read_source(Path(__file__).with_name(f"{cls.kernel}.cu"), None, **constants)
 

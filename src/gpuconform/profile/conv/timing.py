@@ -14,7 +14,7 @@ from gpuconform.device.discovery import Device
 from gpuconform.device.errors import is_out_of_memory
 from gpuconform.device.precision import fp32_precision
 from gpuconform.kernels.conv import stages
-from gpuconform.kernels.conv.algorithm import Algorithm
+from gpuconform.kernels.conv.algorithm import ConvAlgorithm
 from gpuconform.measure.memory import LiveTensors
 from gpuconform.measure.readings import ALLOCATOR, Timing
 from gpuconform.measure.timer import Call, time_calls
@@ -85,7 +85,7 @@ class LayerTimer:
             raise
 
     def _figures(self, subject: Subject, inputs: ConvInputs, timing: Timing) -> Figures:
-        ours = isinstance(subject.function, Algorithm)
+        ours = isinstance(subject.function, ConvAlgorithm)
         convolution_us, overhead_us = self._stages_us(subject, inputs, timing) if ours else (None, None)
         return Figures(
             convolution_us=convolution_us,
@@ -102,7 +102,7 @@ class LayerTimer:
             subject.function(*inputs)
         products, others = (
             [step.repeat for step in steps if step.stage is stage]
-            for stage in (stages.Stage.CONVOLUTION, stages.Stage.OVERHEAD)
+            for stage in (stages.ConvStage.CONVOLUTION, stages.ConvStage.OVERHEAD)
         )
         if not products:
             return None, None

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gpuconform.kernels.decode.parameters import DecoderLayer, Norm, Parameters, Projection
+from gpuconform.kernels.decode.parameters import DecoderLayer, Norm, Parameters, QuantizedLinear
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.operators.quantized_gemm.models import Model
 
@@ -63,7 +63,7 @@ def from_transformers(source: Any, model: Model, quantizer: Quantizer) -> Parame
         found = f"{family} with {len(blocks)} layers and {source.config.num_attention_heads} heads"
         raise ValueError(f"{model.title} does not describe a {found}")
 
-    def projection(name: str, modules: list[Any]) -> Projection:
+    def projection(name: str, modules: list[Any]) -> QuantizedLinear:
         # GPT-2's Conv1D keeps its weights as [K, N].
         dense = torch.cat([m.weight if isinstance(m, torch.nn.Linear) else m.weight.T for m in modules]).detach()
         bias = None if modules[0].bias is None else torch.cat([_half(m.bias) for m in modules])
@@ -73,7 +73,7 @@ def from_transformers(source: Any, model: Model, quantizer: Quantizer) -> Parame
             # Its rows go head by head, with a query, a key and a value in each.
             order = torch.arange(len(dense)).view(model.heads, 3, -1).transpose(0, 1).flatten()
             dense, bias = dense[order], None if bias is None else bias[order]
-        return Projection(quantizer(name, dense), bias)
+        return QuantizedLinear(quantizer(name, dense), bias)
 
     def layer(index: int) -> DecoderLayer:
         def modules(role: str) -> list[Any]:

@@ -5,7 +5,7 @@ import zlib
 
 import torch
 
-from gpuconform.kernels.decode.parameters import DecoderLayer, Norm, Parameters, Projection
+from gpuconform.kernels.decode.parameters import DecoderLayer, Norm, Parameters, QuantizedLinear
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.operators.quantized_gemm.models import Model
 
@@ -54,7 +54,7 @@ class _RandomTensors:
         gain = self._empty(self._model.hidden).uniform_(0.5, 1.5, generator=self._generator)
         return Norm(gain, self._bias(len(gain)) if self._model.norm == "layer" else None)
 
-    def projection(self, name: str) -> Projection:
+    def projection(self, name: str) -> QuantizedLinear:
         (k, n), zero = self._model.projections[name], 2 ** (self._bits - 1)
         size = self._group_size or k
         # Without code 0 the weights have a mean of zero, and add no common drift to all outputs.
@@ -63,7 +63,7 @@ class _RandomTensors:
         scales = self._empty(n, -(-k // size)).uniform_(0.5 * scale, 1.5 * scale, generator=self._generator)
         group_index = torch.arange(k, device=self._device) // size
         weights = Weights(codes, scales, torch.full_like(scales, zero), group_index, self._bits)
-        return Projection(weights, self._bias(n) if name in self._model.biased else None)
+        return QuantizedLinear(weights, self._bias(n) if name in self._model.biased else None)
 
     def _bias(self, width: int) -> torch.Tensor:
         return self.normal(width, deviation=BIAS_DEVIATION)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from gpuconform.kernels.decode.parameters import DecoderLayer, Norm, Parameters, Projection
+from gpuconform.kernels.decode.parameters import DecoderLayer, Norm, Parameters, QuantizedLinear
 from gpuconform.numerics.reference import WrongReference
 from gpuconform.operators.quantized_gemm.models import ROTARY_BASE, Model
 
@@ -88,7 +88,7 @@ def _rotated(x: torch.Tensor, model: Model) -> torch.Tensor:
     return y
 
 
-def _linear(x: torch.Tensor, projection: Projection) -> torch.Tensor:
+def _linear(x: torch.Tensor, projection: QuantizedLinear) -> torch.Tensor:
     (n, k), weights, rows = projection.weights.codes.shape, projection.weights, x.flatten(0, 1)
     y, step = x.new_empty(len(rows), n), max(1, MAX_DEQUANTIZED_WEIGHTS // k)
     for first in range(0, n, step):
@@ -100,7 +100,7 @@ def _linear(x: torch.Tensor, projection: Projection) -> torch.Tensor:
     return y.view(*x.shape[:2], n)
 
 
-def audit(x: torch.Tensor, projection: Projection, y: torch.Tensor) -> None:
+def audit(x: torch.Tensor, projection: QuantizedLinear, y: torch.Tensor) -> None:
     """Recompute a grid of a float64 product's outputs on the CPU, from the codes."""
     rows, outputs = (torch.arange(AUDIT_GRID_SIDE) * (size - 1) // (AUDIT_GRID_SIDE - 1) for size in y.shape)
     weights, inputs = projection.weights, x[rows].cpu()
