@@ -18,7 +18,7 @@ from gpuconform.device.discovery import Device
 from gpuconform.measure import timer
 from gpuconform.profile import runner
 from gpuconform.report import images
-from gpuconform.report import profile as renderer
+from gpuconform.report.export import profile as profile_files
 from gpuconform.report.html.profiles import read_profiles
 
 
@@ -62,7 +62,7 @@ def fake_gpu(h100, in_process, monkeypatch):
     """The commands find an H100 whose tensors live on the host."""
     gpu = HostBackedGpu(**vars(h100))
     monkeypatch.setattr(profile_cli, "_find_device", lambda *_, **__: gpu)
-    monkeypatch.setattr(renderer, "stack_of", lambda devices: {})
+    monkeypatch.setattr(profile_files, "stack_of", lambda devices: {})
     monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
     monkeypatch.setattr("gpuconform.device.nvml.slowdown", lambda uuid: None)
     return gpu
