@@ -23,9 +23,8 @@ def missing_tests(results: Sequence[DeviceResult]) -> Iterator[FleetFinding]:
 
 def missing_values(results: Sequence[DeviceResult]) -> Iterator[FleetFinding]:
     """Find results that lack digests or times of their kind. Pass only those that have no other finding."""
-    for result, count, first, total in _lacking_names(
-        results, lambda r: (r.summary.digests.names, r.summary.times_us.names)
-    ):
+    lacking = _lacking_names(results, lambda r: (r.summary.digests.names, r.summary.times_us.names))
+    for result, count, first, total in lacking:
         message = f"lacks {count:,} of the {total:,} outputs and times of its kind, as {short_id(first)}"
         yield result.finding("peers", ExitCode.NOT_JUDGED, message)
 

@@ -40,10 +40,8 @@ def merge(sources: Sequence[Path], options: MergeOptions) -> FleetReport:
     results: list[DeviceResult] = []
     unreadable: list[tuple[str, Path, str]] = []
     for path, run in gather(sources).items():
-        name_from_path = path.absolute().parent.name if path.name == FILE_NAME else path.stem
-        node = wanted.spelling_of(
-            name_from_path if isinstance(run, str) or options.by_folder else run.header.host or name_from_path
-        )
+        host = None if isinstance(run, str) or options.by_folder else run.header.host
+        node = wanted.spelling_of(host or (path.absolute().parent.name if path.name == FILE_NAME else path.stem))
         if isinstance(run, str):
             unreadable.append((node, path, run))
             continue
@@ -111,10 +109,8 @@ def _compare(results: Sequence[DeviceResult], findings: list[FleetFinding]) -> l
     for model, setups in models.items():
         for setup, same_kind in setups.items():
             description = f"{model}: {', '.join(f'{name} {value}' for name, value in setup)}"
-            (bit_findings, outputs), (speed_findings, times) = (
-                digest_outliers(same_kind),
-                speed_outliers(same_kind, len(results)),
-            )
+            bit_findings, outputs = digest_outliers(same_kind)
+            speed_findings, times = speed_outliers(same_kind, len(results))
             findings += [*bit_findings, *speed_findings, *failures.software_failures(same_kind, description)]
             findings += [*failures.known_fault_outliers(same_kind), *coverage.missing_tests(same_kind)]
             findings += coverage.narrowed_kind(same_kind, description, selections)
@@ -131,9 +127,8 @@ def _run_findings(node: str, path: Path, summarized: RunSummary) -> Iterator[Fle
     """Report what one run shows by itself: its verdicts, its exit code and its health."""
     run, devices = summarized.header, summarized.devices
     uuids: dict[str | None, str | None] = {summary.device.id: summary.device.uuid for summary in devices}
-    problems: list[tuple[str | None, ExitCode, str]] = [
-        (None, *found) for found in _bad_verdicts(summarized.without_device)
-    ]
+    problems: list[tuple[str | None, ExitCode, str]] = []
+    problems += ((None, *found) for found in _bad_verdicts(summarized.without_device))
     for summary in devices:
         problems += ((summary.device.id, *found) for found in _bad_verdicts(summary.verdicts))
         if exit_code_of(summary.verdicts.counts) is ExitCode.NOTHING_CHECKED and not summary.software_failures:
@@ -159,8 +154,5 @@ def _run_findings(node: str, path: Path, summarized: RunSummary) -> Iterator[Fle
 def _bad_verdicts(verdicts: VerdictCounts) -> Iterator[tuple[ExitCode, str]]:
     for verdict, count in verdicts.counts.items():
         if verdict.unjudged or verdict is Verdict.FAILED:
-            example = verdicts.examples.get(verdict, "")
-            yield (
-                exit_code_of([verdict]),
-                f"{verdict}: {count:,} of {sum(verdicts.counts.values()):,} tests, as {example}",
-            )
+            share = f"{count:,} of {sum(verdicts.counts.values()):,} tests"
+            yield exit_code_of([verdict]), f"{verdict}: {share}, as {verdicts.examples.get(verdict, '')}"
