@@ -67,11 +67,11 @@ def test_the_bug_of_the_example_is_found_shrunk_replayed_and_fixed(cli, root, tm
     probes = ["run", f"--kernels={kernels}", "--seed=1", "-k", "unfolded and (views or drawn)"]
     found = cli(*probes)
     assert "2 failed" in found.stdout
-    assert "batch=1 in_channels=2 out_channels=1" in found.stdout
+    assert "batch=1 in_channels=1 out_channels=1" in found.stdout
 
     replay = shlex.split(re.search(r"^.* run .*--example.*$", found.stdout, re.MULTILINE)[0])
     again = cli(*replay[replay.index("run") :])
-    assert (again.returncode, "batch=1 in_channels=2 out_channels=1" in again.stdout) == (1, True)
+    assert (again.returncode, "batch=1 in_channels=1 out_channels=1" in again.stdout) == (1, True)
 
     kernels.write_text(text.replace("x.as_strided", "x.contiguous().as_strided"))
     assert cli(*probes).returncode == 0
