@@ -1,7 +1,24 @@
 """A conformance suite for GPUs. The names below are the whole Python interface; the modules are internal."""
 
 from gpuconform.numerics.arithmetic import Arithmetic, Fft, Winograd
-from gpuconform.operators.subjects import attention, conv2d, quantized_gemm
+from gpuconform.operators.declared.operands import Axis, Index, Lengths, Offsets, Operand
+from gpuconform.operators.decorators import attention, conv2d, operator, quantized_gemm
+from gpuconform.testing import assert_conforms, battery
 
 __version__ = "0.1.0"
-__all__ = ["Arithmetic", "Fft", "Winograd", "attention", "conv2d", "quantized_gemm"]
+__all__ = [
+    "Arithmetic",
+    "Axis",
+    "Fft",
+    "Index",
+    "Lengths",
+    "Offsets",
+    "Operand",
+    "Winograd",
+    "assert_conforms",
+    "attention",
+    "battery",
+    "conv2d",
+    "operator",
+    "quantized_gemm",
+]

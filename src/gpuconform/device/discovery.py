@@ -117,7 +117,7 @@ def find_devices(choice: str = "auto", gpus: str | None = None) -> list[Device]:
         if choice == "cuda" or gpus is not None:
             raise no_gpu_error()
         return [cpu_device()]
-    return [_cuda_device(index) for index in _indexes(gpus, count)]
+    return [cuda_device(index) for index in _indexes(gpus, count)]
 
 
 def find_device_refs(choice: str, gpus: str | None) -> list[DeviceRef]:
@@ -147,7 +147,7 @@ def device_in_worker(ref: DeviceRef) -> Device:
         return _vulkan_device(ref.index)
     if ref.uuid and _usable_gpu_count() == 0:
         raise FatalError(f"{ref.uuid} is lost: CUDA no longer finds it", ExitCode.UNFIT)
-    return replace(_cuda_device(0) if ref.uuid else cpu_device(), index=ref.index, uuid=ref.uuid)
+    return replace(cuda_device(0) if ref.uuid else cpu_device(), index=ref.index, uuid=ref.uuid)
 
 
 def vulkan_device_of(card: Device) -> Device:
@@ -273,7 +273,7 @@ def cards_on_pci() -> int:
     )
 
 
-def _cuda_device(index: int) -> Device:
+def cuda_device(index: int) -> Device:
     import torch
 
     properties = torch.cuda.get_device_properties(index)

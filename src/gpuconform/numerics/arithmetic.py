@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 Operands = Literal["exact", "unrounded", "tf32", "3xtf32"]
-Sums = Literal["fp32", "16-bit"]
 Bias = Literal["in-sum", "after-rounding"]
+Activations = Literal["unquantized", "int8", "fp8"]
+Precision = Literal["fp32", "16-bit"]
 
 MAX_WINOGRAD_TILE = 12
 
@@ -41,16 +42,24 @@ class Arithmetic:
     transform: None, a `Winograd` or `Fft`, or a tuple of those that a library chooses among.
     repeats_bitwise: whether equal inputs give equal bits.
     bias: added "in-sum", so that the output is rounded once; or "after-rounding", by a second kernel.
+    activations: "unquantized"; or "int8" or "fp8" (e4m3), if the first factor of each matrix product is quantized
+        with a scale for each row, or for a part of one.
+    scores: "fp32"; or "16-bit", if attention rounds its scores to the operands' dtype.
+    intermediates: "fp32"; or "16-bit", if any step of a formula may round to the operands' dtype.
     """
 
     operands: Operands = "exact"
-    sums: Sums = "fp32"
+    sums: Precision = "fp32"
     transform: Transform | tuple[Transform, ...] | None = None
     repeats_bitwise: bool = True
     bias: Bias = "in-sum"
+    activations: Activations = "unquantized"
+    scores: Precision = "fp32"
+    intermediates: Precision = "fp32"
 
     def __post_init__(self) -> None:
-        for field, choices in (("operands", Operands), ("sums", Sums), ("bias", Bias)):
+        named = {"operands": Operands, "bias": Bias, "activations": Activations}
+        for field, choices in (named | dict.fromkeys(("sums", "scores", "intermediates"), Precision)).items():
             if getattr(self, field) not in get_args(choices):
                 raise ValueError(f"Arithmetic({field}={getattr(self, field)!r}): choose from {get_args(choices)}")
         if not all(isinstance(transform, Transform) for transform in self.transforms):

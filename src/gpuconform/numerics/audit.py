@@ -78,6 +78,8 @@ def on_host(got: torch.Tensor, reference: Reference, positions: Sequence[int]) -
         reference,
         value=take(reference.value),
         norm=take(reference.norm),
+        error_norm=None if reference.error_norm is None else take(reference.error_norm),
+        row_peak_norm=reference.row_peak_norm and (take(reference.row_peak_norm[0]), take(reference.row_peak_norm[1])),
         bias=None if reference.bias is None else take(reference.bias),
         geometry=geometry and replace(geometry, peak_norm=lambda reach: take(geometry.peak_norm(reach))),
         for_gpu=reference.for_gpu or got.is_cuda,

@@ -10,19 +10,22 @@ from collections.abc import Sequence
 import torch
 
 from gpuconform.numerics.arithmetic import Arithmetic, Fft, Transform, Winograd
-from gpuconform.numerics.dependence import INDEPENDENT
-from gpuconform.numerics.reference import ConvGeometry, Reference, require_finite
+from gpuconform.numerics.dependence import FP32_ROUNDOFF, INDEPENDENT
+from gpuconform.numerics.reference import ConvGeometry, OutOfDomain, Reference, require_finite
 from gpuconform.numerics.winograd import error_gain
 
 FALSE_ALARM_CHANCE = 1e-9
 """The chance that a correct kernel fails one check by bad luck."""
 
-FP32_ROUNDOFF = 2.0**-24
 MIN_BUDGET = 2.0**-149
 FP32_SMALLEST_NORMAL = 2.0**-126
 OPERAND_TRUNCATION = {"tf32": 2.0**-10, "3xtf32": 2.0**-20}
 """The relative error of truncating an operand. Split into two TF32 numbers, it keeps twice the bits."""
 
+ACTIVATION_ERRORS = {"int8": (0.0, 1 / 254), "fp8": (2.0**-4, 2.0**-10 / 448)}
+"""The error of quantizing an activation: relative to itself, and relative to the largest magnitude in its row."""
+
+REFERENCE_ERROR = 2.0**-40
 PRODUCTS_PER_TRUNCATION = 8
 ROUNDINGS_PER_BUTTERFLY = 4
 FFTS_PER_CONVOLUTION = 3
@@ -35,6 +38,8 @@ def roundoff(dtype: torch.dtype) -> float:
 
 def half_ulp(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The farthest that a real number can lie from each float64 value and still round to it in `dtype`."""
+    if not dtype.is_floating_point:
+        return torch.zeros_like(values)
     magnitudes = values.abs().clamp_min(torch.finfo(dtype).smallest_normal)
     return magnitudes / torch.frexp(magnitudes).mantissa * (roundoff(dtype) / 2)
 
@@ -48,27 +53,46 @@ def rounding_budget(
     Raises WrongReference if a budget is not finite.
     """
     on_gpu = reference.for_gpu or reference.value.is_cuda
-    if reference.own_budget:
-        budget = reference.own_budget(arithmetic, dtype, on_gpu)
+    if reference.spread:
+        budget = reference.spread(arithmetic, on_gpu, reference.runs).squares.sqrt()
+    elif reference.terms:
+        budget = squared_budget_of_sums(reference, arithmetic, dtype, on_gpu, averaged).sqrt_()
     else:
-        budget = _squared_budget(reference, arithmetic, dtype, on_gpu, averaged).sqrt_()
+        budget = reference.value.new_zeros(reference.value.shape)
+    if reference.spread and not budget.sum().isfinite():
+        raise OutOfDomain("one rounding error in the formula can make this output infinite or NaN")
     require_finite(budget, "error budget")
-    return budget.clamp_min(MIN_BUDGET)
+    # The float64 reference has errors of its own. A float64 output has them in its budget, and an integer has none.
+    own_error = (
+        REFERENCE_ERROR if (reference.dtype or dtype).is_floating_point and reference.dtype != torch.float64 else 0.0
+    )
+    return budget.add_(reference.value.abs(), alpha=own_error).clamp_min_(MIN_BUDGET)
 
 
-def _squared_budget(
-    reference: Reference, arithmetic: Arithmetic, dtype: torch.dtype, on_gpu: bool, averaged: bool
+def squared_budget_of_sums(
+    reference: Reference, arithmetic: Arithmetic, dtype: torch.dtype, on_gpu: bool, averaged: bool = False
 ) -> torch.Tensor:
-    dependence, squares, total = reference.dependence, reference.norm.square(), reference.unbiased.square()
+    """The squared budget of outputs that are plain sums, for a subject whose operands have this `dtype`."""
+    if not reference.factor_dtype:
+        arithmetic = Arithmetic(sums=arithmetic.sums)
+    norm = reference.norm if reference.error_norm is None else reference.error_norm
+    dependence, squares, total = reference.dependence, norm.square(), reference.unbiased.square()
     partial_sums = products = squares + total
     if dependence is not INDEPENDENT:
         products = torch.maximum(products, dependence.run * squares)
         partial_sums = products + dependence.offsets
     if reference.bias is not None:
         partial_sums = partial_sums + 2 * reference.bias.square()
-    sums = squared_sum_error(reference.terms, squares, total, arithmetic, dtype, on_gpu, dependence.copies)
-    operands = _operand_error(reference, arithmetic, dtype) ** 2
+    sums = _sum_roundoff(arithmetic, dtype) ** 2 * (reference.terms * dependence.copies + 2)
+    if on_gpu and _takes_tensor_cores(reference, arithmetic):
+        count = reference.terms * (3 if arithmetic.operands == "3xtf32" else 1)
+        truncations = 1 / PRODUCTS_PER_TRUNCATION + _one_sided_part(reference.terms, squares, total) / 2
+        sums = sums + (FP32_ROUNDOFF * count * truncations) ** 2
+    operands = _operand_error(reference, arithmetic) ** 2
     squared = sums * partial_sums + operands * products
+    if reference.row_peak_norm and arithmetic.activations in ACTIVATION_ERRORS:
+        peak_norm = ACTIVATION_ERRORS[arithmetic.activations][1] * torch.mul(*reference.row_peak_norm)
+        squared += peak_norm.square_() * (products / squares).nan_to_num_(1)
     # Below the normal range a rounding's error no longer shrinks with the value, and products may all vanish.
     squared.add_(squares.sign(), alpha=(reference.terms * MIN_BUDGET / 2) ** 2)
 
@@ -84,25 +108,9 @@ def _squared_budget(
     return squared
 
 
-def squared_sum_error(
-    terms: int,
-    squares: torch.Tensor,
-    total: torch.Tensor,
-    arithmetic: Arithmetic,
-    dtype: torch.dtype,
-    on_gpu: bool,
-    copies: torch.Tensor | float = 1.0,
-) -> torch.Tensor | float:
-    """The squared budget of adding up products, relative to the mean square of the partial sums.
-
-    `squares` is the sum of the squared products, `total` the square of their sum, and up to `copies` are equal.
-    """
-    squared = _sum_roundoff(arithmetic, dtype) ** 2 * (terms * copies + 2)
-    if on_gpu and (dtype != torch.float32 or arithmetic.operands in OPERAND_TRUNCATION):
-        products = terms * (3 if arithmetic.operands == "3xtf32" else 1)
-        truncations = 1 / PRODUCTS_PER_TRUNCATION + _one_sided_part(terms, squares, total) / 2
-        squared = squared + (FP32_ROUNDOFF * products * truncations) ** 2
-    return squared
+def _takes_tensor_cores(reference: Reference, arithmetic: Arithmetic) -> bool:
+    narrow = reference.factor_dtype not in (torch.float32, torch.float64)
+    return reference.factor_dtype is not None and (narrow or arithmetic.operands in OPERAND_TRUNCATION)
 
 
 def beyond_chance(squares: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
@@ -121,21 +129,30 @@ def error_scale(operand: torch.Tensor, floor: float = FP32_SMALLEST_NORMAL) -> t
     return operand.abs().clamp_min_(floor).mul_(operand != 0)
 
 
-def product_error(arithmetic: Arithmetic) -> float:
-    """The relative budget of one product that comes from truncating both operands."""
-    return math.sqrt(2) * OPERAND_TRUNCATION.get(arithmetic.operands, 0.0)
-
-
 def element_factor(outputs: int) -> float:
     """The multiple of its budget that no output's error exceeds, by Hoeffding's inequality over all outputs."""
     return math.sqrt(2 * math.log(2 * outputs / FALSE_ALARM_CHANCE))
 
 
-def mean_square_allowance(reference: Reference, arithmetic: Arithmetic, dtype: torch.dtype) -> float:
+def sampling_slack(reference: Reference) -> float:
+    """The factor by which a spread may fall short of the true budget by chance (Chernoff's bound on chi-squared).
+
+    Only every other run is sure to see a given kind of error.
+    """
+    chance = FALSE_ALARM_CHANCE / reference.value.numel()
+    return math.inf if reference.has_jumps else math.sqrt(2 * math.e * chance ** (-4 / reference.runs))
+
+
+def mean_square_allowance(reference: Reference, arithmetic: Arithmetic) -> float:
     """The fraction by which a mean of squared errors may exceed their variance by chance (Laurent and Massart)."""
     count = reference.value.numel()
-    if reference.own_budget or _operand_error(reference, arithmetic, dtype):
-        count = min(count, reference.independent)
+    if reference.spread:
+        on_gpu = reference.for_gpu or reference.value.is_cuda
+        count = min(count, reference.spread(arithmetic, on_gpu, reference.runs).free_errors)
+    elif _operand_error(reference, arithmetic):
+        count = min(count, reference.independent or count)
+    if reference.row_peak_norm and arithmetic.activations in ACTIVATION_ERRORS:
+        count = min(count, reference.row_peak_norm[0].numel())
     count = min(count, reference.dependence.free_errors or count)
     tail = -math.log(FALSE_ALARM_CHANCE) / count
     return 2 * math.sqrt(tail) + 2 * tail
@@ -154,13 +171,19 @@ def usable_transforms(arithmetic: Arithmetic, geometry: ConvGeometry | None) -> 
     ]
 
 
-def _operand_error(reference: Reference, arithmetic: Arithmetic, dtype: torch.dtype) -> float:
-    """The relative budget of one product that comes from rounding its operands."""
-    return roundoff(dtype) if reference.dequantized and arithmetic.operands == "exact" else product_error(arithmetic)
+def _operand_error(reference: Reference, arithmetic: Arithmetic) -> float:
+    """The relative budget of one product that comes from rounding its factors."""
+    if not reference.factor_dtype:
+        return 0.0
+    return math.hypot(
+        math.sqrt(2) * OPERAND_TRUNCATION.get(arithmetic.operands, 0.0),
+        0.0 if arithmetic.operands == "unrounded" else reference.factor_error,
+        ACTIVATION_ERRORS.get(arithmetic.activations, (0.0,))[0],
+    )
 
 
 def _sum_roundoff(arithmetic: Arithmetic, dtype: torch.dtype) -> float:
-    return roundoff(dtype) if arithmetic.sums == "16-bit" else FP32_ROUNDOFF
+    return max(roundoff(dtype), FP32_ROUNDOFF) if arithmetic.sums == "16-bit" else FP32_ROUNDOFF
 
 
 def _transform_terms(transform: Transform, geometry: ConvGeometry, runs: Sequence[int]) -> tuple[float, torch.Tensor]:

@@ -8,14 +8,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from gpuconform.core.finding import Finding
 from gpuconform.numerics.arithmetic import Arithmetic
 from gpuconform.numerics.audit import on_host, sampled_positions
-from gpuconform.numerics.bounds import element_factor, half_ulp, mean_square_allowance, rounding_budget
+from gpuconform.numerics.bounds import element_factor, half_ulp, mean_square_allowance, rounding_budget, sampling_slack
 from gpuconform.numerics.exact import is_exact_on_integers
-from gpuconform.numerics.reference import Reference, WrongReference, require_finite
+from gpuconform.numerics.reference import MAX_RUNS, Reference, WrongReference, require_finite
 
 DIGEST_MULTIPLIER = 0x2545F4914F6CDD1D
 
@@ -38,11 +39,14 @@ def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> 
     largest = _largest_answer(reference)
     if wrong_form := malformed(got, reference, subject):
         return [wrong_form]
-    if largest > torch.finfo(subject.dtype).max:
-        got, reference = _without_due_overflows(got, reference, subject)
+    got, reference = _finite(got, reference, largest)
     outputs = got.numel()
-    shares = _shares(got, reference, subject, outputs)
-    worst, rms = float(shares.max()), _rms_share(got, reference, subject)
+    while True:
+        shares = _shares(got, reference, subject, outputs)
+        worst, rms = float(shares.max()), _rms_share(got, reference, subject)
+        if not (reference.spread and reference.runs < MAX_RUNS and 1 < max(worst, rms) < sampling_slack(reference)):
+            break
+        reference = replace(reference, runs=2 * reference.runs)
     _confirm_on_host(got, reference, worst <= 1, lambda y, sample: ~(_shares(y, sample, subject, outputs) <= 1))
     element_failure = rms_failure = None
     if not worst <= 1:
@@ -76,8 +80,7 @@ def exact_answer(got: torch.Tensor, reference: Reference, subject: Subject) -> l
     if wrong_form := malformed(got, reference, subject):
         return [wrong_form]
     exact, outputs = is_exact_on_integers(subject.arithmetic), got.numel()
-    if not exact and largest > torch.finfo(subject.dtype).max:
-        got, reference = _without_due_overflows(got, reference, subject)
+    got, reference = _finite(got, reference, largest)
     wrong = _inexact(got, reference, subject, outputs)
     passed = not wrong.any()
     _confirm_on_host(got, reference, passed, lambda y, sample: _inexact(y, sample, subject, outputs))
@@ -96,7 +99,7 @@ def malformed(
     if not isinstance(got, torch.Tensor):
         return Finding("type", failure=f"{subject.id} returned {type(got).__name__}, expected a tensor")
     for check, found, expected in (
-        ("dtype", got.dtype, subject.dtype),
+        ("dtype", got.dtype, reference.dtype or subject.dtype),
         ("shape", tuple(got.shape), tuple(reference.value.shape)),
         ("device", got.device, device or reference.value.device),
     ):
@@ -117,7 +120,7 @@ def _inexact(got: torch.Tensor, reference: Reference, subject: Subject, outputs:
         # An algorithm that is inaccurate by nature may miss by more than a half and still be within its bound.
         bound = element_factor(outputs) * rounding_budget(reference, subject.arithmetic, subject.dtype)
         return ~(_excess(got, reference, subject) < bound.clamp_min(0.5))
-    wrong = got != reference.value.to(subject.dtype)
+    wrong = got != reference.value.to(_dtype(reference, subject)).to(got.dtype)
     if reference.bias is not None and _rounds_twice(subject.arithmetic, subject.dtype):
         wrong &= got != (reference.unbiased.to(subject.dtype).double() + reference.bias).to(subject.dtype)
     return wrong
@@ -140,17 +143,38 @@ def _confirm_on_host(
 
 
 def _largest_answer(reference: Reference) -> float:
-    """The largest magnitude among the answers. Raises WrongReference unless the whole reference is finite."""
+    """Return the largest magnitude among the answers, or raise WrongReference if one must be finite and is not."""
+    if reference.may_be_infinite and not reference.value.sum().isfinite():
+        require_finite(reference.value[reference.value.isfinite()], "finite part of the reference")
+        return math.inf
     largest = require_finite(reference.value, "reference")
     require_finite(reference.norm, "norm of the reference")
     return largest
 
 
-def _without_due_overflows(got: torch.Tensor, reference: Reference, subject: Subject) -> tuple[torch.Tensor, Reference]:
-    """Infinity is right where the answer rounds to it. There, both become the dtype's largest number."""
-    due = got.isinf() & (got == reference.value.to(subject.dtype))
-    finite = got.detach().where(~due, got.detach().sign() * torch.finfo(subject.dtype).max)
-    return finite, replace(reference, value=reference.value.where(~due, finite.double()))
+def _finite(got: torch.Tensor, reference: Reference, largest: float) -> tuple[torch.Tensor, Reference]:
+    """Where an output is rightly infinite or NaN, give it and its reference one finite value.
+
+    Infinity is right where the answer rounds to it. Where it is missing, the output becomes NaN and fails.
+    """
+    dtype, got = got.dtype, got.detach()
+    if not got.is_floating_point() or got.element_size() == 1:
+        got = got.double()
+    if not dtype.is_floating_point or largest <= torch.finfo(dtype).max:
+        return got, reference
+    rounded, given = reference.value.to(dtype).double(), reference.value.isfinite()
+    due = got.isinf() & (got == rounded) | got.isnan() & rounded.isnan()
+    stand_in = (reference.value.sign() * torch.finfo(dtype).max).where(given, 0)
+    got = stand_in.to(got.dtype).where(due, got.where(given, math.nan))
+    bias = None if reference.bias is None else reference.bias.nan_to_num(0, 0, 0)
+    value = stand_in.where(due | ~given, reference.value)
+    if not given.all():
+        reference = replace(reference, norm=reference.norm.where(given, 0), error_norm=None, bias=bias)
+    return got, replace(reference, value=value)
+
+
+def _dtype(reference: Reference, subject: Subject) -> torch.dtype:
+    return reference.dtype or subject.dtype
 
 
 def _rounds_twice(arithmetic: Arithmetic, dtype: torch.dtype) -> bool:
@@ -160,7 +184,7 @@ def _rounds_twice(arithmetic: Arithmetic, dtype: torch.dtype) -> bool:
 def _excess(got: torch.Tensor, reference: Reference, subject: Subject) -> torch.Tensor:
     """The least error that the subject can have had before it rounded its output. Infinite where not finite."""
     wide = got.detach().double()
-    excess = (wide - reference.value).abs_().sub_(half_ulp(wide, subject.dtype))
+    excess = (wide - reference.value).abs_().sub_(half_ulp(wide, _dtype(reference, subject)))
     if reference.bias is not None and _rounds_twice(subject.arithmetic, subject.dtype):
         excess -= half_ulp(reference.unbiased.to(subject.dtype).double(), subject.dtype)
     return excess.nan_to_num_(math.inf, math.inf).clamp_min_(0)
@@ -168,7 +192,9 @@ def _excess(got: torch.Tensor, reference: Reference, subject: Subject) -> torch.
 
 def _rms_share(got: torch.Tensor, reference: Reference, subject: Subject) -> float:
     """The error that the subject adds to that of the correctly rounded answer, over the most that it should add."""
-    declared, dtype = (reference, subject.arithmetic, subject.dtype), subject.dtype
+    declared, dtype = (reference, subject.arithmetic, subject.dtype), _dtype(reference, subject)
+    if not dtype.is_floating_point:
+        return 0.0
     # An error spread evenly up to a limit has a third of the limit's square as its variance.
     last_rounding = half_ulp(reference.value, dtype).square() / 3
     variance = rounding_budget(*declared, averaged=True).square() / 3
@@ -176,10 +202,10 @@ def _rms_share(got: torch.Tensor, reference: Reference, subject: Subject) -> flo
         # A sum of two rounded numbers is often a tie, which makes the last rounding up to twice as large.
         variance += half_ulp(reference.unbiased, dtype).square() / 3 + last_rounding
     total = variance + last_rounding
-    nearest = reference.value.to(dtype).nan_to_num()
+    nearest = reference.value.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
     error, least = ((values.double() - reference.value).square() for values in (got.detach(), nearest))
     added = ((error - least) / total).nan_to_num(math.inf, math.inf).mean().clamp_min(0)
-    return math.sqrt(added / ((variance / total).mean() + mean_square_allowance(*declared)))
+    return math.sqrt(added / ((variance / total).mean() + mean_square_allowance(*declared[:2])))
 
 
 def _relative_error(got: torch.Tensor, reference: Reference) -> float:
@@ -189,16 +215,16 @@ def _relative_error(got: torch.Tensor, reference: Reference) -> float:
 
 def _locate(bad: torch.Tensor, severity: torch.Tensor, got: torch.Tensor, reference: Reference) -> str:
     """The worst element, and the box that the bad ones lie in: a fault's shape often names its cause."""
-    worst = tuple(int(i) for i in torch.unravel_index(severity.argmax(), bad.shape))
-    spans = []
-    for axis, name in enumerate(reference.axes):
+    worst = tuple(int(i) for i in np.unravel_index(int(severity.argmax()), bad.shape))
+    spans, axes = [], reference.axes or tuple(f"axis {axis}" for axis in range(bad.dim()))
+    for axis, name in enumerate(axes):
         hit = bad.movedim(axis, 0).reshape(bad.shape[axis], -1).any(dim=1).nonzero()
         spans.append(f"{name} {int(hit[0])}..{int(hit[-1])} ({len(hit)} of {bad.shape[axis]})")
-    position = ", ".join(f"{name}={i}" for name, i in zip(reference.axes, worst, strict=True))
+    position = ", ".join(f"{name}={i}" for name, i in zip(axes, worst, strict=True))
     not_finite = int((~got.isfinite()).sum())
     return (
         f"Worst at [{position}]: got {float(got.detach()[worst]):.9g}, reference {float(reference.value[worst]):.9g}. "
         f"{int(bad.sum()):,} of {bad.numel():,} outputs are bad"
         + (f" ({not_finite:,} not finite)" if not_finite else "")
-        + f", in {', '.join(spans)}."
+        + (f", in {', '.join(spans)}." if spans else ".")
     )

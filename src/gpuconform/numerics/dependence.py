@@ -4,12 +4,20 @@ What adding a product to a partial sum loses depends only on the product and on 
 an operand loses only on the operand. Equal numbers therefore make equal errors, which add up in step.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
+FP32_ROUNDOFF = 2.0**-24
+MIN_LONG_SUM = 48
+"""In a shorter sum, even errors that are all in step stay within the budget of independent ones."""
+
+MIN_RUN = 16
+SAMPLED_PAIRS, MIN_PAIRS = 2**15, 32
 SAMPLED_NEIGHBOURS = 16
 MIN_EQUAL_PART = 0.75
 """An operand repeats if this fraction of neighbours is equal. Random signs on one magnitude make half equal."""
@@ -42,10 +50,96 @@ class SummedAxis:
     second: int
 
 
+@dataclass(frozen=True)
+class _Lines:
+    """What each line of an operand along a summed axis is like. The defaults are those of a line of ones."""
+
+    alike: torch.Tensor | float = 1.0
+    """The chance that two of its values lose the same when they are added to a large sum."""
+    absorbed: torch.Tensor | float = 0.0
+    """The mean of the values that are too small to move the sum at all, in roundoffs of that sum."""
+    one_sided: torch.Tensor | float = 1.0
+    """The square of its sum over that of its magnitudes: 1 if all have one sign, and 0 if `peak` is."""
+    peak: torch.Tensor | float = 0.0
+    """Its largest squared partial sum over its sum of squares, or 0 if random signs explain that."""
+
+
 def dependence_of(
+    first: torch.Tensor, second: torch.Tensor, summed: Sequence[SummedAxis], norm: torch.Tensor, is_matrix: bool
+) -> Dependence:
+    """The dependence in sums of products of two operands, whose outputs have this `norm`.
+
+    In a matrix product each output gets that of its own row and column, and otherwise the mean of all.
+    """
+    found, axis = _of_constant_axes(first, second, summed, norm), max(summed, key=lambda axis: axis.terms)
+    if axis.terms < MIN_LONG_SUM:
+        return found
+    smaller, larger = sorted(((first, axis.first), (second, axis.second)), key=lambda pair: pair[0].numel())
+    # Random signs in either factor hide whatever pattern the other has.
+    a = _lines(*smaller, is_matrix)
+    if not bool(torch.as_tensor(a.one_sided + a.absorbed**2 + a.alike + a.peak).max() * axis.terms > 1):
+        return found
+    b = _lines(*larger, is_matrix)
+    copies, run = _in_step(a, b, axis.terms)
+    # Equal factors that the formula has rounded share one error.
+    run = run + axis.terms * (a.alike * b.one_sided + b.alike * a.one_sided)
+    free = found.free_errors
+    if is_matrix and max(torch.as_tensor(lines.one_sided).mean() for lines in (a, b)) > 1 / MIN_RUN:
+        # All rows then meet much the same sum of a column's errors, or all columns that of a row's.
+        free = min(free or norm.numel(), *norm.shape[-2:])
+    return Dependence(copies.clamp_min(found.copies), run.clamp_max(axis.terms).clamp_min(found.run), free_errors=free)
+
+
+def sum_dependence(lines: torch.Tensor, norm: torch.Tensor) -> Dependence:
+    """The dependence in sums along the last axis."""
+    if lines.shape[-1] < MIN_LONG_SUM:
+        return Dependence(free_errors=distinct_outputs(norm)) if repeating_axes(lines) else INDEPENDENT
+    copies, run = _in_step(_lines(lines, -1, by_line=True), _Lines(), lines.shape[-1])
+    return Dependence(copies[..., 0], run[..., 0], free_errors=distinct_outputs(norm))
+
+
+def _in_step(a: _Lines, b: _Lines, terms: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `copies` and `run` of a Dependence, for the products of two lines."""
+    copies = 1 + terms * (a.alike * b.alike + a.absorbed**2 * b.one_sided + b.absorbed**2 * a.one_sided)
+    run = 1 + a.peak * b.one_sided + b.peak * a.one_sided
+    return torch.as_tensor(copies).clamp_max(terms), torch.as_tensor(run).clamp_max(terms)
+
+
+def _lines(operand: torch.Tensor, axis: int, by_line: bool) -> _Lines:
+    """Rounding is symmetric, so values of opposite signs count against each other."""
+    lines = operand.movedim(axis, -1)
+    terms, magnitude = lines.shape[-1], lines.abs().sum(-1, keepdim=True)
+    pairs = min(terms - 1, max(MIN_PAIRS, SAMPLED_PAIRS * terms // lines.numel()))
+    sample = lines[..., _pair_positions(terms, pairs, lines.device)] / (magnitude * FP32_ROUNDOFF)[..., None]
+    small = sample.abs() <= 1
+    absorbed = sample[..., 0, :].where(small[..., 0, :], 0).mean(-1, keepdim=True)
+    left, right = sample.masked_fill_(small, math.nan).split((1, 2), -2)
+    # Smoothly spread values are as often one to two roundoffs apart as less than one, so only the surplus counts.
+    distance = (left.abs() - right.abs()).abs_()
+    near, votes = distance <= 2, (left * right).sign_().mul_(1 - 2 * (distance > 1))
+    surplus, count = votes.where(near, 0).sum(-1, keepdim=True), near.sum(-1, keepdim=True)
+    every = tuple(range(lines.dim() - 1))
+    pooled = (surplus.sum(every) - 3 * count.sum(every).sqrt()).amax() / (pairs * magnitude.numel()) if every else 0
+    alike = ((surplus - 3 * count.sqrt()).amax(-2).clamp_min(0) * 2 / pairs).clamp_min(pooled).clamp_max(1)
+    partial_sums = lines.cumsum(-1)
+    one_sided = (partial_sums[..., -1:] / magnitude).square()
+    peak = (partial_sums.abs_().amax(-1, keepdim=True) / torch.linalg.vector_norm(lines, dim=-1, keepdim=True)).square()
+    found = (alike, absorbed, one_sided.where(peak > MIN_RUN, 0), peak.where(peak > MIN_RUN, 0) / 2)
+    return _Lines(*(t.nan_to_num(0).movedim(-1, axis) if by_line else t.nan_to_num(0).mean() for t in found))
+
+
+@functools.lru_cache(maxsize=256)
+def _pair_positions(terms: int, pairs: int, device: torch.device) -> torch.Tensor:
+    """Return three rows of positions in a line: a sample, the neighbour of each, and any other one for each."""
+    generator = np.random.default_rng(terms)
+    sample = generator.permutation(terms - 1)[:pairs]
+    others = (sample + generator.integers(1, terms, pairs)) % terms
+    return torch.as_tensor(np.stack((sample, sample + 1, others)), device=device)
+
+
+def _of_constant_axes(
     first: torch.Tensor, second: torch.Tensor, summed: Sequence[SummedAxis], norm: torch.Tensor
 ) -> Dependence:
-    """The dependence in sums of products of two operands, whose outputs have this `norm`."""
     first_axes, second_axes = repeating_axes(first), repeating_axes(second)
     if not first_axes and not second_axes:
         return INDEPENDENT
@@ -87,13 +181,6 @@ def distinct_outputs(norm: torch.Tensor) -> int:
     # Logarithms fit fp32 at any magnitude, and fp32 hides the order in which float64 summed.
     counts = norm[norm > 0].log2().float().unique(return_counts=True)[1]
     return norm.numel() // int(counts.max()) if len(counts) else norm.numel()
-
-
-def most_copies(rows: torch.Tensor) -> torch.Tensor:
-    """For each row, how often its most frequent value occurs. Zeros do not count."""
-    ordered, position = rows.sort().values, torch.arange(rows.shape[-1], device=rows.device)
-    starts = (ordered != ordered.roll(1, -1)) | (ordered == 0)
-    return (position - (position * starts).cummax(-1).values).amax(-1).double() + 1
 
 
 def _common_part(operand: torch.Tensor, axis: int) -> float:

@@ -17,7 +17,8 @@ ROUNDED_OUTPUT_RMS = 4096
 def is_exact_on_integers(arithmetic: Arithmetic) -> bool:
     """Whether no step but the last can round. F(2×2, 3×3) is the one transform with only powers of two in it."""
     exact_transforms = () if "tf32" in arithmetic.operands else (Winograd(2, filter_size=3),)
-    return arithmetic.sums == "fp32" and all(transform in exact_transforms for transform in arithmetic.transforms)
+    strict = arithmetic.sums == arithmetic.intermediates == "fp32" and arithmetic.activations == "unquantized"
+    return strict and all(transform in exact_transforms for transform in arithmetic.transforms)
 
 
 def widest_operand(terms: int, dtype: torch.dtype, arithmetic: Arithmetic) -> int:

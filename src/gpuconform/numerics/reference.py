@@ -11,6 +11,9 @@ from gpuconform.numerics.dependence import INDEPENDENT, Dependence
 
 Index = tuple[int, ...]
 
+MIN_RUNS, MAX_RUNS = 4, 64
+"""A spread is first taken over few noisy runs. They are doubled for as long as a check fails."""
+
 
 @dataclass(frozen=True)
 class ConvGeometry:
@@ -28,29 +31,51 @@ class ConvGeometry:
 
 
 @dataclass(frozen=True)
-class Reference:
-    """Outputs that are each a sum of `terms` products and perhaps a bias. All tensors are float64.
+class Spread:
+    """The mean squared deviation of each output over noisy runs, and how many of the deviations vary freely."""
 
-    `norm` is the root of the sum of each output's squared products. `independent` is the number of values
-    in the smallest operand: errors from rounding operands cannot vary more freely than that. `for_gpu` says
-    that a reference on the host is for a subject on a GPU. An output that is no plain sum brings its `own_budget`,
-    a function of the arithmetic, the dtype and whether the subject ran on a GPU. `dependence` is for operands that
-    repeat. One that the device under test has computed has an `audit`, which recomputes the outputs at some flat
-    positions on the CPU and raises WrongReference if they differ.
+    squares: torch.Tensor
+    free_errors: int
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One output in float64, and what its error budget is made from.
+
+    An output that is a plain sum has `terms` terms and perhaps a `bias`, and `norm` is the root of the sum of their
+    squares. Any other has no terms, and either a `spread` or no error at all.
     """
 
     value: torch.Tensor
     norm: torch.Tensor
     terms: int
-    axes: tuple[str, ...]
-    independent: int
+    axes: tuple[str, ...] = ()
+    dtype: torch.dtype | None = None
+    """The dtype that the subject must return, if that is not the subject's own."""
+    independent: int | None = None
+    """The number of values in the smallest rounded factor. Their errors cannot vary more freely than that."""
     bias: torch.Tensor | None = None
-    dequantized: bool = False
-    geometry: ConvGeometry | None = None
-    for_gpu: bool = False
-    own_budget: Callable[[Arithmetic, torch.dtype, bool], torch.Tensor] | None = None
+    factor_dtype: torch.dtype | None = None
+    """The dtype in which the terms' two factors are stored, if the terms are products."""
+    factor_error: float = 0.0
+    """The relative error of a product whose factor the formula has rounded, as it does a dequantized weight."""
+    error_norm: torch.Tensor | None = None
+    """The norm with each subnormal factor raised to the normal range, where there are any."""
+    row_peak_norm: tuple[torch.Tensor, torch.Tensor] | None = None
+    """For a matrix product: the largest magnitude in each row of the first factor, and the second's column norms."""
     dependence: Dependence = INDEPENDENT
+    geometry: ConvGeometry | None = None
+    spread: Callable[[Arithmetic, bool, int], Spread] | None = None
+    """Gives the spread for an arithmetic, for a GPU or not, over a number of noisy runs."""
+    runs: int = MIN_RUNS
+    has_jumps: bool = False
+    """Whether a rounding error can move an output by far more than its own size, as it can a quantized value."""
+    may_be_infinite: bool = False
+    """Whether infinities and NaN in `value` are answers that the subject must give too. If not, they are an error."""
+    for_gpu: bool = False
+    """Whether this reference on the host is for a subject on a GPU."""
     audit: Callable[[Sequence[int]], None] | None = None
+    """For a reference from the device under test: recomputes the outputs at some flat positions on the CPU."""
 
     @property
     def unbiased(self) -> torch.Tensor:
@@ -59,6 +84,10 @@ class Reference:
 
 class WrongReference(AssertionError):
     """A reference or budget is wrong or not finite, so nothing can be held against it. The subject is not at fault."""
+
+
+class OutOfDomain(WrongReference):
+    """The formula has no usable answer for these operands."""
 
 
 def require_finite(values: torch.Tensor, name: str) -> float:

@@ -1,13 +1,18 @@
 """What the probes need to know about an operator."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any, ClassVar, Generic, TypeVar
+from dataclasses import MISSING, asdict, dataclass, fields, replace
+from typing import Any, Generic, TypeVar
 
+import pydantic
 import torch
 
 from gpuconform.numerics.draws import RandomSource
+from gpuconform.numerics.formula.program import leaves
+from gpuconform.numerics.formula.references import references_of
+from gpuconform.numerics.formula.tracing import trace
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.covering import CaseSpace
 from gpuconform.operators.subjects import Subject
@@ -23,6 +28,7 @@ UPSTREAM = "upstream"
 TILES = (8, 16, 32, 64, 128, 256)
 TAIL_SIZES = tuple(sorted({1, 2, 3, 5, 513, *(size for t in TILES for size in (t // 2, t - 1, t, t + 1, 3 * t // 2))}))
 PAST_THE_GRID = 65_537
+MAX_OWN_ELEMENTS = 2**30
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Trial(Generic[Case]):
         return f"{self.label}; {describe_case(self.case)}"
 
     def forward_only(self) -> "Trial[Case]":
-        return replace(self, operands={name: tensor for name, tensor in self.operands.items() if name != UPSTREAM})
+        return replace(self, operands={name: tensor for name, tensor in self.operands.items() if not is_upstream(name)})
 
 
 ValuePattern = Callable[[Trial[Any]], Trial[Any] | None]
@@ -62,6 +68,15 @@ class LargeCase(Generic[Case]):
     field: str
     axes: Mapping[str, int]
     holds: Callable[[Case], bool] = lambda case: True
+
+
+@dataclass(frozen=True)
+class SampleAxis:
+    """An axis along which samples do not touch. It says where that axis lies in some operands and some outputs."""
+
+    label: str
+    operands: Mapping[str, int]
+    outputs: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -99,18 +114,26 @@ class ProbeCases(Generic[Case]):
 class Operator(ABC, Generic[Case]):
     """An operator as the probes see it: its cases, its operands, its reference, and how to call a subject."""
 
-    name: ClassVar[str]
-    case_type: ClassVar[type]
-    batched_input: ClassVar[str]
-    """The operand that the output is linear in, sample by sample along the first axis."""
-    nan_propagating: ClassVar[tuple[str, ...]]
+    name: str
+    case_type: type
+    differentiated: tuple[str, ...]
+    """The operands whose gradients are judged."""
+    nan_propagating: tuple[str, ...]
     """The operands in which a value that is not finite must show in the output."""
-    shared_operands: ClassVar[tuple[str, ...]]
+    shared_operands: tuple[str, ...]
     """The operands that many outputs read, such as weights, which models hold as views together."""
-    packed: ClassVar[tuple[str, ...]] = ()
+    packed: tuple[str, ...] = ()
     """The operands that `prepare` reads. The function that it returns reads the others."""
-    non_finite_values: ClassVar[tuple[float, ...]] = (torch.nan, torch.inf)
+    non_finite_values: tuple[float, ...] = (torch.nan, torch.inf)
     cases: ProbeCases[Case]
+
+    def specialized(self, subject: Subject) -> "Operator[Case]":
+        """Return the operator whose formula is the one that this subject has declared."""
+        return self
+
+    def looser(self, subject: Subject) -> Iterator[tuple[str, Subject]]:
+        """Yield common declarations that a failing subject may have left out, each with the subject that makes it."""
+        return looser_precisions(subject)
 
     def for_subject(self, case: Case, subject: Subject) -> Case:
         """Return the case with the fields that the subject's registration fixes, such as its bits."""
@@ -121,6 +144,43 @@ class Operator(ABC, Generic[Case]):
         """Return other values of each field, nearest first, for a subject that declines the case."""
 
     def is_valid(self, case: Case) -> bool:
+        return True
+
+    def why_undefined(self, case: Case) -> str | None:
+        """Say why the formula has no answer for a valid case, if it has none."""
+        return None
+
+    def fields_of(self, case: Case) -> dict[str, Any]:
+        """Return a case in a form that JSON can hold."""
+        return {name: value for name, value in asdict(case).items() if name != "name"}  # type: ignore[call-overload]
+
+    def cases_from(self, given: Mapping[str, Any]) -> list[Case]:
+        """Return the cases that have these fields, or raise ValueError with what is wrong with them."""
+        known = {field.name: field.type for field in fields(self.case_type)}
+        if unknown := given.keys() - known.keys():
+            raise ValueError(f"{min(unknown)!r} is none of {', '.join(known)}")
+        pairs = {
+            name: (one, one) for name, one in given.items() if isinstance(one, int) and known[name] == tuple[int, int]
+        }
+        try:
+            case: Case = pydantic.TypeAdapter(self.case_type).validate_python({**given, **pairs})
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{' > '.join(map(str, first['loc']))}: {first['msg']}") from None
+        if not self.is_valid(case):
+            raise ValueError(f"{describe_case(case)} is no valid {self.name}")
+        return [case]
+
+    def own_cases(self, given: Mapping[str, Any], subject: Subject) -> list[Case]:
+        """Return the cases that a subject's author has asked for, or raise ValueError if one cannot be judged."""
+        cases = [self.for_subject(case, subject) for case in self.cases_from(given)]
+        for case in cases:
+            if (count := self.elements(case)) > MAX_OWN_ELEMENTS:
+                raise ValueError(f"its largest tensor has {count:,} elements, and the limit is {MAX_OWN_ELEMENTS:,}")
+        return cases
+
+    def may_expand(self, operand: str) -> bool:
+        """Return whether an operand is still a valid one when it repeats along an axis."""
         return True
 
     @abstractmethod
@@ -154,9 +214,24 @@ class Operator(ABC, Generic[Case]):
     def prepare(self, subject: Subject, case: Case, operands: Operands) -> Callable[[Case, Operands], Any]:
         """Pack what the subject packs, and return it as a function of a case and its operands."""
 
+    def timed_call(self, subject: Subject, case: Case, operands: Operands) -> Callable[[], object]:
+        """Return a call of the subject that does no other work."""
+        return functools.partial(self.prepare(subject, case, operands), case, operands)
+
+    def outputs_of(self, result: Any) -> Outputs:
+        """Name what the function from `prepare` has returned."""
+        return {OUTPUT: result}
+
+    def upstream_of(self, case: Case) -> dict[str, str]:
+        """Map each output that has a gradient to the operand that holds it."""
+        return {OUTPUT: UPSTREAM}
+
+    @abstractmethod
+    def sample_axes(self, case: Case) -> Iterator[SampleAxis]: ...
+
     @abstractmethod
     def references(self, case: Case, operands: Operands) -> dict[str, Reference]:
-        """Return the reference of the OUTPUT and, given UPSTREAM, that of each operand's gradient under its name."""
+        """Return the reference of each output and, given UPSTREAM, of each gradient: that of x is named dx."""
 
     @abstractmethod
     def other_batches(self, trial: Trial[Case]) -> Iterator[Trial[Case]]:
@@ -169,6 +244,41 @@ class Operator(ABC, Generic[Case]):
         return hit
 
 
+def is_upstream(operand: str) -> bool:
+    """Return whether an operand holds the gradient of an output. Those of several outputs are numbered."""
+    return operand.partition(" ")[0] == UPSTREAM
+
+
+def is_gradient(output: str) -> bool:
+    return output.startswith("d")
+
+
+def formula_references(
+    formula: Callable[[Operands], torch.Tensor], operands: Operands, differentiated: Sequence[str]
+) -> dict[str, Reference]:
+    """Return the references of a formula that has one output."""
+    given = {name: tensor for name, tensor in operands.items() if name != UPSTREAM}
+    upstream = {OUTPUT: operands[UPSTREAM]} if UPSTREAM in operands else {}
+    variables = [name for name in differentiated if name in given and upstream]
+    return references_of(trace(lambda named: {OUTPUT: formula(named)}, given, upstream, variables))
+
+
+def looser_precisions(subject: Subject) -> Iterator[tuple[str, Subject]]:
+    if subject.dtype == torch.float32:
+        yield from with_arithmetic(subject, operands="3xtf32")
+        yield from with_arithmetic(subject, operands="tf32")
+    else:
+        yield from with_arithmetic(subject, operands="exact")
+        yield from with_arithmetic(subject, sums="16-bit")
+
+
+def with_arithmetic(subject: Subject, **changes: Any) -> Iterator[tuple[str, Subject]]:
+    """Yield the subject with one more declaration and the words for it, unless it makes that declaration already."""
+    if (arithmetic := replace(subject.arithmetic, **changes)) != subject.arithmetic:
+        words = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items())
+        yield f"arithmetic=gpuconform.Arithmetic({words})", replace(subject, arithmetic=arithmetic)
+
+
 def describe_case(case: Any) -> str:
     """A case's fields that differ from their defaults, as `name=value`."""
     values = {f.name: getattr(case, f.name) for f in fields(case) if f.repr}
@@ -177,5 +287,4 @@ def describe_case(case: Any) -> str:
 
 
 def longest_axis(case: Any) -> int:
-    values = (getattr(case, f.name) for f in fields(case))
-    return max(max(value) if isinstance(value, tuple) else value for value in values if isinstance(value, int | tuple))
+    return max(value for value in leaves([getattr(case, f.name) for f in fields(case)]) if isinstance(value, int))

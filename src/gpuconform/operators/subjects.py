@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import NotApplicable, Suspect
@@ -18,7 +17,7 @@ from gpuconform.numerics.arithmetic import Arithmetic
 if TYPE_CHECKING:
     import torch
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Causal = Literal["top-left", "bottom-right"]
 Supports = Callable[[Any], str | None]
 
 DTYPE_NAMES = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
@@ -34,6 +33,15 @@ class BadSupports(TypeError):
 
 
 @dataclass(frozen=True)
+class Variant:
+    """How a subject computes a declared `operator`: by which `formula`, and with which operands packed."""
+
+    operator: Any
+    formula: Callable[..., Any]
+    packs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Subject:
     """One implementation of one operator in one dtype.
 
@@ -43,6 +51,9 @@ class Subject:
 
     A subject that `compiles_each_shape` meets only two small probes. A `vendor` subject is built in, but its code is a
     library's. `torch_changes` holds the global settings of torch that a user's subject, or its module, has changed.
+
+    `cases` holds the fields of its author's own cases, by name. If its operator is defined by a formula, `variant` has
+    that and what the subject has declared about it.
     """
 
     operator: str
@@ -61,11 +72,14 @@ class Subject:
     strength: int = 3
     compiles_each_shape: bool = False
     vendor: bool = False
+    causal: Causal = "top-left"
+    cases: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False, repr=False)
+    variant: Variant | None = field(default=None, repr=False)
     torch_changes: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def id(self) -> str:
-        precision = "tf32" if self.arithmetic.operands == "tf32" else DTYPE_NAMES[str(self.dtype)]
+        precision = "tf32" if self.arithmetic.operands == "tf32" else DTYPE_NAMES.get(str(self.dtype), "fp64")
         return f"{self.name}{'-int8' if self.bits == 8 else ''}-{precision}"
 
     @property
@@ -114,27 +128,37 @@ class Subject:
             raise NotApplicable(f"{self.id}: {reason}")
 
 
-_registry: dict[tuple[str, str], Subject] = {}
+_registry: dict[tuple[object, str], Subject] = {}
 
 
-def registered(operator: str | None, device_kind: str, level: Level = Level.DEEP) -> list[Subject]:
+def registered(operator: object, device_kind: str, level: Level = Level.DEEP) -> list[Subject]:
     """The subjects of one operator, or of all, that run on a kind of device, in order of registration."""
     return [
         subject
-        for subject in _registry.values()
-        if operator in (None, subject.operator) and device_kind in subject.devices and subject.level <= level
+        for (its_operator, _), subject in _registry.items()
+        if operator in (None, its_operator) and device_kind in subject.devices and subject.level <= level
         if device_kind != "cpu" or subject.cpu_level <= level
     ]
 
 
+def subjects_of(function: object) -> list[Subject]:
+    """The subjects that a function is registered as, or those of an operator."""
+    return [subject for key, subject in _registry.items() if function is subject.function or function is key[0]]
+
+
 def register(subject: Subject) -> None:
-    if (subject.operator, subject.id) in _registry:
+    if _key(subject) in _registry:
         raise ValueError(f"subject {subject.id!r} is registered twice for {subject.operator}; rename one")
-    _registry[subject.operator, subject.id] = subject
+    _registry[_key(subject)] = subject
 
 
 def unregister(subject: Subject) -> None:
-    del _registry[subject.operator, subject.id]
+    del _registry[_key(subject)]
+
+
+def _key(subject: Subject) -> tuple[object, str]:
+    """Two test files may each define an operator of one name."""
+    return subject.variant.operator if subject.variant else subject.operator, subject.id
 
 
 @contextmanager
@@ -149,80 +173,3 @@ def only(subjects: Sequence[Subject]) -> Iterator[None]:
     finally:
         _registry.clear()
         _registry.update(before)
-
-
-def conv2d(
-    name: str,
-    *,
-    dtypes: Sequence[torch.dtype],
-    devices: Sequence[str],
-    supports: Supports | None = None,
-    differentiable: bool = False,
-    arithmetic: Arithmetic | None = None,
-) -> Callable[[Function], Function]:
-    """Register `f(x, weight, bias, stride, padding, dilation, groups)`, as `torch.nn.functional.conv2d`."""
-    return _registrar("conv", name, dtypes, devices, supports, differentiable, arithmetic)
-
-
-def quantized_gemm(
-    name: str,
-    *,
-    bits: Sequence[int],
-    dtypes: Sequence[torch.dtype],
-    devices: Sequence[str],
-    supports: Supports | None = None,
-    differentiable: bool = False,
-    arithmetic: Arithmetic | None = None,
-) -> Callable[[Function], Function]:
-    """Register `f(weights)`, which packs the weights once and returns a function from [M, K] to [M, N]."""
-    _require_among(name, "bits", bits, (4, 8))
-    return _registrar("qgemm", name, dtypes, devices, supports, differentiable, arithmetic, bits)
-
-
-def attention(
-    name: str,
-    *,
-    dtypes: Sequence[torch.dtype],
-    devices: Sequence[str],
-    supports: Supports | None = None,
-    differentiable: bool = False,
-    arithmetic: Arithmetic | None = None,
-) -> Callable[[Function], Function]:
-    """Register a function with the signature of `torch.nn.functional.scaled_dot_product_attention`."""
-    return _registrar("attention", name, dtypes, devices, supports, differentiable, arithmetic)
-
-
-def _registrar(
-    operator: str,
-    name: str,
-    dtypes: Sequence[torch.dtype],
-    devices: Sequence[str],
-    supports: Supports | None,
-    differentiable: bool,
-    arithmetic: Arithmetic | None,
-    bits: Sequence[int | None] = (None,),
-) -> Callable[[Function], Function]:
-    if not isinstance(name, str) or not NAME.fullmatch(name):
-        raise ValueError(f"subject name {name!r}: use up to 64 letters, digits and '_.+-', starting with no sign")
-    _require_among(name, "dtypes", dtypes, tuple(DTYPE_NAMES))
-    _require_among(name, "devices", devices, DEVICE_KINDS)
-    declared = Arithmetic() if arithmetic is None else arithmetic
-    if not isinstance(declared, Arithmetic):
-        raise ValueError(f"subject {name!r}: arithmetic={arithmetic!r} must be a gpuconform.Arithmetic")
-    if not (supports is None or callable(supports)):
-        raise ValueError(f"subject {name!r}: supports must be a function from a case to a reason or None")
-
-    def decorate(function: Function) -> Function:
-        for dtype, width in itertools.product(dtypes, bits):
-            register(
-                Subject(operator, name, function, dtype, tuple(devices), declared, supports, width, differentiable)
-            )
-        return function
-
-    return decorate
-
-
-def _require_among(name: str, keyword: str, given: Sequence[object], known: Sequence[object]) -> None:
-    spelled = [str(choice) for choice in known]
-    if not isinstance(given, list | tuple) or not given or any(str(value) not in spelled for value in given):
-        raise ValueError(f"subject {name!r}: {keyword}={given!r} must be a list drawn from {', '.join(spelled)}")

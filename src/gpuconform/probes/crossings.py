@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuconform.operators.covering import CaseSpace
 from gpuconform.operators.definition import Operands
-from gpuconform.probes.layouts import FAMILIES, layouts_of
+from gpuconform.probes.layouts import FAMILIES
 from gpuconform.probes.memory import guarded
 from gpuconform.probes.runner import ProbeRunner
 
@@ -29,10 +29,10 @@ def crossed_views(runner: ProbeRunner) -> None:
         viewed = {
             name: t for name, t in trial.operands.items() if name in runner.operator.shared_operands or not only_shared
         }
-        runner.check(trial, _layouts(viewed, family, random.Random(str(trial))), also_forward=True)
+        runner.check(trial, _layouts(runner, viewed, family, random.Random(str(trial))), also_forward=True)
     for case, layout in _crossed(runner, runner.cases.for_views, LAYOUTS_OF_MODELS) if runner.strength > 2 else ():
         trial = runner.exact_or_random(case)
-        if layouts := {name: layout for name, t in trial.operands.items() if layout in layouts_of(t)}:
+        if layouts := {name: layout for name, t in trial.operands.items() if layout in runner.layouts_of(name, t)}:
             runner.check(trial, layouts, also_forward=True)
 
 
@@ -72,12 +72,13 @@ def _crossed(runner: ProbeRunner, space: CaseSpace[Any], values: Any) -> list[tu
     return list(dict.fromkeys((fitted, value) for case, value in kept if (fitted := runner.fit(case))))
 
 
-def _layouts(operands: Operands, family: str, chance: random.Random) -> dict[str, str]:
+def _layouts(runner: ProbeRunner, operands: Operands, family: str, chance: random.Random) -> dict[str, str]:
     """All operands that can take it get the same layout of the family, and the others another of it."""
     order = chance.sample(FAMILIES[family], len(FAMILIES[family])) if family != MIXED else []
     layouts = {}
     for name, tensor in operands.items():
-        possible = layouts_of(tensor)
+        if not (possible := runner.layouts_of(name, tensor)):
+            continue
         if layout := next((one for one in order if one in possible), None) if order else chance.choice(possible):
             layouts[name] = layout
     return layouts

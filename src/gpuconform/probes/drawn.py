@@ -9,7 +9,6 @@ from typing import Any
 import pydantic
 
 from gpuconform.core.outcomes import FatalError
-from gpuconform.probes.layouts import layouts_of
 from gpuconform.probes.runner import ProbeRunner
 
 EXAMPLES = 100
@@ -74,11 +73,10 @@ def _example(runner: ProbeRunner, choose: Callable[[int, int], int]) -> tuple[Ch
         return None
     seed, integers, layouts = integer(0, MAX_SEED), bool(integer(0, 1)), {}
     for name, operand in runner.random(case).operands.items() if integer(0, 1) else ():
-        possible = [None, *layouts_of(operand)]
+        possible = [None, *runner.layouts_of(name, operand)]
         if layout := possible[integer(0, len(possible) - 1)]:
             layouts[name] = layout
-    fields = {name: value for name, value in asdict(case).items() if name != "name"}
-    return tuple(choices), Example(fields, seed, integers, layouts)
+    return tuple(choices), Example(runner.operator.fields_of(case), seed, integers, layouts)
 
 
 def _shrink(runner: ProbeRunner, choices: Choices, example: Example) -> Example:
@@ -115,18 +113,20 @@ def read_example(text: str, runner: ProbeRunner) -> Example:
     problem = f"--example is no example of {runner.operator.name}"
     try:
         example = pydantic.TypeAdapter(Example).validate_json(text)
-        operands = runner.random(pydantic.TypeAdapter(runner.operator.case_type).validate_python(example.case)).operands
+        operands = runner.random(runner.operator.cases_from(example.case)[0]).operands
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise FatalError(f"{problem}: {' > '.join(map(str, first['loc'])) or 'the text'}: {first['msg']}") from None
+    except ValueError as error:
+        raise FatalError(f"{problem}: {error}") from None
     for name, layout in example.layouts.items():
-        if name not in operands or layout not in layouts_of(operands[name]):
+        if name not in operands or layout not in runner.layouts_of(name, operands[name]):
             raise FatalError(f"{problem}: it has no operand {name!r} that can be {layout!r}")
     return example
 
 
 def replay(runner: ProbeRunner, example: Example) -> None:
-    case: Any = pydantic.TypeAdapter(runner.operator.case_type).validate_python(example.case)
+    case = runner.operator.cases_from(example.case)[0]
     seed, runner.seed = runner.seed, example.seed
     try:
         trial = runner.exact_or_random(case) if example.whole else runner.random(case)

@@ -23,7 +23,7 @@ WRAP = 2**31
 INTERMEDIATE_ELEMENTS = 2**28
 """An operand of this size is below every limit, but an intermediate several times as large is past one."""
 
-ELEMENTS_AT_ONCE = 2**27
+ELEMENTS_AT_ONCE = 2**26
 STRIDE_ALIGNMENT = 256
 
 
@@ -36,7 +36,8 @@ def huge_operands(runner: ProbeRunner) -> None:
         if (case := runner.fit(large.case)) is None or not large.holds(case):
             continue
         small = runner.exact_or_random(case).forward_only()
-        tensors = small.operands | {OUTPUT: runner.references(small)[OUTPUT].value.to(runner.subject.dtype)}
+        references = runner.references(small)
+        tensors = small.operands | {name: r.value.to(r.dtype or runner.subject.dtype) for name, r in references.items()}
         if (first_operand := next(iter(large.axes))) not in tensors:
             continue
         for elements in sorted({*_limits(tensors[first_operand]), INTERMEDIATE_ELEMENTS}, reverse=True):
@@ -73,8 +74,8 @@ def _label(name: str, elements: int) -> str:
 
 def _enlarged(case: Any, large: LargeCase[Any], periods: int) -> Any:
     """Multiply the case's field by `periods`. A field that is a pair holds the last two axes of the output."""
-    value, axis = getattr(case, large.field), large.axes[OUTPUT]
-    if isinstance(value, tuple):
+    if isinstance(value := getattr(case, large.field), tuple):
+        axis = large.axes[OUTPUT]
         return replace(case, **{large.field: tuple(v * periods if i == axis - 2 else v for i, v in enumerate(value))})
     return replace(case, **{large.field: value * periods})
 
@@ -90,9 +91,10 @@ def _is_judged(
                 for name in placed.keys() & large.axes.keys():
                     placed[name] = _repeated(placed[name], large.axes[name], periods)
                 fitted = True
-                output = runner.call(huge, placed)[OUTPUT]
+                outputs = runner.call(huge, placed)
                 placed.clear()
-                _judge(runner, small, output, large.axes[OUTPUT], periods)
+                for name in runner.references(small):
+                    _judge(runner, small, name, outputs.get(name), large.axes[name], periods)
                 runner.record(Finding(huge.label, remark=True))
                 return True
             except Exception as error:
@@ -139,19 +141,21 @@ def _spread(tensor: torch.Tensor, axis: int, elements: int) -> torch.Tensor:
     return buffer.as_strided(rows.shape, (stride, *rows.stride()[1:])).copy_(rows).movedim(0, axis)
 
 
-def _judge(runner: ProbeRunner, small: Trial[Any], output: Any, axis: int, periods: int) -> None:
+def _judge(runner: ProbeRunner, small: Trial[Any], name: str, output: Any, axis: int, periods: int) -> None:
     """All periods have one answer. Judge the first, the last, and the one that differs most from the first."""
-    references = runner.references(small)
-    shape = [length * periods if i == axis else length for i, length in enumerate(references[OUTPUT].value.shape)]
-    whole = replace(references[OUTPUT], value=torch.empty(shape, device="meta"))
-    if wrong_form := malformed(output, whole, runner.subject, runner.device.torch):
+    reference = runner.references(small)[name]
+    shape = [length * periods if i == axis else length for i, length in enumerate(reference.value.shape)]
+    enlarged = replace(reference, value=torch.empty(shape, device="meta"))
+    if wrong_form := malformed(output, enlarged, runner.subject, runner.device.torch):
         runner.record(wrong_form)
         return
     each = output.unflatten(axis, (periods, -1)).movedim(axis, 0)
-    chunks = each.split(max(1, ELEMENTS_AT_ONCE // each[0].numel()))
-    distances = torch.cat([(chunk - each[0]).flatten(1).abs_().nan_to_num_(math.inf).amax(1) for chunk in chunks])
+    chunks = (chunk.float() for chunk in each.split(max(1, ELEMENTS_AT_ONCE // each[0].numel())))
+    distances = torch.cat(
+        [(chunk - each[0].float()).flatten(1).abs_().nan_to_num_(math.inf).amax(1) for chunk in chunks]
+    )
     for period in dict.fromkeys((0, periods - 1, int(distances.argmax()))):
-        runner.judge(small, {OUTPUT: each[period]}, references)
+        runner.judge(small, {name: each[period]}, {name: reference})
 
 
 @contextmanager

@@ -45,14 +45,14 @@ def _expanded(axis: int) -> Layout:
 # By name: the fewest axes that the layout needs, and the layout. The expanded ones change the values too.
 LAYOUTS: dict[str, tuple[int, Layout]] = {
     "transposed": (2, _nested(lambda axes: [*axes[:-2], axes[-1], axes[-2]])),
-    "channels-last": (4, _nested(lambda axes: [0, 2, 3, 1])),
-    "with axes 1 and 2 swapped": (4, _nested(lambda axes: [0, 2, 1, 3])),
-    "with axes 0 and 1 swapped": (4, _nested(lambda axes: [1, 0, 2, 3])),
+    "channels-last": (4, _nested(lambda axes: [0, *axes[2:], 1])),
+    "with axes 1 and 2 swapped": (4, _nested(lambda axes: [0, 2, 1, *axes[3:]])),
+    "with axes 0 and 1 swapped": (3, _nested(lambda axes: [1, 0, *axes[2:]])),
     "sliced by two": (1, _spaced(-1, step=2)),
     "sliced by two along axis 0": (2, _spaced(0, step=2)),
     "cut from rows one longer": (2, _spaced(-1, extra=1)),
     "cut from rows 16 longer": (2, _spaced(-1, extra=16)),
-    "cut along axis 1": (4, _spaced(1, extra=3)),
+    "cut along axis 1": (3, _spaced(1, extra=3)),
     "one element off alignment": (1, _shifted),
     "expanded along axis 0": (1, _expanded(0)),
     "expanded along axis 1": (2, _expanded(1)),

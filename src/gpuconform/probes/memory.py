@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpuconform.device.discovery import Device
+from gpuconform.device.dispatch import DispatchMode
 from gpuconform.operators.definition import Trial
 from gpuconform.probes.layouts import POISON
 from gpuconform.probes.runner import ProbeRunner, same_bits
@@ -25,17 +25,12 @@ ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_s
 FILLED_ALLOCATIONS = ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full")
 
 
-class GuardZones(TorchDispatchMode):
+class GuardZones(DispatchMode):
     """Gives each tensor that is allocated from Python a zone of poison on both sides, and poison within."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._buffers: list[tuple[str, torch.Tensor]] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Telling Dynamo to skip this mode would import Dynamo, which takes seconds."""
-        return False
 
     def around(self, name: str, tensor: torch.Tensor, keep_values: bool = True) -> torch.Tensor:
         size = tensor.untyped_storage().nbytes()

@@ -19,14 +19,19 @@ from gpuconform.device.errors import context_is_lost, is_out_of_memory
 from gpuconform.numerics.checks import exact_answer, malformed, within_bounds
 from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.exact import is_exact_on_integers
-from gpuconform.numerics.reference import Reference
-from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Outputs, Trial
+from gpuconform.numerics.reference import OutOfDomain, Reference
+from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Outputs, Trial, is_gradient
+from gpuconform.operators.findings import conforms, of_output, would_pass_with
 from gpuconform.operators.fitting import CaseFinder
 from gpuconform.operators.subjects import BadSupports, Subject
-from gpuconform.probes.layouts import lay_out
+from gpuconform.probes.layouts import lay_out, layouts_of
 
 REFUSALS = (ValueError, TypeError, RuntimeError, AssertionError)
-GRADIENTS = ("x", "weight", "bias", "query", "key", "value")
+UNDEFINED = "cases that the formula has no answer for"
+MAX_HINTS = 3
+"""So many failing trials of a probe are judged again under looser declarations, until one passes."""
+
+RECENT_FAILURES = 6
 MAX_CACHED_ELEMENTS = 2**25
 
 Call = Callable[[Any, Operands], Any]
@@ -60,7 +65,7 @@ class ProbeRunner:
         excuse: Callable[[Finding], Finding] = lambda finding: finding,
         avoid: Callable[[str], str | None] = lambda trial: None,
     ) -> None:
-        self.subject, self.operator, self.device, self.seed = subject, operator, device, seed
+        self.subject, self.operator, self.device, self.seed = subject, operator.specialized(subject), device, seed
         self.cases = operator.cases
         self.case_stride = subject.case_stride if level < Level.DEEP else 1
         self.strength = subject.strength if level < Level.DEEP or subject.case_stride > 1 else 3
@@ -69,10 +74,10 @@ class ProbeRunner:
         self._excuse, self._avoid, self._finder = excuse, avoid, CaseFinder(subject, operator)
         self._other_findings: dict[str, Finding] = {}
         self._declined: Counter[str] = Counter()
-        self._trial, self._refused = "", False
+        self._trial, self._refused, self._hints_left = "", False, MAX_HINTS
         self._cache = _ReferenceCache()
 
-    def run(self, probe: Callable[["ProbeRunner"], None], optional: bool = False) -> list[Finding]:
+    def run(self, probe: Callable[["ProbeRunner"], object], optional: bool = False) -> list[Finding]:
         """Run a probe. Return every failure, each known fault once, the worst share of each check, and remarks.
 
         A user's subject that is left with no case has not been judged, unless the probe is `optional`.
@@ -90,7 +95,7 @@ class ProbeRunner:
         findings = [*self.failures, *self._other_findings.values()]
         if all(finding.remark for finding in findings):
             reason = next(iter(self._declined), f"{self.subject.id}: this probe has no case for it")
-            if optional or self.subject.built_in:
+            if optional or self.subject.built_in or not self._declined:
                 raise NotApplicable(reason)
             raise NotRun(f"{reason}; it accepts no case that this probe could find")
         declined = {} if self.subject.built_in else self._declined
@@ -107,10 +112,13 @@ class ProbeRunner:
     def fit(self, case: Any) -> Any:
         """Return the case, or else the nearest one that the subject supports, or else None."""
         case = self.operator.for_subject(case, self.subject)
-        if self.accepts(case):
-            return case
-        with self._calling_supports(), self.subject.running():
-            return self._finder.nearest(case)
+        if not self.accepts(case):
+            with self._calling_supports(), self.subject.running():
+                case = self._finder.nearest(case)
+        if case and self.operator.why_undefined(case):
+            self.record(Finding(UNDEFINED, remark=True))
+            return None
+        return case
 
     def fitted(self, cases: Iterable[Any]) -> list[Any]:
         return list(dict.fromkeys(filter(None, map(self.fit, cases))))
@@ -155,7 +163,7 @@ class ProbeRunner:
             placed |= {name: lay_out(placed[name], layout) for name, layout in layouts.items()}
             with self.catching(may_refuse=bool(layouts)):
                 outputs = self.call(trial, placed)
-                self.judge(trial, outputs, solve() if UPSTREAM in placed else {OUTPUT: solve()[OUTPUT]})
+                self.judge(trial, outputs, solve() if UPSTREAM in placed else forward_of(solve()))
 
     def unless_known_crash(self, trial: Trial[Any]) -> Iterator[None]:
         """Start a trial. As the head of a `for`, this runs its body once, unless the trial is known to crash."""
@@ -172,6 +180,8 @@ class ProbeRunner:
             yield
         except NotApplicable as reason:
             self.decline(str(reason))
+        except OutOfDomain:
+            self.record(Finding(UNDEFINED, remark=True))
         except SubjectRaised as raised:
             error = raised.error
             on_device = isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error) or "CUDA_" in str(error)
@@ -206,16 +216,20 @@ class ProbeRunner:
     ) -> Outputs:
         """Call the subject, and given UPSTREAM its backward pass too. `meanwhile` runs between the two."""
         function = prepared or self.prepare(trial, placed)
-        names = [name for name in GRADIENTS if name in placed and UPSTREAM in placed]
+        names = [name for name in self.operator.differentiated if name in placed and UPSTREAM in placed]
         leaves = {name: placed[name].detach().requires_grad_() for name in names}
         with _subjects_code(), self.subject.running():
-            output = function(trial.case, placed | leaves)
-        if not (leaves and isinstance(output, torch.Tensor) and output.shape == placed[UPSTREAM].shape):
-            return {OUTPUT: output}
+            outputs = self.operator.outputs_of(function(trial.case, placed | leaves))
+        ends = [
+            (outputs.get(name), placed[key]) for name, key in self.operator.upstream_of(trial.case).items() if leaves
+        ]
+        if not (ends and all(isinstance(y, torch.Tensor) and y.shape == upstream.shape for y, upstream in ends)):
+            return outputs
         meanwhile()
         with _subjects_code(), self.subject.running():
-            gradients = torch.autograd.grad(output, list(leaves.values()), placed[UPSTREAM])
-        return {OUTPUT: output} | dict(zip(leaves, gradients, strict=True))
+            ys, upstreams = zip(*ends, strict=True)
+            gradients = torch.autograd.grad(ys, list(leaves.values()), upstreams, materialize_grads=True)
+        return outputs | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
 
     def call(
         self, trial: Trial[Any], placed: Operands, prepared: Call | None = None, meanwhile: Callable[[], object] = dict
@@ -238,34 +252,65 @@ class ProbeRunner:
             digest.update(f"{name} {tensor.dtype}".encode())
             digest.update(_bytes_of(tensor).numpy().data)
         if not (references := self._cache.get(key := (trial.case, digest.digest()))):
-            references = self.operator.references(trial.case, operands)
-            references = {name: replace(r, for_gpu=self.device.is_gpu) for name, r in references.items()}
+            references = self._solve(self.operator, trial.case, operands)
             self._cache.elements += self.operator.elements(trial.case) * len(references)
             if self._cache.elements <= MAX_CACHED_ELEMENTS:
                 self._cache[key] = references
         return references
 
-    def on_host(self, output: Any, reference: Reference) -> torch.Tensor | None:
+    def _solve(self, operator: Operator[Any], case: Any, operands: Operands) -> dict[str, Reference]:
+        return {name: replace(r, for_gpu=self.device.is_gpu) for name, r in operator.references(case, operands).items()}
+
+    def layouts_of(self, name: str, tensor: torch.Tensor) -> list[str]:
+        return [one for one in layouts_of(tensor) if "expanded" not in one or self.operator.may_expand(name)]
+
+    def on_host(self, output: Any, reference: Reference, name: str = OUTPUT) -> torch.Tensor | None:
         """Copy an output to the host. If its type, dtype, shape or device is wrong, record that and return None."""
         if wrong_form := malformed(output, reference, self.subject, self.device.torch):
-            self.record(wrong_form)
+            self.record(wrong_form if is_gradient(name) else of_output(wrong_form, name))
             return None
         values: torch.Tensor = output.detach().cpu()
         return values
 
     def judge(self, trial: Trial[Any], outputs: Outputs, references: Mapping[str, Reference] | None = None) -> bool:
         """Returns whether all outputs were the kind of tensor that they should be, whatever their values."""
+        failures = len(self.failures)
         for name, reference in (references or self.references(trial)).items():
-            if (got := self.on_host(outputs[name], reference)) is None:
+            if (got := self.on_host(outputs.get(name), reference, name)) is None:
                 return False
             self.compare(got, reference, trial.exact, name)
+        if len(self.failures) > failures and self._hints_left and not self.subject.built_in:
+            self._hints_left -= 1
+            if declaration := self._passing_declaration(trial, outputs):
+                self._hints_left, first = 0, self.failures[failures]
+                self.failures[failures] = replace(first, failure=f"{first.failure} {would_pass_with(declaration)}")
         return True
 
+    def _passing_declaration(self, trial: Trial[Any], outputs: Outputs) -> str | None:
+        for declaration, subject in self.operator.looser(self.subject):
+            operator = self.operator.specialized(subject)
+            same = operator == self.operator
+            references = (
+                self.references(trial)
+                if same
+                else self._solve(operator, trial.case, trial.equivalent or trial.operands)
+            )
+            if conforms(
+                {name: (outputs[name].detach().cpu(), r) for name, r in references.items() if name in outputs},
+                subject,
+                trial.exact,
+            ):
+                return declaration
+        return None
+
     def compare(self, got: torch.Tensor, reference: Reference, exact: bool, name: str = OUTPUT) -> None:
-        findings = (exact_answer if exact else within_bounds)(got, reference, self.subject)
+        try:
+            findings = (exact_answer if exact else within_bounds)(got, reference, self.subject)
+        except OutOfDomain:
+            findings = [Finding(UNDEFINED, remark=True)]
         # Both bounds usually fail together, and the first says more.
         for finding in [finding for finding in findings if finding.failure][:1] or findings:
-            self.record(finding if name == OUTPUT else replace(finding, check=f"{finding.check} of d{name}"))
+            self.record(of_output(finding, name))
 
     def fail(self, check: str, failure: str) -> None:
         self.record(Finding(check, failure=failure))
@@ -277,7 +322,7 @@ class ProbeRunner:
         if finding.failure:
             finding = self._excuse(replace(finding, failure=f"[{self._trial}] {finding.failure}"))
         if finding.failure and not finding.known_fault:
-            if finding not in self.failures[-len(GRADIENTS) :]:
+            if finding not in self.failures[-RECENT_FAILURES:]:
                 self.failures.append(finding)
             return
         worst = self._other_findings.setdefault(finding.known_fault or finding.check, finding)
@@ -292,6 +337,11 @@ class ProbeRunner:
         except BadSupports as error:
             self.failures.append(Finding("supports", failure=str(error)))
             raise _ProbeAborted from error
+
+
+def forward_of(named: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the gradients among some outputs or their references."""
+    return {name: one for name, one in named.items() if not is_gradient(name)}
 
 
 def same_bits(a: object, b: torch.Tensor) -> bool:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from gpuconform.operators.definition import OUTPUT, Trial
-from gpuconform.probes.runner import ProbeRunner, same_bits
+from gpuconform.operators.definition import Trial, is_gradient
+from gpuconform.probes.runner import ProbeRunner, forward_of, same_bits
 
 REPEATS_WHEN_SMALL, REPEATS_WHEN_FULL = 200, 30
 
@@ -45,7 +45,7 @@ def _repeat(runner: ProbeRunner, trial: Trial[Any], count: int) -> None:
     for _ in range(count - 1):
         outputs = runner.call(trial, placed, prepared)
         changed = [name for name in first if not same_bits(outputs.get(name), first[name])]
-        unequal += OUTPUT in changed
+        unequal += not all(map(is_gradient, changed))
         if changed and not runner.judge(trial, outputs, {name: references[name] for name in changed}):
             return
     if runner.subject.arithmetic.repeats_bitwise:
@@ -72,7 +72,7 @@ def _change_in_place(runner: ProbeRunner, trial: Trial[Any]) -> None:
         outputs = runner.call(trial, placed, prepared)
         if not runner.judge(trial, outputs):
             return
-        earlier.append((outputs[OUTPUT], outputs[OUTPUT].detach().clone()))
+        earlier += [(output, output.detach().clone()) for output in forward_of(outputs).values()]
     runner.judge(
         other,
         runner.call(other, other_placed, other_prepared, lambda: runner.call(first, runner.place(first.operands))),

@@ -1,11 +1,13 @@
 """Probes that vary the values."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from gpuconform.operators.definition import OUTPUT, UPSTREAM, Trial
+from gpuconform.numerics.reference import Reference
+from gpuconform.operators.definition import UPSTREAM, Trial
 from gpuconform.probes.crossings import crossed_values
 from gpuconform.probes.runner import ProbeRunner
 
@@ -45,21 +47,26 @@ def nan_footprint(runner: ProbeRunner) -> None:
 
 def crosstalk(runner: ProbeRunner) -> None:
     """Every other sample is huge, or NaN. Those between must come out as if they were alone."""
-    batched_input, power = runner.operator.batched_input, 9 if runner.subject.dtype == torch.float16 else 20
-    for case in runner.fitted([*runner.cases.many_rows[: None if runner.device.is_gpu else 1], *runner.cases.typical]):
+    power = 9 if runner.subject.dtype == torch.float16 else 20
+    many_rows = runner.cases.many_rows[: None if runner.device.is_gpu else 1]
+    for case in runner.fitted([*many_rows, *runner.cases.typical]):
         quiet = runner.random(case).forward_only()
-        reference = runner.references(quiet)[OUTPUT]
-        for factor, label in ((2.0**power, "huge"), (torch.nan, "NaN")):
-            loud = quiet.operands[batched_input].clone()
-            loud[1::2] *= factor
-            trial = Trial(case, quiet.operands | {batched_input: loud}, label=f"every other sample {label}")
+        for axis, (factor, label) in itertools.product(
+            runner.operator.sample_axes(case), ((2.0**power, "huge"), (torch.nan, "NaN"))
+        ):
+            loud = {name: quiet.operands[name].to(torch.float64, copy=True) for name in axis.operands}
+            for name, tensor in loud.items():
+                tensor.movedim(axis.operands[name], 0)[1::2] *= factor
+            loud = {name: tensor.to(quiet.operands[name].dtype) for name, tensor in loud.items()}
+            trial = Trial(case, quiet.operands | loud, label=f"every other {axis.label} {label}")
             for _ in runner.unless_known_crash(trial):
                 with runner.catching():
-                    output = runner.call(trial, runner.place(trial.operands))[OUTPUT]
-                    if (got := runner.on_host(output, reference)) is not None:
-                        got = got.clone()
-                        got[1::2] = reference.value[1::2]
-                        runner.compare(got, reference, exact=False)
+                    outputs, references = runner.call(trial, runner.place(trial.operands)), runner.references(quiet)
+                    for name, dim in axis.outputs.items():
+                        if (got := runner.on_host(outputs.get(name), references[name], name)) is not None:
+                            ignored = torch.zeros(got.shape, dtype=torch.bool)
+                            ignored.movedim(dim, 0)[1::2] = True
+                            runner.compare(_right_at(ignored, got, references[name]), references[name], False, name)
 
 
 def _follow(runner: ProbeRunner, start: Trial[object], name: str, index: tuple[int, ...], poison: float) -> None:
@@ -69,13 +76,26 @@ def _follow(runner: ProbeRunner, start: Trial[object], name: str, index: tuple[i
         return replace(start, operands=start.operands | {name: changed}, label=f"{value} in {name}{list(index)}")
 
     trial = holding(poison)
-    clean, moved, spoiled = (runner.references(t)[OUTPUT] for t in (holding(0), holding(1), trial))
-    allowed = runner.operator.nan_reach(trial.case, runner.subject, name, index, ~spoiled.value.isfinite())
     for _ in runner.unless_known_crash(trial):
         with runner.catching():
-            output = runner.call(trial, runner.place(trial.operands))[OUTPUT]
-            if (got := runner.on_host(output, clean)) is not None:
-                shown = got.isnan() if np.isnan(poison) else ~got.isfinite()
-                lost = int(((moved.value != clean.value) & ~shown).sum())
+            # This is another value than the one that was drawn, and one that most restricted operands may take.
+            other = holding(float(start.operands[name][index]) / 2 + 0.3)
+            clean, moved, spoiled = map(runner.references, (start, other, trial))
+            outputs = runner.call(trial, runner.place(trial.operands))
+            for output, reference in clean.items():
+                if (got := runner.on_host(outputs.get(output), reference, output)) is None:
+                    return
+                hit, depends = ~spoiled[output].value.isfinite(), moved[output].value != reference.value
+                allowed = runner.operator.nan_reach(
+                    trial.case, runner.subject, name, index, hit & reference.value.isfinite()
+                )
+                shown = got.double().isnan() if np.isnan(poison) else ~got.double().isfinite()
+                lost = int((depends & hit & ~shown).sum())
                 runner.require("NaN kept", not lost, f"hides it in {lost:,} outputs that depend on it")
-                runner.compare(torch.where(allowed, clean.value.to(got.dtype), got), clean, exact=False)
+                allowed |= depends | (spoiled[output].value != reference.value)
+                runner.compare(_right_at(allowed, got, reference), reference, False, output)
+
+
+def _right_at(places: torch.Tensor, got: torch.Tensor, reference: Reference) -> torch.Tensor:
+    """Put the right answer in the places that are not to be judged."""
+    return reference.value.to(got.dtype).where(places, got)

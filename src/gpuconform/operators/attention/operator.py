@@ -1,7 +1,7 @@
 """Attention, as the probes see it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,23 +9,50 @@ import torch
 from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.attention.case import MASKS, MASKS_WITH_EMPTY_ROWS, AttentionCase, random_operands
+from gpuconform.operators.attention.formula import attention
 from gpuconform.operators.attention.patterns import patterns
 from gpuconform.operators.attention.probe_cases import CASES
-from gpuconform.operators.attention.reference import references
-from gpuconform.operators.definition import UPSTREAM, Operands, Operator, Trial, ValuePattern
+from gpuconform.operators.definition import (
+    OUTPUT,
+    UPSTREAM,
+    Operands,
+    Operator,
+    SampleAxis,
+    Trial,
+    ValuePattern,
+    formula_references,
+    with_arithmetic,
+)
 from gpuconform.operators.fitting import sizes_near
 from gpuconform.operators.subjects import Subject
 
+AXES = ("sample", "head", "position", "feature")
 
+
+@dataclass(frozen=True)
 class Attention(Operator[AttentionCase]):
+    """The fields hold what a subject has declared."""
+
+    narrow_scores: bool = False
+    bottom_right: bool = False
+
     name = "attention"
     case_type = AttentionCase
-    batched_input = "value"
     nan_propagating = ("query", "key", "value")
     shared_operands = ("key", "value")
     # An infinite score may stand for a mask.
     non_finite_values = (torch.nan,)
+    differentiated = ("query", "key", "value")
     cases = CASES
+
+    def specialized(self, subject: Subject) -> "Attention":
+        return Attention(subject.arithmetic.scores == "16-bit", subject.causal == "bottom-right")
+
+    def looser(self, subject: Subject) -> Iterator[tuple[str, Subject]]:
+        other: Any = "top-left" if self.bottom_right else "bottom-right"
+        yield f'causal="{other}"', replace(subject, causal=other)
+        yield from with_arithmetic(subject, scores="16-bit")
+        yield from super().looser(subject)
 
     def substitutes(self, case: AttentionCase) -> dict[str, list[Any]]:
         return {
@@ -41,6 +68,8 @@ class Attention(Operator[AttentionCase]):
         }
 
     def is_valid(self, case: AttentionCase) -> bool:
+        if min(*case.out_shape, case.keys, case.head_size, case.group) < 1:
+            return False
         return not case.heads % case.group and (case.mask in MASKS_WITH_EMPTY_ROWS or not case.empty_rows)
 
     def elements(self, case: AttentionCase) -> int:
@@ -74,7 +103,18 @@ class Attention(Operator[AttentionCase]):
         )
 
     def references(self, case: AttentionCase, operands: Operands) -> dict[str, Reference]:
-        return references(case, operands)
+        def formula(named: Operands) -> torch.Tensor:
+            mask = named.get("mask")
+            if case.mask == "causal":
+                visible = torch.ones(case.queries, case.keys, dtype=torch.bool)
+                mask = visible.tril(case.keys - case.queries if self.bottom_right else 0)
+            return attention(named["query"], named["key"], named["value"], mask, case.score_scale, self.narrow_scores)
+
+        found = formula_references(formula, operands, self.differentiated)
+        return {name: replace(reference, axes=AXES) for name, reference in found.items()}
+
+    def sample_axes(self, case: AttentionCase) -> Iterator[SampleAxis]:
+        yield SampleAxis("sample", {"value": 0}, {OUTPUT: 0})
 
     def other_batches(self, trial: Trial[AttentionCase]) -> Iterator[Trial[AttentionCase]]:
         first = {name: tensor[:1] for name, tensor in trial.operands.items() if tensor.dim() == 4}

@@ -98,6 +98,10 @@ class ConvInputs(NamedTuple):
         return self._replace(x=self.x.contiguous(), weight=self.weight.contiguous(), bias=bias)
 
     @property
+    def named(self) -> dict[str, torch.Tensor]:
+        return dict(zip(("x", "weight", "bias"), self.tensors, strict=False))
+
+    @property
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor in (self.x, self.weight, self.bias) if tensor is not None]
 

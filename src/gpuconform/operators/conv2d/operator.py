@@ -8,16 +8,24 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from gpuconform.numerics.arithmetic import Winograd
+from gpuconform.numerics.arithmetic import Fft, Winograd
 from gpuconform.numerics.bounds import usable_transforms
 from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.exact import is_exact_on_integers, largest_product, widest_operand
 from gpuconform.numerics.reference import ConvGeometry, Reference
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs, integer_inputs, random_inputs
-from gpuconform.operators.conv2d.gradients import gradient_references
 from gpuconform.operators.conv2d.probe_cases import CASES
-from gpuconform.operators.conv2d.reference import reference
-from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Trial, ValuePattern
+from gpuconform.operators.conv2d.reference import references
+from gpuconform.operators.definition import (
+    OUTPUT,
+    UPSTREAM,
+    Operands,
+    Operator,
+    SampleAxis,
+    Trial,
+    ValuePattern,
+    with_arithmetic,
+)
 from gpuconform.operators.fitting import sizes_near
 from gpuconform.operators.magnitudes import product_patterns, scaled_by_powers, transforming
 from gpuconform.operators.subjects import Subject
@@ -26,10 +34,16 @@ from gpuconform.operators.subjects import Subject
 class Conv(Operator[ConvCase]):
     name = "conv"
     case_type = ConvCase
-    batched_input = "x"
     nan_propagating = ("x", "weight", "bias")
     shared_operands = ("weight", "bias")
+    differentiated = ("x", "weight", "bias")
     cases = CASES
+
+    def looser(self, subject: Subject) -> Iterator[tuple[str, Subject]]:
+        yield from with_arithmetic(subject, bias="after-rounding")
+        for transform in (Fft(), Winograd(2, filter_size=3), Winograd(4, filter_size=3)):
+            yield from with_arithmetic(subject, transform=transform)
+        yield from super().looser(subject)
 
     def substitutes(self, case: ConvCase) -> dict[str, list[Any]]:
         def squares(*sides: int) -> list[tuple[int, int]]:
@@ -48,6 +62,9 @@ class Conv(Operator[ConvCase]):
         }
 
     def is_valid(self, case: ConvCase) -> bool:
+        lengths = (case.batch, case.in_channels, case.out_channels, case.groups, *case.size, *case.filter_size)
+        if min(*lengths, *case.stride, *case.dilation) < 1 or min(case.padding) < 0:
+            return False
         return min(case.out_size) > 0 and not (case.in_channels % case.groups or case.out_channels % case.groups)
 
     def elements(self, case: ConvCase) -> int:
@@ -67,7 +84,7 @@ class Conv(Operator[ConvCase]):
         return replace(case, size=(height, width))
 
     def random(self, case: ConvCase, subject: Subject, draws: RandomSource) -> Operands:
-        operands = _named(random_inputs(case, subject.dtype, draws))
+        operands = random_inputs(case, subject.dtype, draws).named
         return operands | ({UPSTREAM: draws.normal(case.out_shape, subject.dtype)} if subject.differentiable else {})
 
     def integer_inputs(
@@ -77,7 +94,7 @@ class Conv(Operator[ConvCase]):
         if subject.differentiable:
             terms = max(terms, case.batch * math.prod(case.out_size), case.out_channels * math.prod(case.filter_size))
         limit = 1 if wide else largest_product(terms, dtype, subject.arithmetic)
-        operands = _named(integer_inputs(case, dtype, draws, limit))
+        operands = integer_inputs(case, dtype, draws, limit).named
         if subject.differentiable:
             operands[UPSTREAM] = draws.integers(case.out_shape, dtype, -math.isqrt(limit), math.isqrt(limit))
         if wide:
@@ -107,11 +124,10 @@ class Conv(Operator[ConvCase]):
         return lambda case, operands: subject.function(*_inputs(case, operands))
 
     def references(self, case: ConvCase, operands: Operands) -> dict[str, Reference]:
-        inputs = _inputs(case, operands)
-        forward = reference(inputs)
-        assert forward.geometry is not None
-        gradients = gradient_references(inputs, operands[UPSTREAM], forward.geometry) if UPSTREAM in operands else {}
-        return {OUTPUT: forward} | gradients
+        return references(case, operands)
+
+    def sample_axes(self, case: ConvCase) -> Iterator[SampleAxis]:
+        yield SampleAxis("sample", {"x": 0}, {OUTPUT: 0})
 
     def other_batches(self, trial: Trial[ConvCase]) -> Iterator[Trial[ConvCase]]:
         first = {name: tensor[:1] for name, tensor in trial.operands.items() if name in ("x", UPSTREAM)}
@@ -130,10 +146,6 @@ class Conv(Operator[ConvCase]):
         sample = torch.zeros_like(hit)
         sample[index[0]] = True
         return sample
-
-
-def _named(inputs: ConvInputs) -> Operands:
-    return {"x": inputs.x, "weight": inputs.weight} | ({} if inputs.bias is None else {"bias": inputs.bias})
 
 
 def _inputs(case: ConvCase, operands: Operands) -> ConvInputs:

@@ -1,7 +1,6 @@
-"""Convolution in float64, without cuDNN."""
+"""The formula of a convolution, and its reference."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,13 +11,19 @@ import torch
 from torch.nn import functional
 
 from gpuconform.numerics.audit import TermsOf, audited, require_intact
-from gpuconform.numerics.bounds import FP32_SMALLEST_NORMAL, error_scale
-from gpuconform.numerics.dependence import SummedAxis, dependence_of
+from gpuconform.numerics.bounds import error_scale
 from gpuconform.numerics.draws import HOST
+from gpuconform.numerics.formula.products import Convolution
 from gpuconform.numerics.reference import ConvGeometry, Index, Reference
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs
+from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, formula_references
 
-AXES = ("sample", "filter", "row", "column")
+AXES = {
+    OUTPUT: ("sample", "filter", "row", "column"),
+    "dx": ("sample", "channel", "row", "column"),
+    "dweight": ("filter", "channel", "row", "column"),
+    "dbias": ("filter",),
+}
 
 
 def solved_on(device: torch.device, inputs: ConvInputs) -> tuple[ConvInputs, Reference]:
@@ -31,47 +36,57 @@ def solved_on(device: torch.device, inputs: ConvInputs) -> tuple[ConvInputs, Ref
 
 def reference(inputs: ConvInputs, terms_of: TermsOf | None = None) -> Reference:
     """Compute it where the operands are. It is audited if that is a GPU, or if the host's terms are given."""
-    case, x, weight = inputs.case, inputs.x.double(), inputs.weight.double()
-    bias = None if inputs.bias is None else inputs.bias.double()[:, None, None]
-    value = convolve(case, x, weight)
+    answer = references(inputs.case, inputs.named)[OUTPUT]
+    return audited(answer, terms_of or host_terms(inputs)) if terms_of or inputs.x.is_cuda else answer
+
+
+def references(case: ConvCase, operands: Operands) -> dict[str, Reference]:
+    """The formula is `conv2d` itself. This adds what the bounds of Winograd and FFT need to know."""
+
+    def formula(named: Operands) -> torch.Tensor:
+        options = case.stride, case.padding, case.dilation, case.groups
+        return functional.conv2d(named["x"], named["weight"], named.get("bias"), *options)
+
+    @functools.cache
+    def squares(name: str) -> torch.Tensor:
+        return error_scale(operands[name].double()).square_()
+
+    def by_group(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        return torch.unflatten(tensor, axis, (case.groups, -1))
+
+    def output_peak(reach: int | None) -> torch.Tensor:
+        energy = by_group(squares("weight").sum((2, 3)), 0) @ by_group(squares("x").flatten(-2), 1)
+        return _largest_nearby(case, energy.view(case.batch, case.out_channels, *case.size), reach).sqrt()
+
+    def x_peak(reach: int | None) -> torch.Tensor:
+        energies = by_group(squares(UPSTREAM).amax((2, 3)), 1), by_group(squares("weight").sum((2, 3)), 0)
+        return torch.einsum("ngk,gkc->ngc", *energies).flatten(1).sqrt()[..., None, None]
+
+    def weight_peak(reach: int | None) -> torch.Tensor:
+        energies = by_group(squares(UPSTREAM).sum((2, 3)), 1), by_group(squares("x").amax((2, 3)), 1)
+        return torch.einsum("ngk,ngc->gkc", *energies).flatten(0, 1).sqrt()[..., None, None]
+
+    found = formula_references(formula, operands, ("x", "weight", "bias"))
     dense = case.stride == case.dilation == (1, 1)
     pixels = math.prod(side + 2 * padding for side, padding in zip(case.size, case.padding, strict=True))
-    norm = convolve(case, x.square(), weight.square()).sqrt()
-    if subnormal := has_subnormals(inputs.x, inputs.weight):
-        x, weight = error_scale(x), error_scale(weight)
-    peak_norm = functools.cache(functools.partial(_peak_norm, case, x, weight))
-    summed = [SummedAxis(terms, axis, axis) for axis, terms in enumerate(case.weight_shape[1:], 1)]
-    answer = Reference(
-        value=value if bias is None else value + bias,
-        norm=norm,
-        terms=case.terms,
-        axes=AXES,
-        independent=min(x.numel(), weight.numel()),
-        bias=bias,
-        geometry=ConvGeometry(case.group_channels, case.filter_size, dense, pixels, peak_norm),
-        dependence=dependence_of(inputs.x, inputs.weight, summed, norm),
-    )
-    if terms_of or x.is_cuda:
-        answer = audited(answer, terms_of or host_terms(inputs))
-    return replace(answer, norm=convolve(case, x.square(), weight.square()).sqrt()) if subnormal else answer
-
-
-def has_subnormals(*operands: torch.Tensor) -> bool:
-    """Whether an operand has a value below the normal range of fp32."""
-    return any(bool((operand.abs() < FP32_SMALLEST_NORMAL).logical_and_(operand).any()) for operand in operands)
+    for name, channels, peak_norm in (
+        (OUTPUT, case.group_channels, output_peak),
+        ("dx", case.out_channels // case.groups, x_peak),
+        ("dweight", case.batch * math.prod(case.out_size), weight_peak),
+    ):
+        if name in found:
+            geometry = ConvGeometry(channels, case.filter_size, dense, pixels, functools.cache(peak_norm))
+            found[name] = replace(found[name], geometry=geometry)
+    return {name: replace(one, axes=AXES[name]) for name, one in found.items()}
 
 
 def taps(case: ConvCase, x: torch.Tensor) -> Iterator[tuple[int, int, torch.Tensor]]:
     """For each filter position, the view [batch, groups, group channels, rows, columns] of x that it meets."""
-    padded = zero_padded(case, x).unflatten(1, (case.groups, -1))
-    for row, column in itertools.product(*map(range, case.filter_size)):
-        shifted = padded[..., row * case.dilation[0] :: case.stride[0], column * case.dilation[1] :: case.stride[1]]
-        yield row, column, shifted[..., : case.out_size[0], : case.out_size[1]]
+    return ((row, column, window) for (row, column), window in _convolution(case).windows(zero_padded(case, x)))
 
 
 def zero_padded(case: ConvCase, x: torch.Tensor, extra: int = 0) -> torch.Tensor:
-    rows, columns = (padding + extra for padding in case.padding)
-    return functional.pad(x, (columns, columns, rows, rows))
+    return _convolution(case).padded(x, extra)
 
 
 def host_terms(inputs: ConvInputs) -> TermsOf:
@@ -92,20 +107,18 @@ def _terms(inputs: ConvInputs, index: Index) -> tuple[npt.NDArray[np.float64], f
 
 
 def convolve(case: ConvCase, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    filters = weight.unflatten(0, (case.groups, -1))
-    y = x.new_zeros(case.batch, *filters.shape[:2], math.prod(case.out_size))
-    for row, column, view in taps(case, x):
-        y += filters[..., row, column] @ view.flatten(-2)
-    return y.view(case.out_shape)
+    return _convolution(case).forward(x, weight)
 
 
-def _peak_norm(case: ConvCase, x: torch.Tensor, weight: torch.Tensor, reach: int | None) -> torch.Tensor:
-    filter_energy = weight.square().sum((2, 3)).unflatten(0, (case.groups, -1))
-    energy: torch.Tensor = filter_energy @ x.square().flatten(-2).unflatten(1, (case.groups, -1))
-    energy = energy.view(case.batch, case.out_channels, *case.size)
+def _convolution(case: ConvCase) -> Convolution:
+    return Convolution(case.x_shape, case.weight_shape, case.stride, case.padding, case.dilation, case.groups)
+
+
+def _largest_nearby(case: ConvCase, energy: torch.Tensor, reach: int | None) -> torch.Tensor:
+    """Return the largest value within `reach` pixels of each output's window, or within the image for None."""
     if reach is None:
-        return energy.amax((2, 3), keepdim=True).sqrt()
+        return energy.amax((2, 3), keepdim=True)
     energy = zero_padded(case, energy, reach)
     for axis in (0, 1):
         energy = energy.unfold(2 + axis, case.window[axis] + 2 * reach, case.stride[axis]).amax(-1)
-    return energy.sqrt()
+    return energy

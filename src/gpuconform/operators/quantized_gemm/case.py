@@ -59,8 +59,11 @@ class Weights:
         """The least that a kernel must read: the codes, packed, and the scales."""
         return self.codes.numel() * self.bits // 8 + self.scales.nbytes
 
-    def dequantized(self, dtype: torch.dtype, rows: slice = slice(None)) -> torch.Tensor:
-        codes, zeros, scales = (tensor[rows].to(dtype) for tensor in (self.codes, self.zeros, self.scales))
+    def rows(self, rows: slice) -> "Weights":
+        return Weights(self.codes[rows], self.scales[rows], self.zeros[rows], self.group_index, self.bits)
+
+    def dequantized(self, dtype: torch.dtype) -> torch.Tensor:
+        codes, zeros, scales = (tensor.to(dtype) for tensor in (self.codes, self.zeros, self.scales))
         return (codes - zeros[:, self.group_index]) * scales[:, self.group_index]
 
     @property

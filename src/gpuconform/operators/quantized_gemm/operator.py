@@ -10,26 +10,40 @@ import torch
 from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.exact import is_exact_on_integers, largest_product, widest_operand
 from gpuconform.numerics.reference import Reference
-from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Trial, ValuePattern
+from gpuconform.operators.definition import (
+    OUTPUT,
+    UPSTREAM,
+    Operands,
+    Operator,
+    SampleAxis,
+    Trial,
+    ValuePattern,
+    with_arithmetic,
+)
 from gpuconform.operators.fitting import sizes_near
 from gpuconform.operators.magnitudes import product_patterns, scaled_by_powers, transforming
 from gpuconform.operators.quantized_gemm.case import QgemmCase, Weights, integer_activations, random_weights
 from gpuconform.operators.quantized_gemm.probe_cases import CASES, GROUP_SIZES, PATHS
-from gpuconform.operators.quantized_gemm.reference import gradient_reference, reference
+from gpuconform.operators.quantized_gemm.reference import references
 from gpuconform.operators.subjects import Subject
 
 
 class Qgemm(Operator[QgemmCase]):
     name = "qgemm"
     case_type = QgemmCase
-    batched_input = "x"
     nan_propagating = ("x", "scales")
     shared_operands = ("codes", "scales", "zeros")
     packed = ("codes", "scales", "zeros", "group_index")
+    differentiated = ("x",)
     cases = CASES
 
     def for_subject(self, case: QgemmCase, subject: Subject) -> QgemmCase:
         return case.for_subject(subject)
+
+    def looser(self, subject: Subject) -> Iterator[tuple[str, Subject]]:
+        yield from super().looser(subject)
+        for activations in ("int8", "fp8"):
+            yield from with_arithmetic(subject, activations=activations)
 
     def substitutes(self, case: QgemmCase) -> dict[str, list[Any]]:
         return {
@@ -38,6 +52,9 @@ class Qgemm(Operator[QgemmCase]):
             **{name: sizes_near(getattr(case, name)) for name in ("k", "n", "m")},
             "group_size": [128, 32, 64, None, 16, 256, 8, 512, 1024],
         }
+
+    def is_valid(self, case: QgemmCase) -> bool:
+        return min(case.m, case.k, case.n, 1 if case.group_size is None else case.group_size) > 0
 
     def elements(self, case: QgemmCase) -> int:
         return max(case.m * case.k, case.n * case.k, case.m * case.n)
@@ -101,9 +118,10 @@ class Qgemm(Operator[QgemmCase]):
         return lambda case, operands: product(operands["x"])
 
     def references(self, case: QgemmCase, operands: Operands) -> dict[str, Reference]:
-        weights = _weights(case, operands)
-        gradient = {"x": gradient_reference(operands[UPSTREAM], weights)} if UPSTREAM in operands else {}
-        return {OUTPUT: reference(operands["x"], weights)} | gradient
+        return references(operands, _weights(case, operands))
+
+    def sample_axes(self, case: QgemmCase) -> Iterator[SampleAxis]:
+        yield SampleAxis("sample", {"x": 0}, {OUTPUT: 0})
 
     def other_batches(self, trial: Trial[QgemmCase]) -> Iterator[Trial[QgemmCase]]:
         rows = {name: tensor for name, tensor in trial.operands.items() if name in ("x", UPSTREAM)}

@@ -94,7 +94,7 @@ def _linear(x: torch.Tensor, projection: QuantizedLinear) -> torch.Tensor:
     for first in range(0, n, step):
         outputs = slice(first, first + step)
         bias = None if projection.bias is None else projection.bias[outputs].to(x)
-        y[:, outputs] = functional.linear(rows, weights.dequantized(x.dtype, outputs), bias)
+        y[:, outputs] = functional.linear(rows, weights.rows(outputs).dequantized(x.dtype), bias)
     if _is_audited(x):
         audit(rows, projection, y)
     return y.view(*x.shape[:2], n)

@@ -1,0 +1,1 @@
+"""References and error budgets that follow from a formula in plain torch. See docs/methods/formulas.md."""

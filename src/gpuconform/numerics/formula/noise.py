@@ -1,0 +1,255 @@
+"""Finding a formula's error budget by running it with noise of the size of each step's rounding.
+
+The spread of the outputs over several runs is their budget. Unlike a sum of variances, this keeps the errors that many
+values share, and those that cancel. docs/methods/formulas.md has the method.
+"""
+
+import functools
+import math
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuconform.numerics.arithmetic import Arithmetic
+from gpuconform.numerics.bounds import roundoff, squared_budget_of_sums
+from gpuconform.numerics.dependence import FP32_ROUNDOFF
+from gpuconform.numerics.formula import steps
+from gpuconform.numerics.formula.evaluation import exact_step, run, starting_values
+from gpuconform.numerics.formula.pointwise import pointwise_error
+from gpuconform.numerics.formula.program import Kind, Program, Slot, Step, leaves
+from gpuconform.numerics.formula.sums import accumulation_error, product_reference, sum_reference
+from gpuconform.numerics.reference import MIN_RUNS, Spread
+
+FLOAT64_ROUNDOFF = 2.0**-50
+"""A float64 step gets eight roundoffs, since the reference rounds as much as the subject does."""
+
+TIE_BREAKER = 2.0**-40
+NORMAL_NUMBERS = 2**20
+KEY_BITS = 16
+COMPARED_OUTPUTS = 4096
+
+
+@dataclass
+class _Noise:
+    """The largest error of each of a step's results. Results with the same key round the same way."""
+
+    limit: Tensor
+    keys: Tensor
+    exact: Tensor | None
+
+
+@dataclass(frozen=True)
+class _Totals:
+    """The sum of an output's squared deviations over some runs, and a sample of the deviations from each."""
+
+    squares: Tensor
+    samples: tuple[Tensor, ...]
+
+
+def rounding_steps(program: Program) -> set[Step]:
+    """Return the steps that add to a budget. The last rounding of an output does not: the checks take it exactly."""
+    judged_in_float64 = any(slot.dtype == torch.float64 for slot in program.outputs.values())
+    computed_with: set[int] = set()
+    for step in reversed(program.steps):
+        result = step.result
+        passes_on = step.kind is Kind.EXACT and step.name not in steps.JUMPS and result.base not in computed_with
+        for slot in step.inputs:
+            if not (passes_on and slot.dtype == result.dtype):
+                computed_with.add(slot.base)
+    return {
+        step
+        for step in program.steps
+        if step.rounds and (step.kind is not Kind.ROUND or step.result.base in computed_with)
+        if judged_in_float64 or step.result.dtype != torch.float64
+    }
+
+
+class Sampler:
+    """Draws the spread of some outputs of a program. `exact` holds their values with no noise."""
+
+    def __init__(self, program: Program, outputs: Mapping[str, Slot], exact: Mapping[str, Tensor]) -> None:
+        self._program, self._outputs, self._exact = program, outputs, exact
+        self._totals: dict[tuple[Arithmetic, bool, int], dict[str, _Totals]] = {}
+
+    def spread(self, name: str, arithmetic: Arithmetic, on_gpu: bool, runs: int) -> Spread:
+        totals = self._after(arithmetic, on_gpu, runs)[name]
+        return Spread(totals.squares / runs, _free_errors(torch.stack(totals.samples)))
+
+    def _after(self, arithmetic: Arithmetic, on_gpu: bool, runs: int) -> dict[str, _Totals]:
+        """Each doubling of the runs adds to those before it, so a verdict never depends on what was asked earlier."""
+        if (key := (arithmetic, on_gpu, runs)) not in self._totals:
+            first = runs // 2 if runs > MIN_RUNS else 0
+            earlier = self._after(arithmetic, on_gpu, first) if first else None
+            with torch.no_grad():
+                self._totals[key] = self._draw(arithmetic, on_gpu, range(first, runs), earlier)
+        return self._totals[key]
+
+    def _draw(
+        self, arithmetic: Arithmetic, on_gpu: bool, runs: range, earlier: dict[str, _Totals] | None
+    ) -> dict[str, _Totals]:
+        program, wanted = self._program, {slot.index for slot in self._outputs.values()}
+        needed, rounding = program.steps_for(self._outputs.values()), rounding_steps(program)
+        tied = [slot for slot in program.operands if program.has_ties and slot.dtype.is_floating_point]
+        varying, repeated, first_noisy = program.mutated | {slot.base for slot in tied}, [], set()
+        for step in needed:
+            varies = any(slot.base in varying for slot in step.inputs)
+            if varies or step in rounding or step.result.base in varying:
+                repeated.append(step)
+                varying.update(slot.base for slot in step.results if slot)
+                first_noisy.update([] if varies else [step])
+        noises: dict[Step, _Noise] = {}
+        narrowest = min((slot.dtype for slot in program.operands), key=_width)
+
+        def measure(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            result = exact_step(program, step, args, kwargs)
+            if step in rounding and (value := _only(result)).numel():
+                limit, keys = _error_of(step, args, kwargs, value, arithmetic, on_gpu, narrowest)
+                noises[step] = _Noise(
+                    limit, keys, value if step in first_noisy and step.result.base not in program.mutated else None
+                )
+            return result
+
+        fixed = {slot.index for step in repeated for slot in step.inputs if slot.base not in varying}
+        constants = run(needed, starting_values(program), fixed | wanted, measure)
+        constants = {index: constants[index] for index in fixed | wanted}
+        normal = _normal_numbers(
+            max([1, *(n.limit.numel() for n in noises.values()), *(math.prod(s.shape) for s in tied)]),
+            next(iter(self._exact.values())).device,
+        )
+        squares = {
+            name: earlier[name].squares.clone() if earlier else torch.zeros_like(value, dtype=torch.float64)
+            for name, value in self._exact.items()
+        }
+        samples = {name: list(earlier[name].samples) if earlier else [] for name in self._exact}
+        for number in runs:
+            source = _NoiseSource(normal, number)
+            values = constants | (starting_values(program) if program.mutated or tied else {})
+            for slot in tied if not source.by_value else ():
+                values[slot.index] = values[slot.index] * (1 + TIE_BREAKER * source.independent(slot.shape))
+            values = run(repeated, values, wanted, functools.partial(_noisy_step, program, noises, source))
+            for name, slot in self._outputs.items():
+                deviation = _deviation(values[slot.index], self._exact[name])
+                squares[name].addcmul_(deviation, deviation)
+                samples[name].append(deviation.take(_compared_positions(deviation.numel(), deviation.device)))
+        return {name: _Totals(squares[name], tuple(samples[name])) for name in squares}
+
+
+class _NoiseSource:
+    """The noise of one run.
+
+    Equal values round alike, so their errors add up in step. Unequal paths to one value do not, so they may fail to
+    cancel. Every other run therefore draws its noise by value, and the others by position.
+    """
+
+    def __init__(self, normal: Tensor, number: int) -> None:
+        self._normal, self._offsets, self.by_value = normal, random.Random(number), number % 2 == 0
+
+    def independent(self, shape: torch.Size) -> Tensor:
+        start = self._offsets.randrange(NORMAL_NUMBERS)
+        return self._normal[start : start + shape.numel()].view(shape)
+
+    def for_step(self, noise: _Noise) -> Tensor:
+        if not self.by_value:
+            return self.independent(noise.limit.shape)
+        return self.independent(torch.Size([2**KEY_BITS])).index_select(0, noise.keys).view(noise.limit.shape)
+
+
+def _noisy_step(
+    program: Program,
+    noises: Mapping[Step, _Noise],
+    source: _NoiseSource,
+    step: Step,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if (noise := noises.get(step)) is None:
+        return exact_step(program, step, args, kwargs)
+    if noise.exact is not None or step.kind is Kind.ROUND:
+        value = torch.addcmul(args[0] if noise.exact is None else noise.exact, noise.limit, source.for_step(noise))
+    else:
+        value = _only(exact_step(program, step, args, kwargs)).addcmul_(noise.limit, source.for_step(noise))
+    return [value if slot else None for slot in step.results]
+
+
+def _error_of(
+    step: Step,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    value: Tensor,
+    arithmetic: Arithmetic,
+    on_gpu: bool,
+    narrowest: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """Return the largest error of each result, with the result's sign, and the keys of the results."""
+    dtype, magnitude = step.result.dtype, value.abs()
+    unit = FLOAT64_ROUNDOFF if dtype == torch.float64 else roundoff(dtype)
+    if step.kind is Kind.ROUND:
+        error = magnitude * unit
+    elif step.kind is Kind.POINTWISE:
+        error = pointwise_error(step.name, value, args, kwargs).mul_(unit)
+    elif step.kind is Kind.PRODUCT or step.name == "sum":
+        sums = product_reference(step, args, value) if step.kind is Kind.PRODUCT else sum_reference(args, value)
+        error = squared_budget_of_sums(sums, arithmetic, narrowest, on_gpu).sqrt_().mul_(unit / FP32_ROUNDOFF)
+    else:
+        error = accumulation_error(step, args, kwargs, value).mul_(unit)
+    if arithmetic.intermediates == "16-bit" and _width(narrowest) == 2 < _width(dtype):
+        dtype = narrowest
+        error.add_(magnitude, alpha=roundoff(dtype))
+    # fp16 has gradual underflow. The others may be flushed to zero.
+    info = torch.finfo(dtype)
+    floor = info.smallest_normal * (roundoff(dtype) if dtype == torch.float16 else 1)
+    error = torch.maximum(error, magnitude.clamp_max(floor)).nan_to_num_(0, 0, 0).copysign_(value)
+    # Values within a quarter of a unit in the last place of each other round nearly alike.
+    ignored_bits = max(0, 21 + round(math.log2(info.eps)))
+    words = magnitude.clamp_min_(floor).float().reshape(-1).view(torch.int32).bitwise_right_shift_(ignored_bits)
+    return error, words.mul_(-0x61C88647).bitwise_right_shift_(32 - KEY_BITS).bitwise_and_(2**KEY_BITS - 1)
+
+
+def _deviation(noisy: Tensor, exact: Tensor) -> Tensor:
+    deviation = noisy.double() - exact.double()
+    return deviation if deviation.sum().isfinite() else deviation.masked_fill_(~exact.isfinite(), 0)
+
+
+def _free_errors(deviations: Tensor) -> int:
+    """Estimate how many errors vary freely among an output's values: two runs then correlate by its inverse root."""
+    scale = deviations.square().mean(0)
+    normalized = deviations[:, scale > 0] / scale[scale > 0].sqrt()
+    if not (count := normalized.shape[1]):
+        return COMPARED_OUTPUTS
+    worst = 0.0
+    for runs in (normalized[::2], normalized[1::2]):
+        correlations = (runs @ runs.T / count).fill_diagonal_(0)
+        worst = max(worst, float(correlations.square().sum()) / (len(runs) * (len(runs) - 1)))
+    return max(1, int(1 / max(worst, 1 / count)))
+
+
+def _only(result: Any) -> Tensor:
+    return next(leaf for leaf in leaves(result) if leaf is not None)  # type: ignore[no-any-return]
+
+
+def _width(dtype: torch.dtype) -> int:
+    """Order the dtypes in which a kernel may hold values. No kernel computes in integers or 8-bit floats."""
+    return dtype.itemsize if dtype.is_floating_point and dtype.itemsize > 1 else 16
+
+
+@functools.lru_cache(maxsize=64)
+def _compared_positions(count: int, device: torch.device) -> Tensor:
+    return torch.tensor(
+        random.Random(count).sample(range(count), min(count, COMPARED_OUTPUTS)), device=device, dtype=torch.int64
+    )
+
+
+def _normal_numbers(count: int, device: torch.device) -> Tensor:
+    """Return normal numbers, enough for `count` of them to follow any offset. They repeat after an odd period."""
+    period = _period(device)
+    return period if count <= len(period) - NORMAL_NUMBERS else period.repeat(2 + count // len(period))
+
+
+@functools.cache
+def _period(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(2 * NORMAL_NUMBERS + 17, generator=generator, dtype=torch.float32).to(device, torch.float64)

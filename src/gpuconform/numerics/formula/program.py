@@ -1,0 +1,121 @@
+"""A traced formula: a list of ATen steps, each with the dtype that the formula declares for it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+
+class FormulaError(ValueError):
+    """A formula cannot be given a reference and a budget. The message names the cause."""
+
+
+class Kind(Enum):
+    """How a step treats the values that it is given."""
+
+    EXACT = auto()
+    """It moves, selects or compares values, or works on integers."""
+    ROUND = auto()
+    """It rounds to a narrower floating-point dtype."""
+    QUANTIZE = auto()
+    """It rounds to an 8-bit float. The reference does so too, since the steps are too coarse to count as error."""
+    POINTWISE = auto()
+    SUM = auto()
+    PRODUCT = auto()
+    """It sums products of two operands, as a matrix product or a convolution does."""
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands for a tensor of the formula. Views of one tensor have its `base`.
+
+    `source_dtype` is the dtype that the values last had before any widening, which decides whether tensor cores
+    can multiply them.
+    """
+
+    index: int
+    base: int
+    dtype: torch.dtype
+    source_dtype: torch.dtype
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One call of `op`, with a Slot in place of each tensor."""
+
+    op: Callable[..., Any]
+    name: str
+    kind: Kind
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: tuple[Slot, ...]
+    results: tuple[Slot | None, ...]
+
+    @property
+    def result(self) -> Slot:
+        return next(filter(None, self.results))
+
+    @property
+    def rounds(self) -> bool:
+        return self.kind not in (Kind.EXACT, Kind.QUANTIZE)
+
+
+@dataclass
+class Program:
+    """`operands` and `constants` hold the tensors that no step makes, as they were before the formula ran.
+
+    `forward` names the outputs that are no gradients, and `differentiable` those of them that have one.
+    `mutated` holds the bases that some step writes in place, and `inexact` those that a rounding error can reach.
+    `has_ties` says that a correct kernel may choose either of two equal values, and `has_jumps` that a rounding error
+    can tip a comparison or a quantization.
+    """
+
+    operands: dict[Slot, torch.Tensor] = field(default_factory=dict)
+    constants: dict[Slot, torch.Tensor] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    outputs: dict[str, Slot] = field(default_factory=dict)
+    forward: list[str] = field(default_factory=list)
+    differentiable: list[str] = field(default_factory=list)
+    mutated: set[int] = field(default_factory=set)
+    inexact: set[int] = field(default_factory=set)
+    has_ties: bool = False
+    has_jumps: bool = False
+
+    def steps_for(self, wanted: Iterable[Slot]) -> list[Step]:
+        """Return the steps that these tensors depend on, in order."""
+        needed, steps = {slot.base for slot in wanted}, []
+        for step in reversed(self.steps):
+            if any(slot and slot.base in needed for slot in step.results):
+                needed.update(slot.base for slot in step.inputs)
+                steps.append(step)
+        return steps[::-1]
+
+    def producer(self, slot: Slot) -> Step | None:
+        """Return the step that makes a tensor, unless it is an operand or is written in place."""
+        if slot.base in self.mutated:
+            return None
+        return next((step for step in reversed(self.steps) if slot in step.results), None)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """Yield what nested lists, tuples and dictionaries hold."""
+    if isinstance(tree, list | tuple | dict):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def replaced(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Copy nested lists, tuples and dictionaries, with each leaf of one type changed."""
+    if isinstance(tree, kind):
+        return change(tree)
+    if isinstance(tree, list | tuple) and not isinstance(tree, torch.Size):
+        return getattr(tree, "_make", type(tree))([replaced(branch, kind, change) for branch in tree])
+    if isinstance(tree, dict):
+        return {name: replaced(branch, kind, change) for name, branch in tree.items()}
+    return tree

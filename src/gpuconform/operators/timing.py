@@ -1,0 +1,25 @@
+"""Timing any operator's subject on one case."""
+
+from typing import Any
+
+from gpuconform.device.discovery import Device
+from gpuconform.measure.readings import Timing
+from gpuconform.measure.timer import cold_copies, time_calls
+from gpuconform.numerics.draws import HOST, RandomSource
+from gpuconform.operators.catalogue import operator_of
+from gpuconform.operators.definition import Trial
+from gpuconform.operators.subjects import Subject
+
+MAX_COPIES = 32
+"""Operands so small that this many copies fit the cache are cached in a model too."""
+
+
+def time_case(subject: Subject, case: Any, device: Device) -> Timing:
+    """Time the forward pass, rotating through copies of the operands so that each is read from memory."""
+    operator = operator_of(subject).specialized(subject)
+    operands = Trial(case, operator.random(case, subject, RandomSource(0, case, HOST))).forward_only().operands
+    placed = {name: tensor.to(device.torch) for name, tensor in operands.items()}
+    count = min(MAX_COPIES, cold_copies(sum(tensor.nbytes for tensor in placed.values()), device))
+    copies = [placed, *({name: tensor.clone() for name, tensor in placed.items()} for _ in range(count - 1))]
+    with subject.running():
+        return time_calls([operator.timed_call(subject, case, copy) for copy in copies], device)
