@@ -190,14 +190,15 @@ def _error_of(
     if step.kind is Kind.ROUND:
         error = magnitude * unit
     elif step.kind is Kind.POINTWISE:
-        error = pointwise_error(step.name, value, args, kwargs).mul_(unit)
+        error = pointwise_error(step.name, value, args).mul_(unit)
     elif step.kind is Kind.PRODUCT or step.name == "sum":
         sums = product_reference(step, args, value) if step.kind is Kind.PRODUCT else sum_reference(args, value)
         error = squared_budget_of_sums(sums, arithmetic, narrowest, on_gpu).sqrt_().mul_(unit / FP32_ROUNDOFF)
     else:
-        error = accumulation_error(step, args, kwargs, value).mul_(unit)
-    if arithmetic.intermediates == "16-bit" and _width(narrowest) == 2 < _width(dtype):
-        dtype = narrowest
+        error = accumulation_error(step, args, kwargs, value).mul_(roundoff(step.coarse) if step.coarse else unit)
+    coarse = narrowest if arithmetic.intermediates == "16-bit" else step.coarse
+    if coarse and _width(coarse) == 2 < _width(dtype):
+        dtype = coarse
         error.add_(magnitude, alpha=roundoff(dtype))
     # fp16 has gradual underflow. The others may be flushed to zero.
     info = torch.finfo(dtype)

@@ -27,10 +27,10 @@ class Accuracy:
     absolute: Callable[..., Tensor | float] | None = None
 
 
-def _addends(result: Tensor, first: Any, second: Any, *_: Any, alpha: float = 1) -> Tensor:
+def _addends(result: Tensor, first: Any, second: Any, *_: Any) -> Tensor:
     """A kernel may regroup a sum or scale its addends first, as in x·s − m·s. Each addend is then rounded once more."""
     return torch.hypot(*(torch.as_tensor(a, dtype=result.dtype, device=result.device) for a in (first, second))).mul_(
-        max(1, abs(alpha)) * (result != 0)
+        result != 0
     )
 
 
@@ -83,10 +83,10 @@ ACCURACY: dict[str, Accuracy] = {
 }
 
 
-def pointwise_error(name: str, result: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def pointwise_error(name: str, result: Tensor, args: tuple[Any, ...]) -> Tensor:
     """Return the largest error of each result in roundoffs."""
     accuracy = ACCURACY[name]
     error = result.abs().mul_(accuracy.relative)
     if accuracy.absolute:
-        error.add_(accuracy.absolute(result, *args, **({"alpha": kwargs["alpha"]} if "alpha" in kwargs else {})))
+        error.add_(accuracy.absolute(result, *args))
     return error

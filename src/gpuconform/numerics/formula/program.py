@@ -45,7 +45,7 @@ class Slot:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One call of `op`, with a Slot in place of each tensor."""
+    """One call of `op`, with a Slot in place of each tensor. It may also round to a `coarse` dtype on its way."""
 
     op: Callable[..., Any]
     name: str
@@ -54,6 +54,7 @@ class Step:
     kwargs: dict[str, Any]
     inputs: tuple[Slot, ...]
     results: tuple[Slot | None, ...]
+    coarse: torch.dtype | None = None
 
     @property
     def result(self) -> Slot:

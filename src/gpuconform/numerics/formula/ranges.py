@@ -85,7 +85,7 @@ def _bound(step: Step, largest: Mapping[int, float]) -> float:
     if step.name == "mul":
         return math.prod(sizes)
     if step.name in ("add", "sub", "rsub"):
-        return sum(sizes) * abs(float(step.kwargs.get("alpha", 1)))
+        return sum(sizes)
     if step.name == "pow" and step.args[1] == 2:
         return sizes[0] ** 2
     if step.kind is Kind.PRODUCT:

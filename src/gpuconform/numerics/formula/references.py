@@ -98,7 +98,7 @@ def _reached_by(program: Program, rounding: set[Step]) -> set[int]:
 
 def _closed_form(program: Program, step: Step, rounding: set[Step], noisy: set[int]) -> list[torch.dtype | None] | None:
     """For a sum whose budget has a closed form, return the dtype that each factor was rounded to. Else return None."""
-    if step not in rounding or step.result.dtype != torch.float32 or program.has_ties:
+    if step not in rounding or step.result.dtype != torch.float32 or program.has_ties or step.coarse:
         return None
     if step.name in ("mm", "bmm"):
         casts = [_cast_of(program, slot, noisy) if slot.base in noisy else None for slot in step.inputs]

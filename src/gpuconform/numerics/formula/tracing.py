@@ -69,6 +69,7 @@ class _Tracer(DispatchMode):
         self._slots: dict[tuple[Any, ...], tuple[Slot, Tensor]] = {}
         self._count = 0
         self._outer: list[str] = []
+        self._coarse: torch.dtype | None = None
 
     def operand(self, tensor: Tensor) -> Tensor:
         copy = tensor.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
@@ -87,7 +88,15 @@ class _Tracer(DispatchMode):
         return self.slot(tensor).base in self.program.inexact
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = dict(kwargs or {}), op.overloadpacket.__name__
+        name, before = op.overloadpacket.__name__, self._coarse
+        if name in steps.ROUND_INSIDE and isinstance(args[0], Tensor) and args[0].dtype in steps.HALF_DTYPES:
+            self._coarse = args[0].dtype
+        try:
+            return self._traced(op, name, args, dict(kwargs or {}))
+        finally:
+            self._coarse = before
+
+    def _traced(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise FormulaError(f"the formula is not deterministic: {self._described(op)} draws random numbers")
         if name in ("detach", "detach_", "lift_fresh"):
@@ -103,14 +112,16 @@ class _Tracer(DispatchMode):
             return self._cast(op, args, kwargs)
         if (result := self._primitive(op, name, args, kwargs)) is not NotImplemented:
             return result
-        if op not in decomposition_table or op.name() in self._outer:
+        if op in decomposition_table and op.name() not in self._outer:
+            self._outer.append(op.name())
+            try:
+                with self:
+                    result = decomposition_table[op](*args, **kwargs)
+            finally:
+                self._outer.pop()
+        if result is NotImplemented:
             raise FormulaError(f"there is no error rule for {self._described(op)}; write it with simpler operators")
-        self._outer.append(op.name())
-        try:
-            with self:
-                return decomposition_table[op](*args, **kwargs)
-        finally:
-            self._outer.pop()
+        return result
 
     def _primitive(self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record a step that has a rule, or return NotImplemented."""
@@ -124,6 +135,8 @@ class _Tracer(DispatchMode):
             deciding = tensors[name in ("index", "masked_select") :]
             if any(map(self.is_inexact, deciding)):
                 raise FormulaError(f"{self._described(op)} lets a rounded value decide a shape or a Python number")
+        if name in steps.PRODUCTS and floating and not args[0].numel() * args[1].numel():
+            return self._made(op, name, args, kwargs, op(*args, **kwargs)) if "mm" in name else NotImplemented
         if name in steps.PRODUCTS and floating:
             # The values are never read, and a product in 16 bits is slow on a CPU.
             blank = args[0].new_zeros(product_shape(name, args))
@@ -142,6 +155,8 @@ class _Tracer(DispatchMode):
             return NotImplemented
         if made:
             return self._made(op, name, args, kwargs, result)
+        if name in steps.SCATTERED_SUMS and name != "index_put" and not tensors[-1].numel():
+            return self._record(aten.clone.default, Kind.EXACT, args[:1], {}, result)
         accumulates = name not in steps.MOVES or (name.endswith("index_put") and args[3:] == (True,))
         if not accumulates:
             _require_one_writer(op, name, args, kwargs)
@@ -196,7 +211,7 @@ class _Tracer(DispatchMode):
             wide = self._new_slot(tensor, dtype=torch.float32)
             program.inexact.add(wide.base)
             results = tuple(None if one is None else wide for one in tensors)
-            program.steps.append(Step(op, name, kind, args, kwargs, inputs, results))
+            program.steps.append(Step(op, name, kind, args, kwargs, inputs, results, self._coarse))
             op, name, kind, args, kwargs, inputs = aten.clone.default, "clone", Kind.ROUND, (wide,), {}, (wide,)
             tensors = [tensor]
         aliases = op.is_view or name in ("_unsafe_view", "copy_")
@@ -205,7 +220,7 @@ class _Tracer(DispatchMode):
         results = tuple(
             None if t is None else self._bind(t, inputs[0].base if aliases else None, source) for t in tensors
         )
-        program.steps.append(step := Step(op, name, kind, args, kwargs, inputs, results))
+        program.steps.append(step := Step(op, name, kind, args, kwargs, inputs, results, self._coarse))
         if inexact or step.rounds:
             program.inexact.update(slot.base for slot in results if slot)
         return result
@@ -257,6 +272,8 @@ def _rewrite_of(op: Any) -> Callable[..., Any] | None:
 def _in_place(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Compute out of place and then copy, so that `copy_` is the only step that writes."""
     name = op.overloadpacket.__name__
+    if name == "_native_batch_norm_legit" and not args[5]:
+        return NotImplemented
     if "out" in kwargs:
         return kwargs.pop("out").copy_(op.overloadpacket(*args, **kwargs))
     if not name.endswith("_") or name in ("resize_", "set_"):
@@ -274,7 +291,12 @@ def _require_one_writer(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[
     if name == "scatter" and "reduce" in kwargs:
         raise FormulaError("there is no error rule for scatter with reduce=; use scatter_reduce")
     position = {"scatter": 3, "index_copy": 3, "index_put": 2, "_unsafe_index_put": 2}.get(name)
-    if position is None or not isinstance(source := args[position], Tensor) or source.numel() <= 1:
+    if (
+        position is None
+        or not isinstance(source := args[position], Tensor)
+        or source.numel() <= 1
+        or not args[0].numel()
+    ):
         return
     start, ones = (torch.full(t.shape, v, device=t.device) for t, v in ((args[0], 0), (source, 1)))
     add = {"scatter": aten.scatter_add, "index_copy": aten.index_add}.get(name)
