@@ -54,7 +54,7 @@ def rounding_budget(
     """
     on_gpu = reference.for_gpu or reference.value.is_cuda
     if reference.spread:
-        budget = reference.spread(arithmetic, on_gpu, reference.runs).squares.sqrt()
+        budget = reference.spread(arithmetic, on_gpu, reference.runs).squares.div(reference.runs).sqrt_()
     elif reference.terms:
         budget = squared_budget_of_sums(reference, arithmetic, dtype, on_gpu, averaged).sqrt_()
     else:

@@ -32,7 +32,7 @@ class ConvGeometry:
 
 @dataclass(frozen=True)
 class Spread:
-    """The mean squared deviation of each output over noisy runs, and how many of the deviations vary freely."""
+    """The summed squared deviations of each output over some noisy runs, and how many deviations vary freely."""
 
     squares: torch.Tensor
     free_errors: int

@@ -36,8 +36,11 @@ def run(steps: Sequence[Step], values: Values, keep: Collection[int], compute: C
         return values[slot.index]
 
     for step in steps:
-        result = compute(step, replaced(step.args, Slot, value_of), replaced(step.kwargs, Slot, value_of))
-        for slot, tensor in zip(step.results, leaves(result), strict=True):
+        if step.is_flat:
+            result = compute(step, tuple([values[a.index] if type(a) is Slot else a for a in step.args]), step.kwargs)
+        else:
+            result = compute(step, replaced(step.args, Slot, value_of), replaced(step.kwargs, Slot, value_of))
+        for slot, tensor in zip(step.results, (result,) if type(result) is Tensor else leaves(result), strict=True):
             if slot:
                 values[slot.index] = tensor if slot.base != slot.index else _laid_out(tensor, slot)
         for slot in step.inputs:
@@ -62,8 +65,8 @@ def exact_step(program: Program, step: Step, args: tuple[Any, ...], kwargs: dict
     if result.dtype.is_floating_point:
         if "dtype" in kwargs:
             kwargs = kwargs | {"dtype": torch.float64}
-        if step.kind is Kind.POINTWISE or step.name in ("clamp", "clamp_min", "clamp_max"):
-            args = replaced(args, Tensor, Tensor.double)
+        if step.kind is Kind.POINTWISE or step.name.startswith("clamp"):
+            args = tuple([a.double() if type(a) is Tensor and a.dtype != torch.float64 else a for a in args])
     return step.op(*args, **kwargs)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,10 @@ class _Totals:
     squares: Tensor
     samples: tuple[Tensor, ...]
 
+    @functools.cached_property
+    def free_errors(self) -> int:
+        return _free_errors(torch.stack(self.samples))
+
 
 def rounding_steps(program: Program) -> set[Step]:
     """Return the steps that add to a budget. The last rounding of an output does not: the checks take it exactly."""
@@ -77,7 +82,7 @@ class Sampler:
 
     def spread(self, name: str, arithmetic: Arithmetic, on_gpu: bool, runs: int) -> Spread:
         totals = self._after(arithmetic, on_gpu, runs)[name]
-        return Spread(totals.squares / runs, _free_errors(torch.stack(totals.samples)))
+        return Spread(totals.squares, totals.free_errors)
 
     def _after(self, arithmetic: Arithmetic, on_gpu: bool, runs: int) -> dict[str, _Totals]:
         """Each doubling of the runs adds to those before it, so a verdict never depends on what was asked earlier."""
@@ -149,13 +154,15 @@ class _NoiseSource:
         self._normal, self._offsets, self.by_value = normal, random.Random(number), number % 2 == 0
 
     def independent(self, shape: torch.Size) -> Tensor:
-        start = self._offsets.randrange(NORMAL_NUMBERS)
-        return self._normal[start : start + shape.numel()].view(shape)
+        return self._window(shape.numel()).view(shape)
+
+    def _window(self, count: int) -> Tensor:
+        return self._normal.narrow(0, int(self._offsets.random() * NORMAL_NUMBERS), count)
 
     def for_step(self, noise: _Noise) -> Tensor:
         if not self.by_value:
             return self.independent(noise.limit.shape)
-        return self.independent(torch.Size([2**KEY_BITS])).index_select(0, noise.keys).view(noise.limit.shape)
+        return self._window(2**KEY_BITS).index_select(0, noise.keys).view(noise.limit.shape)
 
 
 def _noisy_step(
@@ -172,7 +179,7 @@ def _noisy_step(
         value = torch.addcmul(args[0] if noise.exact is None else noise.exact, noise.limit, source.for_step(noise))
     else:
         value = _only(exact_step(program, step, args, kwargs)).addcmul_(noise.limit, source.for_step(noise))
-    return [value if slot else None for slot in step.results]
+    return value if len(step.results) == 1 else [value if slot else None for slot in step.results]
 
 
 def _error_of(
@@ -229,7 +236,7 @@ def _free_errors(deviations: Tensor) -> int:
 
 
 def _only(result: Any) -> Tensor:
-    return next(leaf for leaf in leaves(result) if leaf is not None)  # type: ignore[no-any-return]
+    return result if type(result) is Tensor else next(leaf for leaf in leaves(result) if leaf is not None)
 
 
 def _width(dtype: torch.dtype) -> int:
@@ -239,9 +246,8 @@ def _width(dtype: torch.dtype) -> int:
 
 @functools.lru_cache(maxsize=64)
 def _compared_positions(count: int, device: torch.device) -> Tensor:
-    return torch.tensor(
-        random.Random(count).sample(range(count), min(count, COMPARED_OUTPUTS)), device=device, dtype=torch.int64
-    )
+    positions = np.random.default_rng(count).choice(count, min(count, COMPARED_OUTPUTS), replace=False, shuffle=False)
+    return torch.as_tensor(positions, device=device)
 
 
 def _normal_numbers(count: int, device: torch.device) -> Tensor:

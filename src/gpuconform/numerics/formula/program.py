@@ -1,11 +1,14 @@
 """A traced formula: a list of ATen steps, each with the dtype that the formula declares for it."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 import torch
+
+BRANCHES = (list, tuple, dict)
 
 
 class FormulaError(ValueError):
@@ -27,7 +30,7 @@ class Kind(Enum):
     """It sums products of two operands, as a matrix product or a convolution does."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Slot:
     """Stands for a tensor of the formula. Views of one tensor have its `base`.
 
@@ -56,9 +59,14 @@ class Step:
     results: tuple[Slot | None, ...]
     coarse: torch.dtype | None = None
 
-    @property
+    @functools.cached_property
     def result(self) -> Slot:
         return next(filter(None, self.results))
+
+    @functools.cached_property
+    def is_flat(self) -> bool:
+        """Whether every tensor is a positional argument, and none lies in a list."""
+        return sum(type(argument) is Slot for argument in self.args) == len(self.inputs)
 
     @property
     def rounds(self) -> bool:
@@ -72,7 +80,7 @@ class Program:
     `forward` names the outputs that are no gradients, and `differentiable` those of them that have one.
     `mutated` holds the bases that some step writes in place, and `inexact` those that a rounding error can reach.
     `has_ties` says that a correct kernel may choose either of two equal values, and `has_jumps` that a rounding error
-    can tip a comparison or a quantization.
+    can tip a comparison or a quantization. Unless it `read_values`, it holds for any operands of the same shapes.
     """
 
     operands: dict[Slot, torch.Tensor] = field(default_factory=dict)
@@ -85,6 +93,10 @@ class Program:
     inexact: set[int] = field(default_factory=set)
     has_ties: bool = False
     has_jumps: bool = False
+    read_values: bool = False
+
+    def on(self, operands: Iterable[torch.Tensor]) -> "Program":
+        return replace(self, operands=dict(zip(self.operands, operands, strict=True)))
 
     def steps_for(self, wanted: Iterable[Slot]) -> list[Step]:
         """Return the steps that these tensors depend on, in order."""
@@ -104,7 +116,7 @@ class Program:
 
 def leaves(tree: Any) -> Iterator[Any]:
     """Yield what nested lists, tuples and dictionaries hold."""
-    if isinstance(tree, list | tuple | dict):
+    if isinstance(tree, BRANCHES):
         for branch in tree.values() if isinstance(tree, dict) else tree:
             yield from leaves(branch)
     else:
@@ -115,8 +127,8 @@ def replaced(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """Copy nested lists, tuples and dictionaries, with each leaf of one type changed."""
     if isinstance(tree, kind):
         return change(tree)
-    if isinstance(tree, list | tuple) and not isinstance(tree, torch.Size):
-        return getattr(tree, "_make", type(tree))([replaced(branch, kind, change) for branch in tree])
+    if not isinstance(tree, BRANCHES) or not tree or type(tree) is torch.Size:
+        return tree
     if isinstance(tree, dict):
         return {name: replaced(branch, kind, change) for name, branch in tree.items()}
-    return tree
+    return getattr(tree, "_make", type(tree))([replaced(branch, kind, change) for branch in tree])

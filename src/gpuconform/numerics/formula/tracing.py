@@ -19,6 +19,8 @@ from gpuconform.numerics.formula.program import FormulaError, Kind, Program, Slo
 
 aten = torch.ops.aten
 
+ESCAPES = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
+
 Formula = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 """Maps named operands to named outputs."""
 
@@ -132,6 +134,7 @@ class _Tracer(DispatchMode):
         if name in ("_local_scalar_dense", "equal", "nonzero", "masked_select") or (
             name == "index" and any(index is not None and index.dtype == torch.bool for index in args[1])
         ):
+            self.program.read_values = True
             deciding = tensors[name in ("index", "masked_select") :]
             if any(map(self.is_inexact, deciding)):
                 raise FormulaError(f"{self._described(op)} lets a rounded value decide a shape or a Python number")
@@ -150,6 +153,7 @@ class _Tracer(DispatchMode):
         result = op(*args, **kwargs)
         first = next(iter(leaves(result)))
         if not isinstance(first, Tensor):
+            self.program.read_values = True
             return result
         if first.is_complex() or (first.is_floating_point() and not (known or made or extreme)):
             return NotImplemented
@@ -158,6 +162,7 @@ class _Tracer(DispatchMode):
         if name in steps.SCATTERED_SUMS and name != "index_put" and not tensors[-1].numel():
             return self._record(aten.clone.default, Kind.EXACT, args[:1], {}, result)
         accumulates = name not in steps.MOVES or (name.endswith("index_put") and args[3:] == (True,))
+        self.program.read_values |= torch.Tag.dynamic_output_shape in op.tags and name != "index"
         if not accumulates:
             _require_one_writer(op, name, args, kwargs)
         kind = Kind.POINTWISE if name in ACCURACY else Kind.SUM if name in steps.SUMS and accumulates else Kind.EXACT
@@ -190,9 +195,10 @@ class _Tracer(DispatchMode):
         if not result.is_floating_point():
             self.program.has_jumps |= source.is_floating_point() and self.is_inexact(source)
             return self._record(op, Kind.EXACT, args, {"dtype": result.dtype}, result)
-        exact = steps.holds_exactly(result.dtype, source.dtype) or (
-            not self.is_inexact(source) and torch.equal(result.double(), source.double())
-        )
+        exact = steps.holds_exactly(result.dtype, source.dtype)
+        if not exact and not self.is_inexact(source):
+            self.program.read_values = True
+            exact = torch.equal(result.double(), source.double())
         kind = Kind.EXACT if exact else Kind.QUANTIZE if result.element_size() == 1 else Kind.ROUND
         return self._record(aten.clone.default, kind, args, {}, result)
 
@@ -249,10 +255,9 @@ class _EscapeGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist") and (
-            args[0].is_floating_point() or self._tracer.is_inexact(args[0])
-        ):
+        if name in ESCAPES and (args[0].is_floating_point() or self._tracer.is_inexact(args[0])):
             raise FormulaError(f"there is no error rule for values that leave torch through Tensor.{name}")
+        self._tracer.program.read_values |= name in ESCAPES
         return func(*args, **(kwargs or {}))
 
 

@@ -75,6 +75,7 @@ class DeclaredOperator(Operator[Any]):
             for key, one in self._floating.items()
             if one.differentiable and (one.dtype or dtype).itemsize > 1 and key not in self.packed
         )
+        self._programs: dict[tuple[Any, ...], Program] = {}
         self._shapes = Shapes(formula, self._checked_trace)
         self.case_type = self._shapes.case_type
         self._signature = functools.lru_cache(maxsize=4096)(self._outputs_or_reason)
@@ -337,7 +338,13 @@ class DeclaredOperator(Operator[Any]):
     def _trace(self, case: Any, operands: Operands) -> Program:
         upstream = {name: operands[key] for name, key in self.upstream_of(case).items()} if UPSTREAM in operands else {}
         given = {key: tensor for key, tensor in operands.items() if not is_upstream(key)}
-        return self._trace_fields(self._shapes.fields(case), given, upstream)
+        tensors = [*given.values(), *upstream.values()]
+        if program := self._programs.get(key := (case, *given, *(tensor.shape for tensor in tensors))):
+            return program.on(tensors)
+        program = self._trace_fields(self._shapes.fields(case), given, upstream)
+        if not program.read_values and sum(tensor.numel() for tensor in program.constants.values()) <= MEDIUM:
+            self._programs[key] = program.on(tensor.to("meta") for tensor in tensors)
+        return program
 
     def _trace_fields(
         self,
