@@ -14,6 +14,7 @@ import torch
 from gpuconform.core.finding import Finding
 from gpuconform.numerics.arithmetic import Arithmetic
 from gpuconform.numerics.audit import on_host, sampled_positions
+from gpuconform.numerics.blocks import blocks, by_blocks
 from gpuconform.numerics.bounds import element_factor, half_ulp, mean_square_allowance, rounding_budget, sampling_slack
 from gpuconform.numerics.exact import is_exact_on_integers
 from gpuconform.numerics.reference import MAX_RUNS, Reference, WrongReference, require_finite
@@ -110,8 +111,8 @@ def malformed(
 
 def _shares(got: torch.Tensor, reference: Reference, subject: Subject, outputs: int) -> torch.Tensor:
     """The fraction of its bound that each output uses, in a check of this many `outputs`."""
-    bound = element_factor(outputs) * rounding_budget(reference, subject.arithmetic, subject.dtype)
-    return _excess(got, reference, subject) / bound
+    bound = rounding_budget(reference, subject.arithmetic, subject.dtype).mul_(element_factor(outputs))
+    return _excess(got, reference, subject).div_(bound)
 
 
 def _inexact(got: torch.Tensor, reference: Reference, subject: Subject, outputs: int) -> torch.Tensor:
@@ -183,11 +184,19 @@ def _rounds_twice(arithmetic: Arithmetic, dtype: torch.dtype) -> bool:
 
 def _excess(got: torch.Tensor, reference: Reference, subject: Subject) -> torch.Tensor:
     """The least error that the subject can have had before it rounded its output. Infinite where not finite."""
-    wide = got.detach().double()
-    excess = (wide - reference.value).abs_().sub_(half_ulp(wide, _dtype(reference, subject)))
-    if reference.bias is not None and _rounds_twice(subject.arithmetic, subject.dtype):
-        excess -= half_ulp(reference.unbiased.to(subject.dtype).double(), subject.dtype)
-    return excess.nan_to_num_(math.inf, math.inf).clamp_min_(0)
+    dtype, twice = (
+        _dtype(reference, subject),
+        reference.bias is not None and _rounds_twice(subject.arithmetic, subject.dtype),
+    )
+
+    def excess(got: torch.Tensor, value: torch.Tensor, unbiased: torch.Tensor) -> torch.Tensor:
+        wide = got.double()
+        beyond = (wide - value).abs_().sub_(half_ulp(wide, dtype))
+        if twice:
+            beyond -= half_ulp(unbiased.to(dtype).double(), dtype)
+        return beyond.nan_to_num_(math.inf, math.inf).clamp_min_(0)
+
+    return by_blocks(excess, got.detach(), reference.value, reference.unbiased if twice else reference.value)
 
 
 def _rms_share(got: torch.Tensor, reference: Reference, subject: Subject) -> float:
@@ -195,17 +204,21 @@ def _rms_share(got: torch.Tensor, reference: Reference, subject: Subject) -> flo
     declared, dtype = (reference, subject.arithmetic, subject.dtype), _dtype(reference, subject)
     if not dtype.is_floating_point:
         return 0.0
-    # An error spread evenly up to a limit has a third of the limit's square as its variance.
-    last_rounding = half_ulp(reference.value, dtype).square() / 3
-    variance = rounding_budget(*declared, averaged=True).square() / 3
-    if reference.bias is not None and _rounds_twice(subject.arithmetic, dtype):
-        # A sum of two rounded numbers is often a tie, which makes the last rounding up to twice as large.
-        variance += half_ulp(reference.unbiased, dtype).square() / 3 + last_rounding
-    total = variance + last_rounding
-    nearest = reference.value.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
-    error, least = ((values.double() - reference.value).square() for values in (got.detach(), nearest))
-    added = ((error - least) / total).nan_to_num(math.inf, math.inf).mean().clamp_min(0)
-    return math.sqrt(added / ((variance / total).mean() + mean_square_allowance(*declared[:2])))
+    twice, top = reference.bias is not None and _rounds_twice(subject.arithmetic, dtype), torch.finfo(dtype).max
+    budgets, added, due = rounding_budget(*declared, averaged=True), 0.0, 0.0
+    for y, value, budget, unbiased in blocks(
+        got.detach(), reference.value, budgets, reference.unbiased if twice else budgets
+    ):
+        # An error spread evenly up to a limit has a third of the limit's square as its variance.
+        last_rounding, variance = half_ulp(value, dtype).square_().div_(3), budget.square().div_(3)
+        if twice:
+            # A sum of two rounded numbers is often a tie, which makes the last rounding up to twice as large.
+            variance += half_ulp(unbiased, dtype).square() / 3 + last_rounding
+        total = variance + last_rounding
+        error, least = ((one.double() - value).square_() for one in (y, value.clamp(-top, top).to(dtype)))
+        added += float(error.sub_(least).div_(total).nan_to_num_(math.inf, math.inf).sum()) / got.numel()
+        due += float(variance.div_(total).sum()) / got.numel()
+    return math.sqrt(max(added, 0.0) / (due + mean_square_allowance(*declared[:2])))
 
 
 def _relative_error(got: torch.Tensor, reference: Reference) -> float:

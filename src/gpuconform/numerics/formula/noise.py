@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gpuconform.numerics.arithmetic import Arithmetic
+from gpuconform.numerics.blocks import by_blocks
 from gpuconform.numerics.bounds import roundoff, squared_budget_of_sums
 from gpuconform.numerics.dependence import FP32_ROUNDOFF
 from gpuconform.numerics.formula import steps
@@ -192,29 +193,38 @@ def _error_of(
     narrowest: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """Return the largest error of each result, with the result's sign, and the keys of the results."""
-    dtype, magnitude = step.result.dtype, value.abs()
+    dtype = step.result.dtype
     unit = FLOAT64_ROUNDOFF if dtype == torch.float64 else roundoff(dtype)
-    if step.kind is Kind.ROUND:
-        error = magnitude * unit
-    elif step.kind is Kind.POINTWISE:
-        error = pointwise_error(step.name, value, args).mul_(unit)
-    elif step.kind is Kind.PRODUCT or step.name == "sum":
-        sums = product_reference(step, args, value) if step.kind is Kind.PRODUCT else sum_reference(args, value)
-        error = squared_budget_of_sums(sums, arithmetic, narrowest, on_gpu).sqrt_().mul_(unit / FP32_ROUNDOFF)
-    else:
-        error = accumulation_error(step, args, kwargs, value).mul_(roundoff(step.coarse) if step.coarse else unit)
     coarse = narrowest if arithmetic.intermediates == "16-bit" else step.coarse
-    if coarse and _width(coarse) == 2 < _width(dtype):
-        dtype = coarse
-        error.add_(magnitude, alpha=roundoff(dtype))
+    stored = coarse if coarse and _width(coarse) == 2 < _width(dtype) else dtype
     # fp16 has gradual underflow. The others may be flushed to zero.
-    info = torch.finfo(dtype)
-    floor = info.smallest_normal * (roundoff(dtype) if dtype == torch.float16 else 1)
-    error = torch.maximum(error, magnitude.clamp_max(floor)).nan_to_num_(0, 0, 0).copysign_(value)
+    floor = torch.finfo(stored).smallest_normal * (roundoff(stored) if stored == torch.float16 else 1)
     # Values within a quarter of a unit in the last place of each other round nearly alike.
-    ignored_bits = max(0, 21 + round(math.log2(info.eps)))
-    words = magnitude.clamp_min_(floor).float().reshape(-1).view(torch.int32).bitwise_right_shift_(ignored_bits)
-    return error, words.mul_(-0x61C88647).bitwise_right_shift_(32 - KEY_BITS).bitwise_and_(2**KEY_BITS - 1)
+    ignored_bits = max(0, 21 + round(math.log2(torch.finfo(stored).eps)))
+    given = [argument for argument in args if isinstance(argument, Tensor)] if step.kind is Kind.POINTWISE else []
+    if step.kind is Kind.PRODUCT or step.name == "sum":
+        sums = product_reference(step, args, value) if step.kind is Kind.PRODUCT else sum_reference(args, value)
+        given, unit = [squared_budget_of_sums(sums, arithmetic, narrowest, on_gpu).sqrt_()], unit / FP32_ROUNDOFF
+    elif step.kind is Kind.SUM:
+        given, unit = [accumulation_error(step, args, kwargs, value)], roundoff(step.coarse) if step.coarse else unit
+
+    def limit(value: Tensor, *parts: Tensor) -> Tensor:
+        magnitude, rest = value.abs(), iter(parts)
+        if step.kind is Kind.POINTWISE:
+            error = pointwise_error(
+                step.name, value, tuple(next(rest) if isinstance(a, Tensor) else a for a in args)
+            ).mul_(unit)
+        else:
+            error = next(rest, magnitude) * unit
+        if stored != dtype:
+            error.add_(magnitude, alpha=roundoff(stored))
+        return torch.maximum(error, magnitude.clamp_max_(floor)).nan_to_num_(0, 0, 0).copysign_(value)
+
+    def key(value: Tensor) -> Tensor:
+        words = value.abs().clamp_min_(floor).float().view(torch.int32).bitwise_right_shift_(ignored_bits)
+        return words.mul_(-0x61C88647).bitwise_right_shift_(32 - KEY_BITS).bitwise_and_(2**KEY_BITS - 1)
+
+    return by_blocks(limit, value, *given), by_blocks(key, value, dtype=torch.int32).reshape(-1)
 
 
 def _deviation(noisy: Tensor, exact: Tensor) -> Tensor:
