@@ -13,6 +13,7 @@ from gpuconform.numerics.audit import on_host, require_intact, sampled_positions
 from gpuconform.numerics.bounds import rounding_budget
 from gpuconform.numerics.checks import exact_answer, within_bounds
 from gpuconform.numerics.draws import HOST, RandomSource
+from gpuconform.numerics.formula.products import Convolution
 from gpuconform.numerics.known_product import ProductShape
 from gpuconform.numerics.reference import WrongReference
 from gpuconform.operators.conv2d import problems as conv_problems
@@ -76,9 +77,9 @@ def test_a_share_that_is_nan_is_a_failure():
 @pytest.mark.parametrize("bad", [*NOT_FINITE, 1e6])
 @pytest.mark.parametrize("call", [0, 1], ids=["value", "norm"])
 def test_one_wild_place_in_a_layers_reference_is_found(inputs, monkeypatch, call, bad):
-    sound, calls = conv_reference.convolve, iter(range(2))
+    sound, calls = Convolution.forward, iter(range(2))
     monkeypatch.setattr(
-        conv_reference, "convolve", lambda *a: with_one(sound(*a), bad) if next(calls) == call else sound(*a)
+        Convolution, "forward", lambda *a: with_one(sound(*a), bad) if next(calls) == call else sound(*a)
     )
     with pytest.raises(WrongReference, match="float64 on cpu is wrong"):
         conv_reference.solved_on(HOST, inputs)
@@ -93,8 +94,8 @@ def test_one_wild_weight_in_a_products_reference_is_found(product, monkeypatch, 
 
 
 def test_a_small_error_of_the_reference_is_not_laid_to_the_subject(inputs, monkeypatch):
-    sound, calls = conv_reference.convolve, iter(range(2))
-    monkeypatch.setattr(conv_reference, "convolve", lambda *a: sound(*a) if next(calls) else with_one(sound(*a), 0))
+    sound, calls = Convolution.forward, iter(range(2))
+    monkeypatch.setattr(Convolution, "forward", lambda *a: sound(*a) if next(calls) else with_one(sound(*a), 0))
     _, answer = conv_reference.solved_on(HOST, inputs)
     with pytest.raises(WrongReference, match="float64 on cpu is wrong"):
         within_bounds(SUBJECT.function(*inputs), answer, SUBJECT)
@@ -153,8 +154,8 @@ def test_wild_partial_sums_widen_no_bound_for_trained_weights(inputs, monkeypatc
 
 @pytest.mark.parametrize("bad", NOT_FINITE)
 def test_a_network_is_not_judged_by_a_reference_that_is_not_finite(cpu, monkeypatch, bad):
-    sound = conv_reference.convolve
-    monkeypatch.setattr(conv_reference, "convolve", lambda *arguments: with_one(sound(*arguments), bad))
+    sound = Convolution.forward
+    monkeypatch.setattr(Convolution, "forward", lambda *arguments: with_one(sound(*arguments), bad))
     with pytest.raises(WrongReference, match="reference of alexnet"):
         networks.check_forward_pass(SUBJECT, NetworkCase(SHRUNK[1]), cpu, 0)
 

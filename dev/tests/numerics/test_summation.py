@@ -9,7 +9,7 @@ import torch
 from gpuconform.mutants.operators import truncated
 from gpuconform.mutants.summation_orders import ORDERS, in_order, sound_subject, truncating
 from gpuconform.numerics.checks import within_bounds
-from gpuconform.numerics.dependence import INDEPENDENT, most_copies, repeating_axes
+from gpuconform.numerics.dependence import INDEPENDENT, repeating_axes, sum_dependence
 from gpuconform.operators.attention.case import AttentionCase
 from gpuconform.operators.catalogue import OPERATORS
 from gpuconform.operators.conv2d.case import ConvCase
@@ -89,5 +89,6 @@ def test_random_operands_keep_the_budget_of_independent_errors(cpu):
 
 def test_repeats_are_counted_without_the_zeros():
     rows = torch.tensor([[0.0, 0, 0, 2, 5, 2], [1, 2, 3, 4, 5, 6]])
-    assert most_copies(rows).tolist() == [2, 1]
+    lines = [torch.tensor([line], dtype=torch.float64) for line in ([0] * 99 + [2], [2] * 100)]
+    assert [sum_dependence(line, line.norm(dim=1)).copies.item() for line in lines] == [1, 100]
     assert (repeating_axes(rows), repeating_axes(rows[:1].expand(3, 6))) == (set(), {0})

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpuconform.mutants.mutant import Kind
 from gpuconform.mutants.operators import GRID_LIMIT, OperatorMutants, as_if_dense, truncated
+from gpuconform.numerics.arithmetic import Arithmetic
 
 FP16, BF16 = torch.float16, torch.bfloat16
 LOWEST = torch.finfo(torch.float32).min
@@ -75,6 +76,44 @@ def float64_inside(i: AttentionInputs) -> Tensor:
 @mutant(Kind.SOUND, BF16)
 def online_softmax(i: AttentionInputs) -> Tensor:
     return _online(i, stored=BF16)
+
+
+def _in_16_bits(i: AttentionInputs) -> Tensor:
+    """Rounds the products, the scaled and the masked scores and the weights, as a model in eager torch does."""
+    dtype = i.query.dtype
+    scores = i.scores(i.products().to(dtype)).to(dtype).float()
+    fully_masked = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(fully_masked, 0)
+    return weights.to(dtype).float() @ i.by_head(i.value)
+
+
+def _bottom_right(i: AttentionInputs, hidden: int = 0) -> Tensor:
+    """The last query sees all keys but the last `hidden`."""
+    if not i.is_causal:
+        return _correct(i)
+    queries, keys = i.query.shape[2], i.key.shape[2]
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=i.query.device).tril(keys - queries - hidden)
+    return _correct(i, is_causal=False, attn_mask=mask)
+
+
+@mutant(Kind.SOUND, FP16, Arithmetic(scores="16-bit"))
+def declared_16_bit_scores(i: AttentionInputs) -> Tensor:
+    return _in_16_bits(i)
+
+
+@mutant(Kind.PRECISION, FP16, Arithmetic(scores="16-bit"))
+def fp16_scores_pass_through_bf16(i: AttentionInputs) -> Tensor:
+    return _correct(i, i.scores().bfloat16().float())
+
+
+@mutant(Kind.SOUND, BF16, causal="bottom-right")
+def declared_bottom_right(i: AttentionInputs) -> Tensor:
+    return _bottom_right(i)
+
+
+@mutant(Kind.COMBINATION, BF16, causal="bottom-right")
+def bottom_right_hides_the_newest_key(i: AttentionInputs) -> Tensor:
+    return _bottom_right(i, hidden=int(i.query.shape[2] < i.key.shape[2]))
 
 
 @mutant(Kind.PRECISION)

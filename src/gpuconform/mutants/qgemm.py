@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpuconform.mutants.mutant import Kind
 from gpuconform.mutants.operators import GRID_LIMIT, OperatorMutants, as_if_dense, from_aligned_address, truncated
+from gpuconform.numerics.arithmetic import Arithmetic
 from gpuconform.operators.quantized_gemm.case import Weights
 
 
@@ -45,6 +46,36 @@ def split_k_in_fp32(x: Tensor, w: Weights) -> Tensor:
 @mutant(Kind.SOUND, torch.bfloat16)
 def weights_rounded_once(x: Tensor, w: Weights) -> Tensor:
     return x.float() @ w.dequantized(x.dtype).float().T
+
+
+def _quantized(x: Tensor, largest: float, rounded: Callable[[Tensor], Tensor]) -> Tensor:
+    """Scales each row so that its peak is `largest`, rounds it, and scales it back."""
+    step = x.float().abs().amax(1, keepdim=True) / largest
+    return rounded(x / step.masked_fill(step == 0, 1)) * step
+
+
+def _in_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return _quantized(x, torch.finfo(dtype).max, lambda scaled: scaled.to(dtype).float())
+
+
+@mutant(Kind.SOUND, arithmetic=Arithmetic(activations="int8"))
+def declared_int8_activations(x: Tensor, w: Weights) -> Tensor:
+    return _correct(_quantized(x, 127, torch.round), w)
+
+
+@mutant(Kind.SOUND, torch.bfloat16, Arithmetic(activations="fp8"))
+def declared_fp8_activations(x: Tensor, w: Weights) -> Tensor:
+    return _correct(_in_fp8(x, torch.float8_e4m3fn), w)
+
+
+@mutant(Kind.ROUNDING, arithmetic=Arithmetic(activations="int8"))
+def int8_activations_truncated(x: Tensor, w: Weights) -> Tensor:
+    return _correct(_quantized(x, 127, torch.trunc), w)
+
+
+@mutant(Kind.PRECISION, torch.bfloat16, Arithmetic(activations="fp8"))
+def fp8_activations_in_e5m2(x: Tensor, w: Weights) -> Tensor:
+    return _correct(_in_fp8(x, torch.float8_e5m2), w)
 
 
 @mutant(Kind.SCALES)

@@ -18,7 +18,8 @@ MIN_LONG_SUM = 48
 
 MIN_RUN = 16
 SAMPLED_PAIRS, MIN_PAIRS = 2**15, 32
-SAMPLED_NEIGHBOURS = 16
+SAMPLED_LINES, SAMPLED_NEIGHBOURS = 1024, 16
+NEGLIGIBLE = 1 / 64
 MIN_EQUAL_PART = 0.75
 """An operand repeats if this fraction of neighbours is equal. Random signs on one magnitude make half equal."""
 
@@ -77,12 +78,14 @@ def dependence_of(
     smaller, larger = sorted(((first, axis.first), (second, axis.second)), key=lambda pair: pair[0].numel())
     # Random signs in either factor hide whatever pattern the other has.
     a = _lines(*smaller, is_matrix)
-    if not bool(torch.as_tensor(a.one_sided + a.absorbed**2 + a.alike + a.peak).max() * axis.terms > 1):
+    if not torch.as_tensor((a.one_sided + a.absorbed**2 + a.alike) * axis.terms + a.peak).max() > 1:
         return found
     b = _lines(*larger, is_matrix)
     copies, run = _in_step(a, b, axis.terms)
     # Equal factors that the formula has rounded share one error.
     run = run + axis.terms * (a.alike * b.one_sided + b.alike * a.one_sided)
+    if torch.maximum(copies, run).max() < 1 + NEGLIGIBLE:
+        return found
     free = found.free_errors
     if is_matrix and max(torch.as_tensor(lines.one_sided).mean() for lines in (a, b)) > 1 / MIN_RUN:
         # All rows then meet much the same sum of a column's errors, or all columns that of a row's.
@@ -95,7 +98,9 @@ def sum_dependence(lines: torch.Tensor, norm: torch.Tensor) -> Dependence:
     if lines.shape[-1] < MIN_LONG_SUM:
         return Dependence(free_errors=distinct_outputs(norm)) if repeating_axes(lines) else INDEPENDENT
     copies, run = _in_step(_lines(lines, -1, by_line=True), _Lines(), lines.shape[-1])
-    return Dependence(copies[..., 0], run[..., 0], free_errors=distinct_outputs(norm))
+    if (free := distinct_outputs(norm)) == norm.numel() and torch.maximum(copies, run).max() < 1 + NEGLIGIBLE:
+        return INDEPENDENT
+    return Dependence(copies[..., 0], run[..., 0], free_errors=free)
 
 
 def _in_step(a: _Lines, b: _Lines, terms: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -108,6 +113,10 @@ def _in_step(a: _Lines, b: _Lines, terms: int) -> tuple[torch.Tensor, torch.Tens
 def _lines(operand: torch.Tensor, axis: int, by_line: bool) -> _Lines:
     """Rounding is symmetric, so values of opposite signs count against each other."""
     lines = operand.movedim(axis, -1)
+    if not by_line and (count := lines.shape[:-1].numel()) > SAMPLED_LINES:
+        picks = np.unravel_index(np.random.default_rng(count).integers(0, count, SAMPLED_LINES), lines.shape[:-1])
+        lines = lines[tuple(torch.as_tensor(pick, device=lines.device) for pick in picks)]
+    lines = lines.contiguous()
     terms, magnitude = lines.shape[-1], lines.abs().sum(-1, keepdim=True)
     pairs = min(terms - 1, max(MIN_PAIRS, SAMPLED_PAIRS * terms // lines.numel()))
     sample = lines[..., _pair_positions(terms, pairs, lines.device)] / (magnitude * FP32_ROUNDOFF)[..., None]

@@ -1,31 +1,22 @@
-"""Attention and its gradients in float64, with first-order error budgets.
+"""Attention and its gradients in float64, with first-order error budgets that were derived step by step."""
 
-docs/reference/workloads/attention.md derives them, and docs/methods/bounds.md what operands that repeat and huge
-scores add.
-"""
-
-import functools
-import math
 from collections.abc import Mapping
 
 import torch
-
-from gpuconform.numerics.arithmetic import Arithmetic
-from gpuconform.numerics.bounds import (
+from hand_derived.sums import (
     FP32_ROUNDOFF,
     FP32_SMALLEST_NORMAL,
-    element_factor,
     error_scale,
     product_error,
     roundoff,
     squared_sum_error,
 )
+
+from gpuconform.numerics.arithmetic import Arithmetic
 from gpuconform.numerics.dependence import repeating_axes
-from gpuconform.numerics.reference import Reference
 from gpuconform.operators.attention.case import AttentionCase
 from gpuconform.operators.definition import OUTPUT, UPSTREAM
 
-AXES = ("sample", "head", "position", "feature")
 SAMPLE, HEAD, POSITION, FEATURE = range(4)
 
 EXP_ROUNDOFFS = 20
@@ -38,26 +29,16 @@ documents 2 + 1.173 |x| units for `__expf`. The part that grows with x is the ch
 SCORE_ROUNDINGS = 4
 """A score is rounded when it is scaled, masked, changed to base 2, and shifted by the largest score."""
 
-MAX_RESOLVED_ERROR = 1 / 8
-"""With a larger budget a score may be off by 1, and first order no longer describes its exponential."""
-
-NEGLIGIBLE_GAP = 104
-"""A score this far below the largest has a weight under 2^-150."""
-
 TF32_BITS_LOST = 13
 
 
-def references(case: AttentionCase, operands: Mapping[str, torch.Tensor]) -> dict[str, Reference]:
-    """A query that sees no key has an output of 0 and adds nothing to any gradient, as in torch."""
+def budgets(case, operands, arithmetic, on_gpu):
+    """Map each output and gradient to its value and its budget."""
     exact = _Attention(case, operands)
-
-    def reference(name: str, value: torch.Tensor) -> Reference:
-        def budget(arithmetic: Arithmetic, dtype: torch.dtype, on_gpu: bool) -> torch.Tensor:
-            return exact.squared_budgets(arithmetic, dtype, on_gpu)[name].sqrt()
-
-        return Reference(value, value.abs(), case.keys, AXES, exact.free_rows(value), own_budget=budget)
-
-    return {name: reference(name, value) for name, value in exact.values.items()}
+    squared = exact.squared_budgets(arithmetic, operands["query"].dtype, on_gpu)
+    return {
+        name if name == OUTPUT else f"d{name}": (value, squared[name].sqrt()) for name, value in exact.values.items()
+    }
 
 
 class _Attention:
@@ -87,16 +68,6 @@ class _Attention:
             self.by_head = {"key": case.score_scale * self.ds.mT @ self.q, "value": self.p.mT @ self.upstream}
             self.values["query"] = case.score_scale * self.ds @ self.k
             self.values |= {name: self._over_group(gradient) for name, gradient in self.by_head.items()}
-        self.squared_budgets = functools.cache(self._squared_budgets)
-
-    def free_rows(self, value: torch.Tensor) -> int:
-        """The features of one position share their weights' errors, and those of all its keys one row's.
-
-        Along an axis on which an operand repeats they may be copies, and so may those of all rows with equal weights.
-        """
-        axes = {SAMPLE, HEAD, POSITION}.difference(*self.repeats.values())
-        rows = min(math.prod(tensor.shape[axis] for axis in axes) for tensor in (value, self.p))
-        return min(rows, self.ties.numel() // max(1, int((self.ties > 1).sum())))
 
     def _over_group(self, by_head: torch.Tensor) -> torch.Tensor:
         return torch.unflatten(by_head, 1, (-1, self.case.group)).sum(2)
@@ -105,7 +76,7 @@ class _Attention:
         """The number of equal products in a sum of these operands' products along an axis."""
         return terms if all(axis in self.repeats[name] for name in operands) else 1
 
-    def _squared_budgets(self, arithmetic: Arithmetic, dtype: torch.dtype, on_gpu: bool) -> dict[str, torch.Tensor]:
+    def squared_budgets(self, arithmetic: Arithmetic, dtype: torch.dtype, on_gpu: bool) -> dict[str, torch.Tensor]:
         """Every local here is a square: of a value, or of the budget of its error."""
         case, info, width = self.case, torch.finfo(dtype), self.v.shape[-1]
         # The low part of a split operand is subnormal long before the operand is.
@@ -132,10 +103,6 @@ class _Attention:
         copies = self._copies(case.head_size, FEATURE, "query", "key")
         score_error = summed(case.head_size + 2, scale * q @ k.mT, products, copies)
         score_error += SCORE_ROUNDINGS * unit * magnitudes + EXP_ROUNDOFFS**2 * unit
-        unresolved = (self.p * score_error).sum(-1, keepdim=True) > MAX_RESOLVED_ERROR**2
-        if any_unresolved := bool(unresolved.any()):
-            contenders = self._contenders(score_error)
-            p = contenders.where(unresolved, p)
 
         p_error = p * (score_error + stored) + underflow
         weighted = p @ v
@@ -143,19 +110,11 @@ class _Attention:
         # Equal weights are rounded alike, and lose the same each time that they are added.
         in_step = (stored + EXP_ROUNDOFFS**2 * unit + summing(case.keys, weighted, out, self.ties)) * tied
         out_error += 2 * in_step * out
-        if any_unresolved:
-            # Whatever the weights are, the output is a mean of the contenders' values, and rounds as one.
-            exact, count = self.values[OUTPUT], contenders.sum(-1, keepdim=True)
-            spread = (contenders @ self.v.square() - 2 * exact * (contenders @ self.v) + count * out).clamp_min(0)
-            rounding = 2 * (stored + summing(case.keys, weighted, out, count)) * (weighted / count.clamp_min(1) + out)
-            out_error = (3 * spread + rounding + underflow * (1 + v.sum(-2, keepdim=True))).where(unresolved, out_error)
         if "query" not in self.values:
             return {OUTPUT: out_error}
 
         upstream = error_scale(self.upstream, floor).square()
         dp, ds, delta = (t.square() for t in (self.dp, self.ds, self.delta))
-        if any_unresolved:
-            ds = (p * (dp + (p * dp).sum(-1, keepdim=True))).where(unresolved, ds)
         # These two are shared by a whole row, so they add up along it in step.
         log_sum_error = (p * score_error).sum(-1, keepdim=True) + summing(case.keys, delta, delta, self.ties)
         log_sum_error += SCORE_ROUNDINGS * unit * self.log_sum.square()
@@ -197,12 +156,6 @@ class _Attention:
             error += (case.group > 1) * (stored * gradient + underflow)
             budgets[name] = self._over_group(error) * (case.group if HEAD in alike else 1)
         return budgets
-
-    def _contenders(self, score_error: torch.Tensor) -> torch.Tensor:
-        """1 for each key that gets a weight for some scores within their bounds, and 0 for the others."""
-        bound = element_factor(score_error.numel()) * score_error.sqrt()
-        surely_reached = (self.scores - bound).amax(-1, keepdim=True)
-        return (self.scores + bound > surely_reached - NEGLIGIBLE_GAP).double()
 
 
 def _ties(weights: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from gpuconform.numerics.bounds import FP32_SMALLEST_NORMAL, error_scale
 from gpuconform.numerics.dependence import dependence_of, sum_dependence
 from gpuconform.numerics.formula import steps
 from gpuconform.numerics.formula.pointwise import ULP
-from gpuconform.numerics.formula.products import product_of
+from gpuconform.numerics.formula.products import Product, product_of
 from gpuconform.numerics.formula.program import Step
 from gpuconform.numerics.reference import Reference
 
@@ -24,7 +24,7 @@ def product_reference(
     """Describe a product step as sums of products. `rounded_to` holds the dtype that each factor was rounded to."""
     product = product_of(step.name, args)
     factors, is_matrix = (product.first, product.second), step.name in ("mm", "bmm")
-    norm = product.contract(*(factor.square() for factor in factors)).sqrt_()
+    norm, row_peak_norm = _norms(product, is_matrix)
     scales = [_error_scale(factor, dtype) for factor, dtype in zip(factors, rounded_to, strict=True)]
     subnormal = any(scale is not factor for scale, factor in zip(scales, factors, strict=True))
     rounded = [(factor, dtype) for factor, dtype in zip(factors, rounded_to, strict=True) if dtype]
@@ -38,7 +38,7 @@ def product_reference(
         factor_dtype=min(sources, key=lambda dtype: dtype.itemsize),
         factor_error=math.hypot(*(torch.finfo(dtype).eps / 2 for _, dtype in rounded)),
         error_norm=product.contract(*(scale.square() for scale in scales)).sqrt_() if subnormal else None,
-        row_peak_norm=_row_peak_norm(*factors) if is_matrix else None,
+        row_peak_norm=row_peak_norm,
         dependence=dependence_of(*factors, product.summed, norm, is_matrix),
     )
 
@@ -100,5 +100,8 @@ def _distinct(factor: Tensor) -> int:
     return distinct if 8 * distinct < SAMPLED_VALUES else factor.numel()
 
 
-def _row_peak_norm(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    return first.abs().amax(-1, keepdim=True), torch.linalg.vector_norm(second, dim=-2, keepdim=True)
+def _norms(product: Product, is_matrix: bool) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+    """Return the `norm` and the `row_peak_norm` of a Reference."""
+    first, second = product.first.square(), product.second.square()
+    norm = product.contract(first, second).sqrt_()
+    return norm, (first.amax(-1, keepdim=True).sqrt_(), second.sum(-2, keepdim=True).sqrt_()) if is_matrix else None

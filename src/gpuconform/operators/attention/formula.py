@@ -13,17 +13,27 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, narrow_scores: bool
 ) -> Tensor:
     """A query that sees no key has an output of 0 and adds nothing to any gradient, as in torch."""
-    if (group := query.shape[1] // key.shape[1]) > 1:
+    (batch, heads, queries, _), group = query.shape, query.shape[1] // key.shape[1]
+    # `bmm` on three axes is one step of the formula, where `@` on four is six.
+    query, key, value = (operand.flatten(0, 1) for operand in (query, key, value))
+    if group > 1:
         # Each head's gradient may be rounded before those of a group are added.
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    return _Attention.apply(query, key, value, mask, scale, narrow_scores)  # type: ignore[no-any-return, no-untyped-call]
-
-
-def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scale: float, narrow: bool) -> Tensor:
-    # With narrow scores, either the operands or their product are scaled, and each step is rounded.
-    scores = (query * 2 / 3) @ key.mT * (scale * 3 / 2) if narrow else query.float() @ key.float().mT * scale
+        key, value = key.repeat_interleave(group, 0), value.repeat_interleave(group, 0)
     if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        mask = mask.expand(batch, heads, queries, -1).flatten(0, 1) if mask.dim() > 2 else mask
+        mask = ~mask if mask.dtype == torch.bool else mask
+    output: Tensor = _Attention.apply(query, key, value, mask, scale, narrow_scores)  # type: ignore[no-untyped-call]
+    return output.view(batch, heads, queries, -1)
+
+
+def _scores(query: Tensor, key_columns: Tensor, hidden: Tensor | None, scale: float) -> Tensor:
+    """The scores are computed in the dtype of the query. `hidden` marks the keys that are not seen, or is added."""
+    if query.dtype != torch.float32:
+        # Either both operands or their product are scaled. These factors stand for the roundings of each way.
+        query, key_columns, scale = query * 0.75, key_columns * 0.75, scale / 0.75**2
+    scores = query.bmm(key_columns) * scale
+    if hidden is not None:
+        scores = scores.masked_fill(hidden, -torch.inf) if hidden.dtype == torch.bool else scores + hidden
     return scores.float()
 
 
@@ -31,26 +41,37 @@ class _Attention(torch.autograd.Function):
     """The backward pass keeps only the output and the log-sum-exp, and computes the weights again."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-        scores = _scores(query, key, *options)
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float, narrow: bool
+    ) -> Tensor:
+        ctx.score_dtype = query.dtype if narrow else torch.float32
+        ctx.scoring = query.to(ctx.score_dtype), key.to(ctx.score_dtype).mT, hidden, scale
+        scores = _scores(*ctx.scoring)
         top = scores.amax(-1, keepdim=True).nan_to_num(torch.nan, torch.inf, 0)
         weights = (scores - top).exp()
         total = weights.sum(-1, keepdim=True).clamp_min(0.5)
-        output = (weights / total).to(value.dtype) @ value
-        ctx.options, ctx.log_sum = options, top + total.log()
-        ctx.save_for_backward(query, key, value, output)
-        return output
+        output = (weights / total).to(value.dtype).float().bmm(value.float())
+        ctx.scale, ctx.log_sum = scale, top + total.log()
+        ctx.save_for_backward(query, key, value)
+        # The backward pass reads a cast of its own, so that this rounding adds nothing to the output's budget.
+        ctx.output = output.to(value.dtype, copy=True)
+        return output.to(value.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output = ctx.saved_tensors
-        weights = (_scores(query, key, *ctx.options) - ctx.log_sum).exp().to(value.dtype)
-        delta = (upstream.float() * output).sum(-1, keepdim=True)
-        dweights = upstream @ value.mT if ctx.options[2] else upstream.float() @ value.float().mT
-        # A kernel may apply the scale before it stores the scores' gradient, which then underflows sooner.
-        early, late = min(1, ctx.options[1]), max(1, ctx.options[1])
-        dscores = (weights * (dweights - delta) * early).to(value.dtype).float()
-        dquery, dkey = (
-            product.to(value.dtype) for product in (dscores @ key.float() * late, dscores.mT @ query.float() * late)
-        )
-        return dquery, dkey, weights.mT @ upstream, None, None, None
+        query, key, value = ctx.saved_tensors
+        weights = (_scores(*ctx.scoring) - ctx.log_sum).exp().to(value.dtype)
+        delta = (upstream.float() * ctx.output).sum(-1, keepdim=True)
+        dweights = upstream.to(ctx.score_dtype).bmm(value.to(ctx.score_dtype).mT)
+        dscores = weights * (dweights - delta)
+        # A kernel may apply the scale before or after it rounds these. They underflow sooner where they are smaller.
+        if abs(ctx.scale) <= 1:
+            dscores = (dscores * ctx.scale).to(value.dtype)
+            dquery, dkey = dscores.bmm(key), dscores.mT.bmm(query)
+        else:
+            dscores = dscores.to(value.dtype).float()
+            dquery, dkey = (
+                (product * ctx.scale).to(value.dtype)
+                for product in (dscores.bmm(key.float()), dscores.mT.bmm(query.float()))
+            )
+        return dquery, dkey, weights.mT.bmm(upstream), None, None, None

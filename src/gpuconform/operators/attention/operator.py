@@ -1,12 +1,16 @@
 """Attention, as the probes see it."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from gpuconform.numerics.dependence import Dependence
 from gpuconform.numerics.draws import RandomSource
+from gpuconform.numerics.formula.references import references_of
+from gpuconform.numerics.formula.tracing import trace
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.attention.case import MASKS, MASKS_WITH_EMPTY_ROWS, AttentionCase, random_operands
 from gpuconform.operators.attention.formula import attention
@@ -20,7 +24,6 @@ from gpuconform.operators.definition import (
     SampleAxis,
     Trial,
     ValuePattern,
-    formula_references,
     with_arithmetic,
 )
 from gpuconform.operators.fitting import sizes_near
@@ -103,15 +106,24 @@ class Attention(Operator[AttentionCase]):
         )
 
     def references(self, case: AttentionCase, operands: Operands) -> dict[str, Reference]:
-        def formula(named: Operands) -> torch.Tensor:
+        def formula(named: Operands) -> Operands:
             mask = named.get("mask")
             if case.mask == "causal":
                 visible = torch.ones(case.queries, case.keys, dtype=torch.bool)
                 mask = visible.tril(case.keys - case.queries if self.bottom_right else 0)
-            return attention(named["query"], named["key"], named["value"], mask, case.score_scale, self.narrow_scores)
+            tensors = named["query"], named["key"], named["value"]
+            return {OUTPUT: attention(*tensors, mask, case.score_scale, self.narrow_scores)}
 
-        found = formula_references(formula, operands, self.differentiated)
-        return {name: replace(reference, axes=AXES) for name, reference in found.items()}
+        given = {name: tensor for name, tensor in operands.items() if name != UPSTREAM}
+        upstream = {OUTPUT: operands[UPSTREAM]} if UPSTREAM in operands else {}
+        program = trace(formula, given, upstream, self.differentiated if upstream else ())
+        # No gradient passes through the largest score, so it does not matter which of two equal ones is taken.
+        found = references_of(replace(program, has_ties=False))
+        # The features of a position share their weights' errors, and all keys share those of a query's sums.
+        rows = {name: min(one.value.shape[:3].numel(), math.prod(case.out_shape[:3])) for name, one in found.items()}
+        return {
+            name: replace(one, axes=AXES, dependence=Dependence(free_errors=rows[name])) for name, one in found.items()
+        }
 
     def sample_axes(self, case: AttentionCase) -> Iterator[SampleAxis]:
         yield SampleAxis("sample", {"value": 0}, {OUTPUT: 0})

@@ -13,12 +13,15 @@ from gpuconform.operators.subjects import Subject
 
 AttentionTrial = Trial[AttentionCase]
 
+BEYOND_FP16 = "products of query and key beyond fp16's range"
+
 
 def patterns(subject: Subject) -> dict[str, ValuePattern]:
     low, high = exponent_range(subject, headroom=True)
     half = subject.dtype == torch.float16
-    # The largest that a query and a key can both be while their product fits fp32.
-    far = 15 if half else 63
+    scores_in_fp16 = half and subject.arithmetic.scores == "16-bit"
+    # The largest that a query and a key can both be while their product fits the dtype of the scores.
+    far = 7 if scores_in_fp16 else 15 if half else 63
     found: dict[str, ValuePattern] = {}
     # Softmax ignores a shift of all scores, but a kernel's padding, which scores 0, does not move with them.
     for shift in (-128, 128):
@@ -32,16 +35,19 @@ def patterns(subject: Subject) -> dict[str, ValuePattern]:
         found |= {
             f"upstream times 2^{power}": scaled_by_powers(upstream=power) for power in ((-8, 8) if half else (-60, 60))
         }
-    return found | {
+    found |= {
         "the lowest finite number as a mask": _lowest_as_a_mask,
         "every third query sees no key": _empty_rows,
         "every third query has the lowest finite number for all keys": _lowest_rows,
-        "the last key scoring far above the others, hidden or not": _last_key_far_above,
-        "products of query and key beyond fp16's range": partial(_first_feature, 272, 272),
+        "the last key scoring far above the others, hidden or not": partial(
+            _last_key_far_above, 16 if scores_in_fp16 else 256
+        ),
+        BEYOND_FP16: partial(_first_feature, 272, 272),
         "sharp scores": scaled_by_powers(query=4),
         f"value near 2^{high} and positive": at_range_end("value", high, False, query=-4, upstream=-10),
         f"value near 2^{low}": at_range_end("value", low, True, upstream=0 if half else 30),
     }
+    return {label: one for label, one in found.items() if not (scores_in_fp16 and label == BEYOND_FP16)}
 
 
 def _copy(trial: AttentionTrial) -> Operands:
@@ -88,8 +94,8 @@ def _lowest_rows(trial: AttentionTrial) -> AttentionTrial | None:
     return replace(trial, operands=plain | {"mask": lowest}, equivalent=plain)
 
 
-def _last_key_far_above(trial: AttentionTrial) -> AttentionTrial:
-    changed = _first_feature(256, 0, trial.forward_only())
+def _last_key_far_above(query: float, trial: AttentionTrial) -> AttentionTrial:
+    changed = _first_feature(query, 0, trial.forward_only())
     changed.operands["key"][..., -1, 0] = 1024
     return changed
 

@@ -41,9 +41,10 @@ class Qgemm(Operator[QgemmCase]):
         return case.for_subject(subject)
 
     def looser(self, subject: Subject) -> Iterator[tuple[str, Subject]]:
-        yield from super().looser(subject)
-        for activations in ("int8", "fp8"):
-            yield from with_arithmetic(subject, activations=activations)
+        """The tightest comes first. Sums in bf16 are coarser than activations in 8 bits, and sums in fp16 are finer."""
+        quantized = [one for kind in ("int8", "fp8") for one in with_arithmetic(subject, activations=kind)]
+        others = list(super().looser(subject))
+        yield from quantized + others if subject.dtype == torch.bfloat16 else others + quantized
 
     def substitutes(self, case: QgemmCase) -> dict[str, list[Any]]:
         return {

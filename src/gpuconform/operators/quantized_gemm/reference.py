@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 
 from gpuconform.numerics.audit import TermsOf, audited, require_intact
-from gpuconform.numerics.bounds import beyond_chance
+from gpuconform.numerics.bounds import beyond_chance, roundoff
 from gpuconform.numerics.dependence import INDEPENDENT, Dependence
 from gpuconform.numerics.reference import Index, Reference
 from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, formula_references
@@ -47,7 +47,8 @@ def references(operands: Operands, weights: Weights) -> dict[str, Reference]:
     given = {name: operands[name] for name in ("x", UPSTREAM) if name in operands}
     found = formula_references(lambda named: formula(named["x"], named["dense"]), given | {"dense": dense}, ["x"])
     found[OUTPUT] = _with_codes_summed_first(found[OUTPUT], x, weights)
-    return {name: replace(one, axes=AXES) for name, one in found.items()}
+    # The rounding is allowed for even where these weights happen to fit, since a kernel may apply the scales elsewhere.
+    return {name: replace(one, axes=AXES, factor_error=roundoff(x.dtype)) for name, one in found.items()}
 
 
 def host_terms(x: torch.Tensor, weights: Weights, index: Index) -> tuple[npt.NDArray[np.float64], float]:
@@ -99,7 +100,6 @@ def _side_by_side(parts: list[Reference]) -> Reference:
         parts[0],
         value=joined([part.value for part in parts]),
         norm=joined([part.norm for part in parts]),
-        factor_error=max(part.factor_error for part in parts),
         error_norm=joined([part.norm if part.error_norm is None else part.error_norm for part in parts]),
         row_peak_norm=(peaks[0][0], torch.cat([columns for _, columns in peaks], 1)),
         dependence=dependence,
