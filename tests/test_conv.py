@@ -13,13 +13,15 @@ pytestmark = pytest.mark.workload("conv")
 @pytest.mark.over(subject=subjects, case=checked_cases)
 def test_error_is_within_the_derived_bound(subject, case, device, seed, check):
     inputs, reference = problem(subject, case, device, seed)
-    check(within_bounds_with_digest(subject.call(*inputs), reference, subject))
+    output = subject.call(*inputs)
+    check(within_bounds_with_digest(output, reference, subject))
 
 
 @pytest.mark.over(subject=subjects, case=checked_cases)
 def test_whole_numbers_give_the_exact_answer(subject, case, device, seed, check):
     inputs, reference = problem(subject, case, device, seed, exact=True)
-    check(exact_answer(subject.call(*inputs), reference, subject))
+    output = subject.call(*inputs)
+    check(exact_answer(output, reference, subject))
 
 
 @pytest.mark.over(subject=timed_subjects, case=timed_cases)

@@ -15,13 +15,15 @@ pytestmark = pytest.mark.workload("qgemm")
 @pytest.mark.over(subject=subjects, case=checked_cases)
 def test_error_is_within_the_derived_bound(subject, case, device, seed, check):
     x, weights, reference = problem(subject, case, device, seed)
-    check(within_bounds_with_digest(subject.call(weights)(x), reference, subject))
+    output = subject.call(weights)(x)
+    check(within_bounds_with_digest(output, reference, subject))
 
 
 @pytest.mark.over(subject=subjects, case=checked_cases)
 def test_whole_numbers_give_the_exact_answer(subject, case, device, seed, check):
     x, weights, reference = problem(subject, case, device, seed, exact=True)
-    check(exact_answer(subject.call(weights)(x), reference, subject))
+    output = subject.call(weights)(x)
+    check(exact_answer(output, reference, subject))
 
 
 @pytest.mark.over(subject=our_quantized_gemms, case=fused_cases)

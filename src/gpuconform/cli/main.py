@@ -78,6 +78,7 @@ def run(pytest_arguments: tuple[str, ...]) -> None:
       --baselines=DIR              read baselines from here alone
       --require-baseline           a time or memory with none is exit code 6
       --kernels=FILE_OR_MODULE     judge the subjects that it registers too
+      --reproducers=DIR            write each probe's failure here as a script
       --checkpoint=PATH            judge the layers of this quantized checkpoint too
       --weights=FILE               judge VGG-19 or AlexNet with these weights too
       --soak=DURATION              end with this much full load, every value

@@ -1,6 +1,6 @@
 """What the probes and `assert_conforms` both say about the outputs of one call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,6 +8,8 @@ import torch
 from gpuconform.core.finding import Finding
 from gpuconform.numerics.checks import exact_answer, within_bounds
 from gpuconform.numerics.reference import OutOfDomain, Reference
+from gpuconform.operators.declared.operands import Operand
+from gpuconform.operators.declared.signature import Signature
 from gpuconform.operators.definition import OUTPUT
 from gpuconform.operators.subjects import Subject
 
@@ -31,6 +33,12 @@ def conforms(outputs: Mapping[str, tuple[torch.Tensor, Reference]], subject: Sub
         return not any(finding.failure for pair in outputs.values() for finding in check(*pair, subject))
     except OutOfDomain:
         return False
+
+
+def in_place_operands(formula: object, given: Container[str]) -> list[str]:
+    """Name the given operands that an operator lets its subjects write to."""
+    declared = formula.operands if isinstance(formula, Signature) else {}
+    return [name for name, one in declared.items() if isinstance(one, Operand) and one.in_place and name in given]
 
 
 def would_pass_with(declaration: str) -> str:

@@ -1,5 +1,6 @@
 """The cases that subjects bring with them, as parameters of tests."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from gpuconform.core.levels import Level
@@ -15,22 +16,24 @@ DEFAULT = "default"
 TIMED_ON_MODELS = ("conv", "qgemm")
 
 
-def judged_names(device: Device, level: Level) -> list[str]:
-    return list(dict.fromkeys(name for subject in all_subjects(device, level) for name in subject.cases))
-
-
-def timed_names(device: Device, level: Level) -> list[str]:
-    return [*judged_names(device, level), DEFAULT]
+def case_names(device: Device, level: Level) -> list[str]:
+    names = [name for subject in all_subjects(device, level) for name in subject.cases]
+    return list(dict.fromkeys(names + [DEFAULT] * (level > Level.SMOKE)))
 
 
 def is_judged(subject: Subject, case: str) -> bool:
-    return case in subject.cases
+    """Whatever is timed is judged too, so that a wrong kernel cannot get a baseline."""
+    return case in subject.cases or is_timed(subject, case)
 
 
 def is_timed(subject: Subject, case: str) -> bool:
     if subject.cases or subject.built_in or (subject.operator in TIMED_ON_MODELS and not subject.variant):
         return subject.timed and case in subject.cases
     return subject.timed and case == DEFAULT
+
+
+def fields_of_case(subject: Subject, name: str) -> Mapping[str, Any]:
+    return subject.cases[name] if name in subject.cases else operator_of(subject).fields_of(timed_case(subject, name))
 
 
 def timed_case(subject: Subject, name: str) -> Any:

@@ -1,6 +1,6 @@
 """Every probe, and which subjects meet it. tests/test_probes.py and `gpuconform.battery` both follow this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gpuconform.core.levels import Level
@@ -38,6 +38,18 @@ class Probe:
 
     def subjects(self, device: Device, level: Level) -> list[Subject]:
         return [subject for subject in all_subjects(device, level) if self.applies(subject, device.kind, level)]
+
+
+def require_distinct_ids(subjects: Iterable[Subject]) -> None:
+    """Raise ValueError if two operators of one name have subjects of one id, whose tests would have one id too."""
+    seen: dict[tuple[str, str], Subject] = {}
+    for subject in subjects:
+        if (other := seen.setdefault((subject.operator, subject.id), subject)) is not subject:
+            homes = (one.variant.operator.__module__ if one.variant else "gpuconform" for one in (other, subject))
+            raise ValueError(
+                f"two operators are named {subject.operator}, in {' and in '.join(homes)}, and both have a subject "
+                f"{subject.id}; rename one operator or one subject"
+            )
 
 
 PROBES = {

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, cast
@@ -21,10 +21,12 @@ from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.exact import is_exact_on_integers
 from gpuconform.numerics.reference import OutOfDomain, Reference
 from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Outputs, Trial, is_gradient
-from gpuconform.operators.findings import conforms, of_output, would_pass_with
+from gpuconform.operators.findings import conforms, in_place_operands, of_output, would_pass_with
 from gpuconform.operators.fitting import CaseFinder
 from gpuconform.operators.subjects import BadSupports, Subject
+from gpuconform.probes.failed_call import FailedCall, Placement, placements_of
 from gpuconform.probes.layouts import lay_out, layouts_of
+from gpuconform.probes.tracebacks import subjects_traceback
 
 REFUSALS = (ValueError, TypeError, RuntimeError, AssertionError)
 UNDEFINED = "cases that the formula has no answer for"
@@ -33,6 +35,8 @@ MAX_HINTS = 3
 
 RECENT_FAILURES = 6
 MAX_CACHED_ELEMENTS = 2**25
+MAX_KEPT_BYTES = 2**28
+"""An error's frames hold its operands, so it is kept for a debugger only if those are smaller than this."""
 
 Call = Callable[[Any, Operands], Any]
 
@@ -76,6 +80,14 @@ class ProbeRunner:
         self._declined: Counter[str] = Counter()
         self._trial, self._refused, self._hints_left = "", False, MAX_HINTS
         self._cache = _ReferenceCache()
+        self._launched: tuple[Trial[Any], dict[str, Placement]] | None = None
+        self._may_refuse = False
+        self._smallest: dict[bool, FailedCall] = {}
+
+    @property
+    def failed_calls(self) -> list[FailedCall]:
+        """The smallest call that raised and the smallest that failed otherwise. The better to report comes first."""
+        return sorted(self._smallest.values(), key=lambda call: call.rank)
 
     def run(self, probe: Callable[["ProbeRunner"], object], optional: bool = False) -> list[Finding]:
         """Run a probe. Return every failure, each known fault once, the worst share of each check, and remarks.
@@ -167,7 +179,7 @@ class ProbeRunner:
 
     def unless_known_crash(self, trial: Trial[Any]) -> Iterator[None]:
         """Start a trial. As the head of a `for`, this runs its body once, unless the trial is known to crash."""
-        self._trial, self._refused = str(trial), False
+        self._trial, self._refused, self._launched = str(trial), False, None
         if fault := self._avoid(self._trial):
             self._other_findings.setdefault(fault, Finding("not run", None, f"{self._trial}: known to crash", fault))
         else:
@@ -176,6 +188,7 @@ class ProbeRunner:
     @contextmanager
     def catching(self, may_refuse: bool = False) -> Iterator[None]:
         """Turns what the subject raises into a finding. An error of the device is never a refusal."""
+        self._may_refuse = may_refuse
         try:
             yield
         except NotApplicable as reason:
@@ -190,9 +203,21 @@ class ProbeRunner:
                 self._refused = True
                 self.record(Finding("refusal", remark=True))
             else:
-                self.fail(CRASH if self.context_lost else "call", f"{self.subject.id} raised {raised}")
+                self._record_error(raised)
             if self.context_lost:
                 raise _ProbeAborted from error
+
+    def _record_error(self, raised: SubjectRaised) -> None:
+        finding = Finding(CRASH if self.context_lost else "call", failure=f"{self.subject.id} raised {raised}")
+        evidence: dict[str, Any] = {"traceback": subjects_traceback(raised.error)}
+        if self._launched:
+            trial, placements = self._launched
+            if sum(placement.storage_bytes for placement in placements.values()) < MAX_KEPT_BYTES:
+                evidence["error"] = raised.error
+            # Where an operand is NaN, the probe does not hold every output against the reference.
+            if not any(tensor.double().isnan().any() for tensor in trial.operands.values()):
+                evidence["references"] = lambda: self.references(trial)
+        self.record(finding, **evidence)
 
     @contextmanager
     def separate_failures(self) -> Iterator[list[Finding]]:
@@ -208,6 +233,7 @@ class ProbeRunner:
         return {name: tensor.to(self.device.torch, copy=True) for name, tensor in operands.items()}
 
     def prepare(self, trial: Trial[Any], placed: Operands) -> Call:
+        self._launched = trial, placements_of(placed)
         with _subjects_code(), self.subject.running():
             return self.operator.prepare(self.subject, trial.case, placed)
 
@@ -216,8 +242,8 @@ class ProbeRunner:
     ) -> Outputs:
         """Call the subject, and given UPSTREAM its backward pass too. `meanwhile` runs between the two."""
         function = prepared or self.prepare(trial, placed)
-        names = [name for name in self.operator.differentiated if name in placed and UPSTREAM in placed]
-        leaves = {name: placed[name].detach().requires_grad_() for name in names}
+        self._launched = launched = trial, placements_of(placed)
+        leaves = {name: placed[name].detach().requires_grad_() for name in self._variables(placed)}
         with _subjects_code(), self.subject.running():
             outputs = self.operator.outputs_of(function(trial.case, placed | leaves))
         ends = [
@@ -226,10 +252,14 @@ class ProbeRunner:
         if not (ends and all(isinstance(y, torch.Tensor) and y.shape == upstream.shape for y, upstream in ends)):
             return outputs
         meanwhile()
+        self._launched = launched
         with _subjects_code(), self.subject.running():
             ys, upstreams = zip(*ends, strict=True)
             gradients = torch.autograd.grad(ys, list(leaves.values()), upstreams, materialize_grads=True)
         return outputs | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+
+    def _variables(self, operands: Container[str]) -> list[str]:
+        return [name for name in self.operator.differentiated if name in operands and UPSTREAM in operands]
 
     def call(
         self, trial: Trial[Any], placed: Operands, prepared: Call | None = None, meanwhile: Callable[[], object] = dict
@@ -267,7 +297,10 @@ class ProbeRunner:
     def on_host(self, output: Any, reference: Reference, name: str = OUTPUT) -> torch.Tensor | None:
         """Copy an output to the host. If its type, dtype, shape or device is wrong, record that and return None."""
         if wrong_form := malformed(output, reference, self.subject, self.device.torch):
-            self.record(wrong_form if is_gradient(name) else of_output(wrong_form, name))
+            finding = wrong_form if is_gradient(name) else of_output(wrong_form, name)
+            # Until its form is right, none of its values is known to count.
+            ignored = torch.ones(reference.value.shape, dtype=torch.bool)
+            self.record(finding, output=output, references=lambda: {name: reference}, ignored=ignored)
             return None
         values: torch.Tensor = output.detach().cpu()
         return values
@@ -275,10 +308,13 @@ class ProbeRunner:
     def judge(self, trial: Trial[Any], outputs: Outputs, references: Mapping[str, Reference] | None = None) -> bool:
         """Returns whether all outputs were the kind of tensor that they should be, whatever their values."""
         failures = len(self.failures)
+        # A replayed graph and a huge call are judged as another trial than the one that was launched.
+        is_launched = self._launched is not None and self._launched[0] is trial
         for name, reference in (references or self.references(trial)).items():
             if (got := self.on_host(outputs.get(name), reference, name)) is None:
                 return False
-            self.compare(got, reference, trial.exact, name)
+            evidence = {"references": {name: reference}.copy} if is_launched else {}
+            self._compare(got, reference, trial.exact, name, **evidence)
         if len(self.failures) > failures and self._hints_left and not self.subject.built_in:
             self._hints_left -= 1
             if declaration := self._passing_declaration(trial, outputs):
@@ -304,13 +340,18 @@ class ProbeRunner:
         return None
 
     def compare(self, got: torch.Tensor, reference: Reference, exact: bool, name: str = OUTPUT) -> None:
+        """Judge an output that holds the rounded reference in the places that do not count."""
+        ignored = got.double() == reference.value.to(got.dtype).double()
+        self._compare(got, reference, exact, name, references=lambda: {name: reference}, ignored=ignored)
+
+    def _compare(self, got: torch.Tensor, reference: Reference, exact: bool, name: str, **evidence: Any) -> None:
         try:
             findings = (exact_answer if exact else within_bounds)(got, reference, self.subject)
         except OutOfDomain:
             findings = [Finding(UNDEFINED, remark=True)]
         # Both bounds usually fail together, and the first says more.
         for finding in [finding for finding in findings if finding.failure][:1] or findings:
-            self.record(of_output(finding, name))
+            self.record(of_output(finding, name), output=got, **evidence)
 
     def fail(self, check: str, failure: str) -> None:
         self.record(Finding(check, failure=failure))
@@ -318,9 +359,11 @@ class ProbeRunner:
     def require(self, check: str, holds: bool, otherwise: str) -> None:
         self.record(Finding(check, failure=None if holds else f"{self.subject.id} {otherwise}"))
 
-    def record(self, finding: Finding) -> None:
+    def record(self, finding: Finding, **evidence: Any) -> None:
+        """Keep a finding. With a failure, `evidence` holds those fields of `FailedCall` that the launch does not."""
         if finding.failure:
             finding = self._excuse(replace(finding, failure=f"[{self._trial}] {finding.failure}"))
+            self._keep_if_smallest(finding, evidence)
         if finding.failure and not finding.known_fault:
             if finding not in self.failures[-RECENT_FAILURES:]:
                 self.failures.append(finding)
@@ -328,6 +371,22 @@ class ProbeRunner:
         worst = self._other_findings.setdefault(finding.known_fault or finding.check, finding)
         if not finding.known_fault and (finding.share or 0) > (worst.share or 0):
             self._other_findings[finding.check] = finding
+
+    def _keep_if_smallest(self, finding: Finding, evidence: dict[str, Any]) -> None:
+        if not self._launched:
+            return
+        (trial, placements), operator, subject = self._launched, self.operator, self.subject
+
+        def invoke(function: Callable[..., Any], operands: Operands) -> object:
+            return operator.prepare(replace(subject, function=function), trial.case, operands)(trial.case, operands)
+
+        variables = self._variables(placements)
+        writable = in_place_operands(subject.variant and subject.variant.operator, placements)
+        upstream = operator.upstream_of(trial.case) if variables else {}
+        how = (variables, upstream, writable, self._may_refuse, trial.exact)
+        call = FailedCall(subject, finding, trial.operands, placements, invoke, *how, **evidence)
+        if call.rank < self._smallest.setdefault(bool(call.traceback), call).rank:
+            self._smallest[bool(call.traceback)] = call
 
     @contextmanager
     def _calling_supports(self) -> Iterator[None]:

@@ -30,6 +30,8 @@ class CheckLog:
 
     expectations: SubjectFaults
     replay_options: list[str] = field(default_factory=list)
+    sections: dict[str, str] = field(default_factory=dict)
+    """What the report of a failure shows beside its message, by title."""
     findings: list[Finding] = field(default_factory=list)
     gate: Gate | None = None
     measurement: Measurement | None = None
@@ -39,6 +41,7 @@ class CheckLog:
 
     def check(self, findings: Finding | list[Finding]) -> None:
         """Keep findings, and fail the test if any is a failure."""
+        __tracebackhide__ = True
         new = list(map(self.expectations.excuse, findings if isinstance(findings, list) else [findings]))
         self.findings += new
         if failures := [f"{f.check}: {f.failure}" for f in new if f.failure and not f.known_fault]:

@@ -7,18 +7,25 @@ import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import metadata
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
+from types import ModuleType
+
+import pytest
 
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device.discovery import Device
 from gpuconform.operators.subjects import DEVICE_KINDS, Subject, registered
+from gpuconform.runner.suite import ROOT
 
 ENTRY_POINTS = "gpuconform.kernels"
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 
 
 def load_subjects(sources: Sequence[str], device: Device, level: Level) -> None:
     from gpuconform import built_in
+    from gpuconform.probes.catalogue import require_distinct_ids
 
     if device.is_cuda and level == Level.DEEP:
         built_in.register_inductor()
@@ -34,6 +41,13 @@ def load_subjects(sources: Sequence[str], device: Device, level: Level) -> None:
             raise FatalError(f"nothing was checked: {problem}", ExitCode.NOTHING_CHECKED)
     for entry_point in metadata.entry_points(group=ENTRY_POINTS):
         _load(f"the {ENTRY_POINTS} entry point {entry_point.name} = {entry_point.value}", entry_point.load)
+    try:
+        require_distinct_ids(registered(None, device.kind))
+    except ValueError as error:
+        raise FatalError(str(error)) from None
+    # pytest would take a user's module for the suite's own file of that name, and run its tests in their place.
+    for path in (ROOT / "tests").glob("*.py"):
+        sys.modules.pop(f"tests.{path.stem}", None)
 
 
 def absolute(source: str) -> str:
@@ -45,18 +59,50 @@ def _is_file(source: str) -> bool:
     return source.endswith(".py") or "/" in source
 
 
-def _import(source: str) -> None:
+def _import(source: str) -> ModuleType:
     if not _is_file(source):
         sys.path.append(str(Path.cwd()))
-        importlib.import_module(source)
-        return
+        return importlib.import_module(source)
     path = Path(source)
-    spec = importlib.util.spec_from_file_location(f"kernels_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not (path.is_file() and path.suffix == ".py"):
         raise FileNotFoundError("there is no such Python file")
-    sys.path.append(str(path.parent))
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    root = _import_root(path)
+    sys.path += map(str, dict.fromkeys([root, path.parent, _project_of(path), Path.cwd()]))
+    parts = path.relative_to(root).with_suffix("").parts
+    if all(part.isidentifier() for part in parts) and _is_found_in(root, parts[0]):
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    # Another module has its name, so its folder becomes a package of a new one.
+    package = ModuleType(f"kernels_{len(sys.modules)}")
+    package.__path__ = [str(path.parent)]
+    sys.modules[package.__name__] = package
+    loader = SourceFileLoader(f"{package.__name__}.{path.stem.replace('.', '_')}", source)
+    sys.modules[loader.name] = module = importlib.util.module_from_spec(ModuleSpec(loader.name, loader, origin=source))
+    module.__file__ = source
+    loader.exec_module(module)
+    return module
+
+
+def _project_of(path: Path) -> Path:
+    """Return the nearest folder above a file that looks like a repository's root, or else the file's own."""
+    for folder in path.parents:
+        if any((folder / name).exists() for name in PROJECT_FILES) or path.is_relative_to(folder / "tests"):
+            return folder
+    return path.parent
+
+
+def _import_root(path: Path) -> Path:
+    """Return the folder that a file's dotted name starts from."""
+    project = _project_of(path)
+    if (path.parent / "__init__.py").exists() and not path.is_relative_to(project / "tests"):
+        return next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    return project / "src" if path.is_relative_to(project / "src") else project
+
+
+def _is_found_in(folder: Path, name: str) -> bool:
+    if name.startswith("__") or not (spec := importlib.util.find_spec(name)):
+        return False
+    places = list(spec.submodule_search_locations or [spec.origin or ""])
+    return Path(places[0]).resolve().parent == folder
 
 
 def _load(name: str, load: Callable[[], object]) -> list[Subject]:
@@ -69,7 +115,10 @@ def _load(name: str, load: Callable[[], object]) -> list[Subject]:
     changes: torch_state.Changes = {}
     try:
         with torch_state.applied(changes):
-            load()
+            module = load()
+    except (pytest.skip.Exception, pytest.fail.Exception) as reason:
+        problem = f"nothing was checked: {name} asks pytest to go no further: {reason}"
+        raise FatalError(problem, ExitCode.NOTHING_CHECKED) from None
     except (Exception, SystemExit) as error:
         ours = (str(Path(__file__).parents[1]), "<frozen", str(Path(importlib.__file__).parent))
         theirs = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
@@ -78,4 +127,6 @@ def _load(name: str, load: Callable[[], object]) -> list[Subject]:
     subjects = [subject for subject in everything() if id(subject) not in before]
     for subject in subjects:
         subject.torch_changes.update(changes)
-    return subjects
+    # An earlier file may have imported this one.
+    home = getattr(module, "__name__", "")
+    return subjects or [subject for subject in everything() if getattr(subject.function, "__module__", None) == home]

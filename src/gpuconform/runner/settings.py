@@ -85,6 +85,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--seed", metavar="N", type=_seed, default=0, help="of all random inputs (default: 0)")
     add("--kernels", metavar="FILE_OR_MODULE", action="append", default=[], help="judge the subjects it registers too")
     add("--example", metavar="JSON", help="replay one drawn case, as a failure prints it")
+    add("--reproducers", metavar="DIR", type=path_argument, help="write each probe's failure here as a script")
     # Stand-ins for several GPUs, with which the runner's own tests need none.
     add("--cpu-devices", type=int, default=0, help=argparse.SUPPRESS)
     add("--recording", choices=("all", "measurements"), help=argparse.SUPPRESS)

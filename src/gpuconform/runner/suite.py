@@ -1,6 +1,7 @@
 """Where the suite and its baselines are, in a checkout or in an installed package, and how to start it."""
 
 import configparser
+import hashlib
 import os
 import shlex
 import shutil
@@ -55,8 +56,11 @@ def run_suite(arguments: Sequence[str]) -> int:
         for before, argument in zip(["", *arguments], arguments, strict=False)
     ]
     tests = [str(ROOT / "tests")] if located == list(arguments) else []
-    no_cache = ["-p", "no:cacheprovider"] if INSTALLED else []
-    return pytest.main(["-c", str(ROOT / "pytest.ini"), f"--rootdir={ROOT}", *no_cache, *tests, *located])
+    # `--lf` remembers each working folder's failures, and never in site-packages.
+    cache = platformdirs.user_cache_path("gpuconform") / "pytest" / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:16]
+    return pytest.main(
+        ["-c", str(ROOT / "pytest.ini"), f"--rootdir={ROOT}", f"--override-ini=cache_dir={cache}", *tests, *located]
+    )
 
 
 def with_paths_attached(arguments: Sequence[str]) -> list[str]:

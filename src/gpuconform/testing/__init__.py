@@ -1,6 +1,7 @@
 """What kernel authors call from their own tests. Importing this needs no torch."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
@@ -13,17 +14,18 @@ def assert_conforms(
     `arithmetic=gpuconform.Arithmetic(...)` declares how the subject computes. The operands are left as they were.
     """
     __tracebackhide__ = True
-    from gpuconform.testing.one_call import failures_of
+    from gpuconform.testing.one_call import judge_call
 
-    if failures := failures_of(subject, formula, operands, parameters):
-        raise AssertionError("\n".join(failures))
+    judge_call(subject, formula, operands, parameters)
 
 
-def battery(*subjects: Callable[..., Any], level: str = "standard", seed: int = 0) -> Callable[..., None]:
+def battery(
+    *subjects: Callable[..., Any], level: str = "standard", seed: int = 0, reproducers: str | Path | None = None
+) -> Callable[..., None]:
     """Return a pytest test for each probe, dtype and device of some registered functions: `test_mine = battery(mine)`.
 
-    An operator stands for all of its subjects.
+    An operator stands for all of its subjects. Failures are written as scripts into the folder `reproducers`.
     """
     from gpuconform.testing.parametrized import battery_of
 
-    return battery_of(subjects, level, seed)
+    return battery_of(subjects, level, seed, reproducers)

@@ -1,6 +1,9 @@
 """Judging one call of a function on its author's own operands."""
 
+import functools
 import inspect
+import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gpuconform.core.finding import Finding
+from gpuconform.device import torch_state
 from gpuconform.numerics.arithmetic import Arithmetic
 from gpuconform.numerics.checks import malformed, within_bounds
 from gpuconform.numerics.draws import HOST, RandomSource
@@ -18,13 +22,19 @@ from gpuconform.numerics.formula.references import references_of
 from gpuconform.numerics.formula.tracing import trace
 from gpuconform.numerics.reference import Reference, WrongReference
 from gpuconform.operators.declared import calling
-from gpuconform.operators.declared.operands import Operand
 from gpuconform.operators.declared.operator import looser_formulas
 from gpuconform.operators.declared.signature import Signature
 from gpuconform.operators.definition import OUTPUT, Operands, Outputs
-from gpuconform.operators.findings import conforms, of_output, would_pass_with
+from gpuconform.operators.findings import conforms, in_place_operands, of_output, would_pass_with
 from gpuconform.operators.subjects import Subject, Variant, subjects_of
-from gpuconform.probes.runner import same_bits
+from gpuconform.probes.failed_call import UNCHANGED, FailedCall, placements_of
+from gpuconform.probes.runner import SubjectRaised, same_bits
+from gpuconform.probes.tracebacks import subjects_traceback
+from gpuconform.testing.ambient import neutral_torch
+from gpuconform.testing.failing import raise_beside, reproducer_note
+
+Failures = dict[str, Finding]
+"""What is wrong, by the name of the output or operand."""
 
 
 class _Arguments:
@@ -49,14 +59,12 @@ class _Arguments:
         return function(*positional.values(), **keywords)
 
 
-def failures_of(
+def judge_call(
     function: Callable[..., Any], formula: Callable[..., Any], positional: Sequence[Any], keywords: dict[str, Any]
-) -> list[str]:
-    """Call the function, and return what is wrong with its outputs and gradients."""
+) -> None:
+    """Call the function, and raise AssertionError with what is wrong with its outputs and gradients."""
     __tracebackhide__ = True
-    for role, one in (("subject", function), ("formula", formula)):
-        if not callable(one):
-            raise TypeError(f"assert_conforms takes the {role} as a function, not as a {type(one).__name__}")
+    _require_usable(function, formula, keywords)
     declared = keywords.pop("arithmetic") if isinstance(keywords.get("arithmetic"), Arithmetic) else None
     arguments = _Arguments(formula, positional, keywords)
     if not (operands := arguments.tensors):
@@ -64,26 +72,77 @@ def failures_of(
     subject = _subject(function, formula, operands)
     variant = subject.variant or Variant(formula, formula)
     subject = replace(subject, arithmetic=declared or subject.arithmetic)
-    before = {name: tensor.detach().to(HOST, copy=True) for name, tensor in operands.items()}
     variables = [name for name, tensor in operands.items() if tensor.requires_grad and torch.is_grad_enabled()]
-    program, upstream = _traced(arguments, variant.formula, before, variables)
     device = next((tensor.device for tensor in operands.values() if tensor.device != HOST), HOST)
-    references = _references(program, before, device)
+    autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    with neutral_torch():
+        before = {name: tensor.detach().to(HOST, copy=True) for name, tensor in operands.items()}
+        program, upstream = _traced(arguments, variant.formula, before, variables, autocast)
+        references = _references(program, before, device)
 
     written = [name for name in operands if calling.written(name) in references]
-    writable = written + [name for name in _declared_in_place(formula) if name in operands and name not in written]
+    writable = list(dict.fromkeys(written + in_place_operands(formula, operands)))
     given = {name: tensor.detach().requires_grad_(name in variables) for name, tensor in operands.items()}
-    outputs = calling.subject_outputs(lambda named: arguments.call(function, named, variant.packs), given, writable)
-    outputs = {name: one for name, one in outputs.items() if name in references or name.startswith(OUTPUT)}
-    findings = _wrong_forms(outputs, {name: references[name] for name in program.forward}, subject, device)
-    if upstream and not findings:
-        findings = _add_gradients(outputs, upstream, {name: given[name] for name in variables}, subject)
-    if not findings:
-        findings = _wrong_values(outputs, references, subject)
-    for name in (name for name, tensor in before.items() if not same_bits(operands[name].detach().cpu(), tensor)):
-        findings.append(Finding("operands unchanged", failure=f"{subject.id} changed {name}, and the formula does not"))
-        calling.restore(operands[name], before[name])
-    return [f"{finding.check}: {finding.failure}" for finding in findings]
+    incoming = {f"gradient of {name}": gradient for name, gradient in upstream.items()}
+    failed_call = functools.partial(
+        FailedCall,
+        subject,
+        operands=before | incoming,
+        placements=placements_of(operands | {name: gradient.to(device) for name, gradient in incoming.items()}),
+        invoke=lambda other, named: arguments.call(other, named, variant.packs),
+        variables=variables,
+        upstream=dict(zip(upstream, incoming, strict=True)),
+        writable=writable,
+    )
+    try:
+        with torch_state.applied(dict(subject.torch_changes)):
+            call = functools.partial(arguments.call, function, packs=variant.packs)
+            outputs = calling.subject_outputs(call, given, writable)
+            outputs = {name: one for name, one in outputs.items() if name in references or name.startswith(OUTPUT)}
+            findings = _wrong_forms(outputs, {name: references[name] for name in program.forward}, subject, device)
+            if upstream and not findings:
+                findings = _add_gradients(outputs, upstream, {name: given[name] for name in variables}, subject)
+    except Exception as error:
+        finding = Finding("call", failure=f"{subject.id} raised {SubjectRaised(error)}")
+        error.add_note(_note(failed_call(finding, traceback=subjects_traceback(error), references=references.copy)))
+        raise
+    with neutral_torch():
+        findings = findings or _wrong_values(outputs, references, subject)
+        changed = [name for name, tensor in before.items() if not same_bits(operands[name].detach().cpu(), tensor)]
+        # An output may be an operand, which is about to be put back.
+        outputs = replaced(outputs, Tensor, Tensor.clone) if changed else outputs
+    for name in changed:
+        findings[name] = Finding(UNCHANGED, failure=f"{subject.id} changed {name}, and the formula does not")
+        with torch.inference_mode(operands[name].is_inference()):
+            calling.restore(operands[name], before[name])
+    if findings:
+        name, first = next(iter(findings.items()))
+        wanted = {name: references[name]}.copy if name in references else None
+        failed = failed_call(first, output=outputs.get(name), references=wanted)
+        lines = [f"{finding.check}: {finding.failure}" for finding in findings.values()]
+        raise_beside(AssertionError("\n".join([*lines, _note(failed)])), failed, operands)
+
+
+def _require_usable(function: object, formula: Callable[..., Any], keywords: Mapping[str, Any]) -> None:
+    __tracebackhide__ = True
+    for role, one in (("subject", function), ("formula", formula)):
+        if not callable(one):
+            raise TypeError(f"assert_conforms takes the {role} as a function, not as a {type(one).__name__}")
+    if habits := [
+        name for name in ("atol", "rtol") if name in keywords and name not in _parameter_names(formula, True)
+    ]:
+        raise TypeError(
+            f"assert_conforms takes no {' or '.join(habits)}: there is no tolerance to pick, since the bound follows "
+            "from the formula's dtypes. If the kernel rounds more, cast there in the formula, or pass "
+            "arithmetic=gpuconform.Arithmetic(...)"
+        )
+
+
+def _note(failed: FailedCall) -> str:
+    """Name a reproducer after the running test and the failure, since one test may fail at several calls."""
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2].rpartition(" ")[0] or failed.subject.id
+    with neutral_torch():
+        return reproducer_note(failed, f"{test[:150]} {zlib.crc32(str(failed.finding.failure).encode()):08x}")
 
 
 def _subject(function: Callable[..., Any], formula: Callable[..., Any], operands: Operands) -> Subject:
@@ -97,12 +156,26 @@ def _subject(function: Callable[..., Any], formula: Callable[..., Any], operands
 
 
 def _traced(
-    arguments: _Arguments, formula: Callable[..., Any], operands: Operands, variables: Sequence[str]
+    arguments: _Arguments,
+    formula: Callable[..., Any],
+    operands: Operands,
+    variables: Sequence[str],
+    autocast: torch.dtype | None,
 ) -> tuple[Program, Operands]:
-    """Return the formula's steps, with those of its gradients, and the gradients of its outputs that were drawn."""
+    """Return the formula's steps, with those of its gradients, and the gradients of its outputs that were drawn.
+
+    The formula runs on the host, so that is where the caller's `autocast` is applied to it.
+    """
+    __tracebackhide__ = True
 
     def outputs(named: Operands) -> Outputs:
-        return calling.formula_outputs(lambda given: arguments.call(formula, given), named, operands)
+        try:
+            with torch_state.applied({}), torch.autocast("cpu", autocast, autocast is not None, cache_enabled=False):
+                return calling.formula_outputs(lambda given: arguments.call(formula, given), named, operands)
+        except FormulaError:
+            raise
+        except Exception as error:
+            raise FormulaError(f"the formula raised {type(error).__name__}: {error}") from error
 
     first = trace(outputs, operands, differentiated=variables)
     draws, slots = RandomSource(0, "upstream", HOST), {name: first.outputs[name] for name in first.differentiable}
@@ -123,55 +196,53 @@ def _references(program: Program, operands: Operands, device: torch.device) -> d
 
 def _wrong_forms(
     outputs: Outputs, references: Mapping[str, Reference], subject: Subject, device: torch.device
-) -> list[Finding]:
+) -> Failures:
     if outputs.keys() != references.keys():
         counts = [sum(name.startswith(OUTPUT) for name in named) for named in (outputs, references)]
-        return [Finding("outputs", failure=f"{subject.id} returned {counts[0]} tensors, and the formula {counts[1]}")]
+        missing = next((name for name in references if name not in outputs), "outputs")
+        problem = f"{subject.id} returned {counts[0]} tensors, and the formula {counts[1]}"
+        return {missing: Finding("outputs", failure=problem)}
     found = {name: malformed(outputs[name], reference, subject, device) for name, reference in references.items()}
-    return [of_output(finding, name) for name, finding in found.items() if finding]
+    return {name: of_output(finding, name) for name, finding in found.items() if finding}
 
 
-def _add_gradients(outputs: Outputs, upstream: Operands, variables: Operands, subject: Subject) -> list[Finding]:
+def _add_gradients(outputs: Outputs, upstream: Operands, variables: Operands, subject: Subject) -> Failures:
     __tracebackhide__ = True
     ends = [name for name in upstream if outputs[name].requires_grad]
     if not ends:
         problem = f"{subject.id} gives no gradient, though {', '.join(variables)} requires one"
-        return [Finding("gradients", failure=f"{problem}; detach the operands to judge the forward pass alone")]
+        advice = "detach the operands to judge the forward pass alone"
+        return {"gradients": Finding("gradients", failure=f"{problem}; {advice}")}
     incoming = [upstream[name].to(outputs[name].device, copy=True) for name in ends]
     gradients = torch.autograd.grad(
         [outputs[name] for name in ends], list(variables.values()), incoming, materialize_grads=True
     )
     outputs |= {f"d{name}": gradient for name, gradient in zip(variables, gradients, strict=True)}
-    return []
+    return {}
 
 
-def _wrong_values(outputs: Outputs, references: Mapping[str, Reference], subject: Subject) -> list[Finding]:
+def _wrong_values(outputs: Outputs, references: Mapping[str, Reference], subject: Subject) -> Failures:
     pairs = {name: (outputs[name].detach().cpu(), one) for name, one in references.items() if one.value.numel()}
-    failures = []
+    failures = {}
     for name, pair in pairs.items():
         try:
-            failures += [of_output(finding, name) for finding in within_bounds(*pair, subject) if finding.failure][:1]
+            if failed := [finding for finding in within_bounds(*pair, subject) if finding.failure]:
+                failures[name] = of_output(failed[0], name)
         except WrongReference as error:
             raise FormulaError(f"the formula's {name} cannot be judged on these operands: {error}") from None
     for declaration, looser in looser_formulas(subject) if failures else ():
         if conforms(pairs, looser):
-            return [
-                *failures[:-1],
-                replace(failures[-1], failure=f"{failures[-1].failure} {would_pass_with(declaration)}"),
-            ]
+            name, last = failures.popitem()
+            return failures | {name: replace(last, failure=f"{last.failure} {would_pass_with(declaration)}")}
     return failures
 
 
-def _declared_in_place(formula: Callable[..., Any]) -> list[str]:
-    declared = formula.operands if isinstance(formula, Signature) else {}
-    return [name for name, one in declared.items() if isinstance(one, Operand) and one.in_place]
-
-
-def _parameter_names(formula: Callable[..., Any]) -> list[str]:
+def _parameter_names(formula: Callable[..., Any], with_keywords: bool = False) -> list[str]:
     if isinstance(formula, Signature):
         return formula.arguments
     # torch's own functions have no signature.
     with suppress(ValueError):
-        parameters = inspect.signature(formula).parameters.values()
-        return [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+        parameters = inspect.signature(formula.forward if isinstance(formula, torch.nn.Module) else formula).parameters
+        last = inspect.Parameter.KEYWORD_ONLY if with_keywords else inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return [name for name, one in parameters.items() if one.kind <= last]
     return []

@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
@@ -14,30 +16,44 @@ from gpuconform.operators.catalogue import operator_of
 from gpuconform.operators.findings import summary_of
 from gpuconform.operators.subjects import Subject, subjects_of
 from gpuconform.probes import shapes
-from gpuconform.probes.catalogue import PROBES, Probe
+from gpuconform.probes.catalogue import PROBES, Probe, require_distinct_ids
 from gpuconform.probes.runner import ProbeRunner
+from gpuconform.testing.ambient import neutral_torch
+from gpuconform.testing.failing import raise_for_debugger, reproducer_note, traceback_among
 
 
-def battery_of(functions: Sequence[Callable[..., Any]], level_name: str, seed: int) -> Callable[..., None]:
+def battery_of(
+    functions: Sequence[Callable[..., Any]], level_name: str, seed: int, reproducers: str | Path | None
+) -> Callable[..., None]:
     if level_name not in (levels := {str(level): level for level in Level}):
         raise ValueError(f"battery(level={level_name!r}): choose from {', '.join(levels)}")
-    if unknown := [function for function in cast(Sequence[object], functions or [None]) if not subjects_of(function)]:
+    if not functions:
+        raise ValueError("battery(): give a function that is registered as a subject, or its operator")
+    if unknown := [function for function in functions if not subjects_of(function)]:
         raise ValueError(f"battery({unknown[0]!r}): give a function that is registered as a subject, or its operator")
-    level, subjects = levels[level_name], [subject for function in functions for subject in subjects_of(function)]
+    level = levels[level_name]
+    subjects = list({id(subject): subject for one in functions for subject in subjects_of(one)}.values())
+    require_distinct_ids(subjects)
 
-    def test(subject: Subject, device_kind: str, probe: Probe) -> None:
+    def test(subject: Subject, device_kind: str, probe: Probe, request: pytest.FixtureRequest) -> None:
         __tracebackhide__ = True
         if not _is_present(device_kind):
             pytest.fail(f"{subject.id} was not judged: it runs on CUDA alone, and torch finds no GPU", pytrace=False)
-        runner = ProbeRunner(subject, operator_of(subject), _device(device_kind), seed, level)
-        try:
-            findings = runner.run(probe.run, probe.optional)
-        except NotApplicable as reason:
-            pytest.skip(str(reason))
-        except CheckSkipped as reason:
-            pytest.fail(f"{subject.id} was not judged: {reason}", pytrace=False)
-        if failures := summary_of(findings):
-            pytest.fail(failures, pytrace=False)
+        with neutral_torch() as ambient:
+            subject = replace(subject, torch_changes=ambient | subject.torch_changes)
+            runner = ProbeRunner(subject, operator_of(subject), _device(device_kind), seed, level)
+            try:
+                failures = summary_of(runner.run(probe.run, probe.optional))
+            except NotApplicable as reason:
+                pytest.skip(str(reason))
+            except CheckSkipped as reason:
+                raise pytest.fail.Exception(f"{subject.id} was not judged: {reason}", pytrace=False) from None
+            if not failures:
+                return
+            calls = runner.failed_calls
+            notes = [reproducer_note(call, request.node.name, reproducers) for call in calls[:1]]
+        message = "\n\n".join(filter(None, [failures, traceback_among(calls), *notes]))
+        raise_for_debugger(pytest.fail.Exception(message, pytrace=False), calls if request.config.option.usepdb else [])
 
     return pytest.mark.parametrize(("subject", "device_kind", "probe"), list(_rows(subjects, level)))(test)
 

@@ -1,0 +1,1 @@
+"""Writing a failure out as a script that needs no gpuconform."""
