@@ -52,6 +52,7 @@ CALLS = {
     "list": (lambda parts: torch.stack(parts).sum(0), ([X, X * 2, X + 1],), {}),
     "tuple": (lambda pair, scale: pair[0] * pair[1] * scale, ((X, W), 0.3), {}),
     "module": (layer(), (normal(6, 40, dtype=torch.float32, grad=True),), {}),
+    "module, no gradient": (layer(), (F32,), {}),
     "softmax": (torch.softmax, (X, -1), {}),
     "layer_norm": (functional.layer_norm, (X, (40,), W), {}),
     "matmul": (torch.matmul, (X, X.T), {}),

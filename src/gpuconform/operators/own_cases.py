@@ -1,6 +1,5 @@
 """The cases that subjects bring with them, as parameters of tests."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from gpuconform.core.levels import Level
@@ -30,10 +29,6 @@ def is_timed(subject: Subject, case: str) -> bool:
     if subject.cases or subject.built_in or (subject.operator in TIMED_ON_MODELS and not subject.variant):
         return subject.timed and case in subject.cases
     return subject.timed and case == DEFAULT
-
-
-def fields_of_case(subject: Subject, name: str) -> Mapping[str, Any]:
-    return subject.cases[name] if name in subject.cases else operator_of(subject).fields_of(timed_case(subject, name))
 
 
 def timed_case(subject: Subject, name: str) -> Any:

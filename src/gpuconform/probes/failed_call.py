@@ -62,6 +62,11 @@ class FailedCall:
     ignored: torch.Tensor | None = None
 
     @property
+    def reference(self) -> torch.Tensor | None:
+        """The float64 values that `output` should have had."""
+        return next(iter(self.references().values())).value if self.references and not self.traceback else None
+
+    @property
     def is_whole(self) -> bool:
         """Whether these operands alone show the failure, as they do not if it took several calls or a huge one."""
         alike = all(

@@ -130,7 +130,10 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     check_log.attach_record(item, report)
     claim, add_section = collection.claim_of(item), getattr(report.longrepr, "addsection", None)
     if report.failed and claim and add_section:
-        for title, text in check_log.check_log_of(item).sections.items():
+        sections = check_log.check_log_of(item).sections
+        if item.config.option.reproducers:
+            sections.setdefault("reproducer", "No reproducer was written: only a probe or an own case can give one.")
+        for title, text in sections.items():
             add_section(title, text)
         options = collection.input_options(item), check_log.check_log_of(item).replay_options
         add_section("replay", item.config.stash[SETTINGS].replay_command(item.nodeid, claim.device, *options))

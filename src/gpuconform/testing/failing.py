@@ -44,6 +44,5 @@ def raise_for_debugger(failure: BaseException, calls: Sequence[FailedCall]) -> N
 
 def raise_beside(failure: BaseException, call: FailedCall, operands: Operands) -> NoReturn:
     """In a debugger, see `operands`, `output` and `reference`. `subject` is the function that was called."""
-    references = call.references() if call.references and not call.traceback else {}
-    subject, output, reference = call.subject.function, call.output, next((r.value for r in references.values()), None)  # noqa: F841
+    subject, output, reference = call.subject.function, call.output, call.reference  # noqa: F841
     raise failure

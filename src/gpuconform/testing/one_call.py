@@ -179,7 +179,8 @@ def _traced(
 
     first = trace(outputs, operands, differentiated=variables)
     draws, slots = RandomSource(0, "upstream", HOST), {name: first.outputs[name] for name in first.differentiable}
-    upstream = {name: draws.normal(slot.shape, slot.dtype) for name, slot in slots.items()}
+    # A module's output requires a gradient even if no operand does.
+    upstream = {name: draws.normal(slot.shape, slot.dtype) for name, slot in slots.items() if variables}
     program = trace(outputs, operands, upstream, variables)
     calling.require_deterministic(first, program)
     return program, upstream
