@@ -58,9 +58,8 @@ def run_suite(arguments: Sequence[str]) -> int:
     tests = [str(ROOT / "tests")] if located == list(arguments) else []
     # `--lf` remembers each working folder's failures, and never in site-packages.
     cache = platformdirs.user_cache_path("gpuconform") / "pytest" / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:16]
-    return pytest.main(
-        ["-c", str(ROOT / "pytest.ini"), f"--rootdir={ROOT}", f"--override-ini=cache_dir={cache}", *tests, *located]
-    )
+    caching = [] if any("no:cacheprovider" in one for one in arguments) else [f"--override-ini=cache_dir={cache}"]
+    return pytest.main(["-c", str(ROOT / "pytest.ini"), f"--rootdir={ROOT}", *caching, *tests, *located])
 
 
 def with_paths_attached(arguments: Sequence[str]) -> list[str]:
