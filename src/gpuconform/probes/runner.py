@@ -29,6 +29,7 @@ from gpuconform.probes.layouts import lay_out, layouts_of
 from gpuconform.probes.tracebacks import subjects_traceback
 
 REFUSALS = (ValueError, TypeError, RuntimeError, AssertionError)
+REFUSED = "refusal"
 UNDEFINED = "cases that the formula has no answer for"
 MAX_HINTS = 3
 """So many failing trials of a probe are judged again under looser declarations, until one passes."""
@@ -107,7 +108,7 @@ class ProbeRunner:
         findings = [*self.failures, *self._other_findings.values()]
         if all(finding.remark for finding in findings):
             reason = next(iter(self._declined), f"{self.subject.id}: this probe has no case for it")
-            if optional or self.subject.built_in or not self._declined:
+            if optional or self.subject.built_in or not (self._declined or REFUSED in self._other_findings):
                 raise NotApplicable(reason)
             raise NotRun(f"{reason}; it accepts no case that this probe could find")
         declined = {} if self.subject.built_in else self._declined
@@ -201,7 +202,7 @@ class ProbeRunner:
             self.context_lost = self.device.is_gpu and context_is_lost()
             if may_refuse and isinstance(error, REFUSALS) and not (on_device or self.context_lost):
                 self._refused = True
-                self.record(Finding("refusal", remark=True))
+                self.record(Finding(REFUSED, remark=True))
             else:
                 self._record_error(raised)
             if self.context_lost:
