@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 import gpuconform.kernels.conv.subjects
 import gpuconform.kernels.qgemm.subjects
 import gpuconform.operators.attention.subjects
+import gpuconform.operators.language.attention_subjects
+import gpuconform.operators.language.subjects
 import gpuconform.operators.quantized_gemm.subjects  # noqa: F401
 from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
@@ -96,6 +98,33 @@ A subject that is not listed meets everything, as a user's does.
 """
 
 
+@dataclass(frozen=True)
+class LibraryCoverage(Coverage):
+    """The standard level takes a sample of the probes' cases for the operators of language models."""
+
+    case_stride: int = 4
+    vendor: bool = True
+    compiles_each_shape: bool = False
+
+
+SAMPLED = LibraryCoverage(STANDARD)
+SAMPLED_UNTIMED = LibraryCoverage(STANDARD, timed=False)
+LIBRARY_DEEP = LibraryCoverage(DEEP, timed=False)
+
+LANGUAGE_COVERAGE = {
+    "*/inductor-*": LibraryCoverage(DEEP, timed=False, compiles_each_shape=True),
+    "*/flex-*": LibraryCoverage(DEEP, timed=False, compiles_each_shape=True),
+    "*/torch.cpu-*": SAMPLED_UNTIMED,
+    "matmul/cublas.strict-bf16": SAMPLED_UNTIMED,
+    "matmul/cublas-tf32": SAMPLED_UNTIMED,
+    "matmul/cublas.strict-*": LIBRARY_DEEP,
+    "scaled_gemm/dequantized-*": SAMPLED_UNTIMED,
+    "*-bf16": SAMPLED,
+    "*": LIBRARY_DEEP,
+}
+"""The first pattern that matches `operator/subject` holds."""
+
+
 def our_convolutions(device: Device, level: Level) -> list[Subject]:
     """The project's own convolutions, which also declare their workspace."""
     return [
@@ -129,3 +158,8 @@ def _apply(operator: str, table: Mapping[str, Coverage]) -> None:
 
 for _operator, _table in COVERAGE.items():
     _apply(_operator, _table)
+for _subject in dict.fromkeys([*registered(None, "cpu"), *registered(None, "cuda")]):
+    if _subject.built_in and _subject.variant:
+        _name = f"{_subject.operator}/{_subject.id}"
+        unregister(_subject)
+        register(replace(_subject, **vars(next(c for key, c in LANGUAGE_COVERAGE.items() if fnmatchcase(_name, key)))))

@@ -189,8 +189,8 @@ def wrapped(tensor):
 
 
 def stretching(runner, leader):
-    large_cases = [large for large in runner.cases.large_cases if next(iter(large.axes)) == leader]
-    runner.cases = replace(runner.cases, large_cases=large_cases[-1:])
+    large_cases = [large for large in runner.cases.large_cases() if next(iter(large.axes)) == leader]
+    runner.cases = replace(runner.cases, large_cases=lambda: large_cases[-1:])
     return runner.run(huge.huge_operands)
 
 

@@ -9,6 +9,7 @@ Activations = Literal["unquantized", "int8", "fp8"]
 Precision = Literal["fp32", "16-bit"]
 
 MAX_WINOGRAD_TILE = 12
+MIN_ACCUMULATOR_BITS = 11
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,30 @@ Transform = Winograd | Fft
 
 
 @dataclass(frozen=True)
+class Accumulator:
+    """Tensor cores that truncate the terms of a sum to its leading `bits`, as those for fp8 on Ada and Hopper do to 14.
+
+    With `terms`, the sum is moved to fp32 after every so many.
+    """
+
+    bits: int
+    terms: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.bits not in range(MIN_ACCUMULATOR_BITS, 25) or not (
+            self.terms is None or self.terms in range(1, 2**31)
+        ):
+            raise ValueError(f"{self}: give {MIN_ACCUMULATOR_BITS} to 24 bits, and a positive number of terms or None")
+
+
+@dataclass(frozen=True)
 class Arithmetic:
     """How a subject computes. Where a library picks the algorithm, declare the loosest that it may pick.
 
     operands: "exact", though a dequantized weight may be rounded once to the activations' dtype;
         "unrounded", which forbids that too; "tf32"; or "3xtf32", fp32 made of three TF32 products.
     sums: "fp32" or better, in any order, on a GPU with truncating tensor cores for 16-bit and TF32
-        operands; or "16-bit" partial sums.
+        operands; "16-bit" partial sums; or a short `Accumulator` for matrix products.
     transform: None, a `Winograd` or `Fft`, or a tuple of those that a library chooses among.
     repeats_bitwise: whether equal inputs give equal bits.
     bias: added "in-sum", so that the output is rounded once; or "after-rounding", by a second kernel.
@@ -49,7 +67,7 @@ class Arithmetic:
     """
 
     operands: Operands = "exact"
-    sums: Precision = "fp32"
+    sums: Precision | Accumulator = "fp32"
     transform: Transform | tuple[Transform, ...] | None = None
     repeats_bitwise: bool = True
     bias: Bias = "in-sum"
@@ -60,10 +78,14 @@ class Arithmetic:
     def __post_init__(self) -> None:
         named = {"operands": Operands, "bias": Bias, "activations": Activations}
         for field, choices in (named | dict.fromkeys(("sums", "scores", "intermediates"), Precision)).items():
-            if getattr(self, field) not in get_args(choices):
+            if getattr(self, field) not in get_args(choices) and not (field == "sums" and self.accumulator):
                 raise ValueError(f"Arithmetic({field}={getattr(self, field)!r}): choose from {get_args(choices)}")
         if not all(isinstance(transform, Transform) for transform in self.transforms):
             raise ValueError(f"Arithmetic(transform={self.transform!r}): give Winograd(tile), Fft(), a tuple or None")
+
+    @property
+    def accumulator(self) -> Accumulator | None:
+        return self.sums if isinstance(self.sums, Accumulator) else None
 
     @property
     def transforms(self) -> tuple[Transform, ...]:

@@ -27,6 +27,7 @@ ACTIVATION_ERRORS = {"int8": (0.0, 1 / 254), "fp8": (2.0**-4, 2.0**-10 / 448)}
 
 REFERENCE_ERROR = 2.0**-40
 PRODUCTS_PER_TRUNCATION = 8
+PRODUCTS_PER_SHORT_TRUNCATION = 16
 ROUNDINGS_PER_BUTTERFLY = 4
 FFTS_PER_CONVOLUTION = 3
 
@@ -88,6 +89,12 @@ def squared_budget_of_sums(
         count = reference.terms * (3 if arithmetic.operands == "3xtf32" else 1)
         truncations = 1 / PRODUCTS_PER_TRUNCATION + _one_sided_part(reference.terms, squares, total) / 2
         sums = sums + (FP32_ROUNDOFF * count * truncations) ** 2
+    if (short := arithmetic.accumulator) and reference.factor_dtype:
+        count = min(reference.terms, short.terms or reference.terms)
+        truncations = 1 / PRODUCTS_PER_SHORT_TRUNCATION + _one_sided_part(reference.terms, squares, total) / 2
+        sums = sums + 4.0 ** (1 - short.bits) * (
+            count * torch.as_tensor(dependence.copies).clamp_max(count) + (count * truncations) ** 2
+        )
     operands = _operand_error(reference, arithmetic) ** 2
     squared = sums * partial_sums + operands * products
     if reference.row_peak_norm and arithmetic.activations in ACTIVATION_ERRORS:

@@ -1,8 +1,9 @@
 """What the probes need to know about an operator."""
 
 import functools
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any, Generic, TypeVar
 
@@ -106,7 +107,7 @@ class ProbeCases(Generic[Case]):
     same_shapes: Sequence[Case]
     """Cases that differ only in their parameters, which a cache keyed by shape would confuse."""
     gpu_filling: Case
-    large_cases: Sequence[LargeCase[Case]]
+    large_cases: Callable[[], Iterable[LargeCase[Case]]]
     long_strides: Sequence[Case]
     """Cases whose operands are spread out until their offsets pass 32 bits."""
 
@@ -276,6 +277,7 @@ def with_arithmetic(subject: Subject, **changes: Any) -> Iterator[tuple[str, Sub
     """Yield the subject with one more declaration and the words for it, unless it makes that declaration already."""
     if (arithmetic := replace(subject.arithmetic, **changes)) != subject.arithmetic:
         words = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items())
+        words = re.sub(r"\b[A-Z]\w+\(", r"gpuconform.\g<0>", words)
         yield f"arithmetic=gpuconform.Arithmetic({words})", replace(subject, arithmetic=arithmetic)
 
 

@@ -108,9 +108,11 @@ class Subject:
 
     def call(self, *arguments: Any, **keywords: Any) -> Any:
         """Call the function while `running`, and likewise a function that it returns."""
+        __tracebackhide__ = True
         return self._call(self.function, *arguments, **keywords)
 
     def _call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
         with self.running():
             result = function(*arguments, **keywords)
         return functools.partial(self._call, result) if callable(result) else result

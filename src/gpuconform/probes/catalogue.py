@@ -15,7 +15,8 @@ from gpuconform.probes.runner import ProbeRunner
 class Probe:
     """A subject meets `run` from `level` up, and a built-in one only from `built_in_level`.
 
-    A subject may decline every case of an `optional` probe. One that compiles for each shape meets only `small` ones.
+    A subject may decline every case of an `optional` probe. One that compiles for each shape meets only `small` ones,
+    and if its operator is declared, also those that vary the values on `few_shapes`.
     """
 
     run: Callable[[ProbeRunner], object]
@@ -23,6 +24,7 @@ class Probe:
     built_in_level: Level = Level.SMOKE
     optional: bool = False
     small: bool = False
+    few_shapes: bool = False
     needs_cuda: bool = False
 
     @property
@@ -32,7 +34,7 @@ class Probe:
     def applies(self, subject: Subject, device_kind: str, level: Level) -> bool:
         return (
             level >= max(self.level, self.built_in_level if subject.built_in else Level.SMOKE)
-            and (self.small or not subject.compiles_each_shape)
+            and (self.small or (self.few_shapes and bool(subject.variant)) or not subject.compiles_each_shape)
             and (device_kind == "cuda" or not self.needs_cuda)
         )
 
@@ -58,7 +60,7 @@ PROBES = {
         Probe(shapes.typical_cases, Level.SMOKE, small=True),
         Probe(shapes.parameter_combinations),
         Probe(values.every_bit),
-        Probe(values.extreme_values),
+        Probe(values.extreme_values, few_shapes=True),
         Probe(values.long_sums),
         Probe(values.nan_footprint),
         Probe(values.crosstalk),

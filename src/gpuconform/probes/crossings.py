@@ -39,10 +39,13 @@ def crossed_views(runner: ProbeRunner) -> None:
 def crossed_values(runner: ProbeRunner) -> None:
     """Each pattern of extreme values meets each code path, with gradients and without.
 
-    A subject with a `case_stride` is slow to set up a new shape, so it meets every pattern on a few shapes.
+    A subject with a `case_stride` is slow to set up a new shape, so it meets every pattern on a few shapes. A declared
+    operator has many patterns, and each then takes one of those shapes.
     """
     patterns, space = runner.operator.patterns(runner.subject), runner.cases.for_values
-    if runner.case_stride > 1:
+    if runner.case_stride > 1 and runner.subject.variant:
+        pairs = list(zip(itertools.cycle(runner.fitted(space.diagonal())), patterns))
+    elif runner.case_stride > 1:
         pairs = list(itertools.product(runner.fitted(space.diagonal()), patterns))
     else:
         pairs = _crossed(runner, space, list(patterns))
@@ -53,7 +56,7 @@ def crossed_values(runner: ProbeRunner) -> None:
 
 def degenerate_shapes(runner: ProbeRunner) -> None:
     """Sizes of 1, and outputs that no operand reaches. Those are easily left unwritten, so fresh memory is NaN."""
-    for case in runner.fitted(runner.cases.degenerate.cases(runner.strength))[:: runner.case_stride]:
+    for case in runner.fitted(runner.cases.degenerate.cases(runner.strength), runner.case_stride):
         trial = runner.exact_or_random(case)
         guarded(runner, trial)
         if runner.subject.differentiable:

@@ -32,7 +32,7 @@ def huge_operands(runner: ProbeRunner) -> None:
 
     A size that does not fit in memory, or that the subject refuses, gives way to the next smaller one.
     """
-    for large in runner.cases.large_cases:
+    for large in runner.cases.large_cases():
         if (case := runner.fit(large.case)) is None or not large.holds(case):
             continue
         small = runner.exact_or_random(case).forward_only()

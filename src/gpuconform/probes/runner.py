@@ -72,7 +72,7 @@ class ProbeRunner:
     ) -> None:
         self.subject, self.operator, self.device, self.seed = subject, operator.specialized(subject), device, seed
         self.cases = operator.cases
-        self.case_stride = subject.case_stride if level < Level.DEEP else 1
+        self.case_stride = subject.case_stride if level < Level.DEEP or subject.compiles_each_shape else 1
         self.strength = subject.strength if level < Level.DEEP or subject.case_stride > 1 else 3
         self.failures: list[Finding] = []
         self.context_lost = False
@@ -108,8 +108,10 @@ class ProbeRunner:
         findings = [*self.failures, *self._other_findings.values()]
         if all(finding.remark for finding in findings):
             reason = next(iter(self._declined), f"{self.subject.id}: this probe has no case for it")
-            if optional or self.subject.built_in or not (self._declined or REFUSED in self._other_findings):
+            if optional or self.subject.built_in or not (self._declined or self._other_findings):
                 raise NotApplicable(reason)
+            if UNDEFINED in self._other_findings:
+                raise NotRun(f"{self.subject.id}: the formula has no answer for any case of this probe")
             raise NotRun(f"{reason}; it accepts no case that this probe could find")
         declined = {} if self.subject.built_in else self._declined
         return findings + [Finding(DECLINED + reason, amount=count, remark=True) for reason, count in declined.items()]
@@ -124,17 +126,21 @@ class ProbeRunner:
 
     def fit(self, case: Any) -> Any:
         """Return the case, or else the nearest one that the subject supports, or else None."""
-        case = self.operator.for_subject(case, self.subject)
-        if not self.accepts(case):
-            with self._calling_supports(), self.subject.running():
-                case = self._finder.nearest(case)
-        if case and self.operator.why_undefined(case):
-            self.record(Finding(UNDEFINED, remark=True))
-            return None
-        return case
+        return next(iter(self.fitted([case])), None)
 
-    def fitted(self, cases: Iterable[Any]) -> list[Any]:
-        return list(dict.fromkeys(filter(None, map(self.fit, cases))))
+    def fitted(self, cases: Iterable[Any], stride: int = 1) -> list[Any]:
+        """Fit each case, and keep every `stride`-th of those that differ."""
+        near = list(dict.fromkeys(filter(None, map(self._nearest, cases))))[::stride]
+        defined = [case for case in near if not self.operator.why_undefined(case)]
+        if len(defined) < len(near):
+            self.record(Finding(UNDEFINED, remark=True))
+        return defined
+
+    def _nearest(self, case: Any) -> Any:
+        if self.accepts(case := self.operator.for_subject(case, self.subject)):
+            return case
+        with self._calling_supports(), self.subject.running():
+            return self._finder.nearest(case)
 
     def decline(self, reason: str) -> None:
         self._declined[reason] += 1

@@ -30,17 +30,17 @@ def own_case(runner: ProbeRunner, fields: Mapping[str, Any]) -> None:
 
 
 def several_tiles(runner: ProbeRunner) -> None:
-    for case in runner.fitted(runner.cases.several_tiles):
+    for case in runner.fitted(runner.cases.several_tiles, runner.case_stride if runner.subject.variant else 1):
         runner.check(runner.exact_or_random(case))
 
 
 def tile_tails(runner: ProbeRunner) -> None:
-    for case in runner.fitted(runner.cases.tails)[:: runner.case_stride]:
+    for case in runner.fitted(runner.cases.tails, runner.case_stride):
         runner.check(runner.exact_or_random(case))
 
 
 def parameter_combinations(runner: ProbeRunner) -> None:
-    for case in runner.fitted(runner.cases.combinations)[:: runner.case_stride]:
+    for case in runner.fitted(runner.cases.combinations, runner.case_stride):
         runner.check(runner.random(case))
 
 
@@ -57,7 +57,7 @@ def past_the_grid(runner: ProbeRunner) -> None:
 
 def views(runner: ProbeRunner) -> None:
     """Give the subject one operand at a time in each layout."""
-    for case in runner.fitted(runner.cases.typical[:2])[:: runner.case_stride]:
+    for case in runner.fitted(runner.cases.typical[:2], runner.case_stride):
         trial = runner.exact_or_random(case)
         runner.check(trial)
         for name, tensor in trial.operands.items():

@@ -107,7 +107,7 @@ def judge_call(
         error.add_note(_note(failed_call(finding, traceback=subjects_traceback(error), references=references.copy)))
         raise
     with neutral_torch():
-        findings = findings or _wrong_values(outputs, references, subject)
+        findings = findings or _wrong_values(outputs, references, subject, [t.dtype for t in operands.values()])
         changed = [name for name, tensor in before.items() if not same_bits(operands[name].detach().cpu(), tensor)]
         # An output may be an operand, which is about to be put back.
         outputs = replaced(outputs, Tensor, Tensor.clone) if changed else outputs
@@ -222,7 +222,9 @@ def _add_gradients(outputs: Outputs, upstream: Operands, variables: Operands, su
     return {}
 
 
-def _wrong_values(outputs: Outputs, references: Mapping[str, Reference], subject: Subject) -> Failures:
+def _wrong_values(
+    outputs: Outputs, references: Mapping[str, Reference], subject: Subject, dtypes: Sequence[torch.dtype]
+) -> Failures:
     pairs = {name: (outputs[name].detach().cpu(), one) for name, one in references.items() if one.value.numel()}
     failures = {}
     for name, pair in pairs.items():
@@ -231,7 +233,7 @@ def _wrong_values(outputs: Outputs, references: Mapping[str, Reference], subject
                 failures[name] = of_output(failed[0], name)
         except WrongReference as error:
             raise FormulaError(f"the formula's {name} cannot be judged on these operands: {error}") from None
-    for declaration, looser in looser_formulas(subject) if failures else ():
+    for declaration, looser in looser_formulas(subject, dtypes) if failures else ():
         if conforms(pairs, looser):
             name, last = failures.popitem()
             return failures | {name: replace(last, failure=f"{last.failure} {would_pass_with(declaration)}")}

@@ -80,7 +80,8 @@ class Program:
     `forward` names the outputs that are no gradients, and `differentiable` those of them that have one.
     `mutated` holds the bases that some step writes in place, and `inexact` those that a rounding error can reach.
     `has_ties` says that a correct kernel may choose either of two equal values, and `has_jumps` that a rounding error
-    can tip a comparison or a quantization. Unless it `read_values`, it holds for any operands of the same shapes.
+    can tip a comparison or a quantization. It `read_values` if the operands' values chose its steps or shapes,
+    and `cast_values` if they decided that a cast is exact. Otherwise it holds for any operands of the same shapes.
     """
 
     operands: dict[Slot, torch.Tensor] = field(default_factory=dict)
@@ -94,6 +95,7 @@ class Program:
     has_ties: bool = False
     has_jumps: bool = False
     read_values: bool = False
+    cast_values: bool = False
 
     def on(self, operands: Iterable[torch.Tensor]) -> "Program":
         return replace(self, operands=dict(zip(self.operands, operands, strict=True)))

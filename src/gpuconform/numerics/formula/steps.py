@@ -92,11 +92,17 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
-    """torch rounds the sum and its logarithm to a 16-bit dtype."""
-    if x.element_size() > 2 or half_to_float or not x.numel():
+    """Kernels often form the log-sum-exp first. On 16-bit tensors, torch rounds the sum and its logarithm."""
+    if half_to_float or not x.numel():
         return NotImplemented
-    shifted = x.float() - x.amax(dim, keepdim=True)
-    return (shifted - shifted.exp().sum(dim, keepdim=True).to(x.dtype).log()).to(x.dtype)
+    wide, top = _widened(x), _widened(x).amax(dim, keepdim=True)
+    return (wide - (top + (wide - top).exp().sum(dim, keepdim=True).to(x.dtype).log())).to(x.dtype)
+
+
+def _softmax_backward(upstream: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """On a GPU, torch rounds the products to the dtype before it sums them."""
+    products = _widened(upstream * y)
+    return (products - y * products.sum(dim, keepdim=True)).to(dtype)
 
 
 def _scaled(add: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -112,7 +118,8 @@ def _embedding_bag(
     table: Tensor, indices: Tensor, offsets: Tensor, _: bool = False, mode: int = 0, *options: Any
 ) -> Any:
     """Only the bags are returned. The gradient is taken by the next function, from each index's bag."""
-    _, weights, includes_end, padding = (*options, *(False, None, False, -1)[len(options) :])
+    defaults: list[Any] = [False, None, False, -1]
+    _, weights, includes_end, padding = [*options] + defaults[len(options) :]
     if mode not in (0, 1):
         return NotImplemented
     bag = torch.bucketize(torch.arange(len(indices), dtype=offsets.dtype), offsets, right=True) - 1
@@ -124,7 +131,8 @@ def _embedding_bag(
 
 
 def _embedding_bag_backward(upstream: Tensor, indices: Tensor, *options: Any) -> Any:
-    _, bag, sizes, _, count, by_frequency, mode, sparse, weights, padding = (*options, -1)[:10]
+    _, bag, sizes, _, count, by_frequency, mode, sparse, weights, *rest = options
+    padding = rest[0] if rest else -1
     if by_frequency or sparse:
         return NotImplemented
     rows = (upstream / sizes.clamp_min(1)[:, None] if mode else upstream)[bag] * (indices != padding)[:, None]
@@ -230,9 +238,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "_log_softmax_backward_data": lambda dy, y, dim, dtype: (
         _widened(dy) - _widened(y).exp() * _widened(dy).sum(dim, keepdim=True)
     ).to(dtype),
-    "_softmax_backward_data": lambda dy, y, dim, dtype: (
-        (_widened(dy) - (_widened(dy) * y).sum(dim, keepdim=True)) * y
-    ).to(dtype),
+    "_softmax_backward_data": _softmax_backward,
 }
 """These take precedence over torch's own decompositions. One that returns NotImplemented leaves the step as it is."""
 

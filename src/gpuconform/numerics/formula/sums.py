@@ -71,17 +71,17 @@ def accumulation_error(step: Step, args: Sequence[Any], kwargs: dict[str, Any], 
         terms = applied_to(torch.ones_like).max().clamp_min(x.numel() / value.numel())
         terms = terms.clamp_min(math.prod(args[1]) if name.startswith("avg_pool") and "back" not in name else 4)
         return applied_to(torch.abs).mul_(terms + 2)
-    if name == "cumsum":
-        axis, source = args[1], x
-    else:
-        axis, source = (0, args[2]) if "index_put" in name else (args[1], args[3])
-    lines = torch.atleast_1d(source).movedim(axis, -1)
-    dependence, terms = sum_dependence(lines, lines[..., 0]), applied_to(torch.ones_like)
-    share = (torch.as_tensor(dependence.copies).max() - 1) / lines.shape[-1]
+    source = torch.atleast_1d(x if name == "cumsum" else args[2] if "index_put" in name else args[3])
+    terms, share, run = applied_to(torch.ones_like), 0.0, 1.0
+    for axis in range(source.dim()) if "index_put" in name else [args[1]]:
+        lines = source.movedim(axis, -1)
+        dependence = sum_dependence(lines, lines[..., 0])
+        share = max(share, (float(torch.as_tensor(dependence.copies).max()) - 1) / lines.shape[-1])
+        run = max(run, float(torch.as_tensor(dependence.run).max()))
     # Scattered terms may arrive in any order, and a scan has passed through every earlier sum.
     partial_sums = value.square().cummax(axis).values if name == "cumsum" else value.square()
-    partial_sums += squares * terms.clamp_max(torch.as_tensor(dependence.run if name != "cumsum" else 1.0).max())
-    return (terms * (1 + share * terms)).mul_(partial_sums).sqrt_()
+    partial_sums += squares * terms.clamp_max(1 if name == "cumsum" else run)
+    return torch.sqrt(terms * (1 + share * terms) * partial_sums)
 
 
 def _error_scale(factor: Tensor, rounded_to: torch.dtype | None) -> Tensor:

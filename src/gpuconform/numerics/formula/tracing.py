@@ -139,7 +139,7 @@ class _Tracer(DispatchMode):
             if any(map(self.is_inexact, deciding)):
                 raise FormulaError(f"{self._described(op)} lets a rounded value decide a shape or a Python number")
         if name in steps.PRODUCTS and floating and not args[0].numel() * args[1].numel():
-            return self._made(op, name, args, kwargs, op(*args, **kwargs)) if "mm" in name else NotImplemented
+            return self._record(op, Kind.EXACT, args, kwargs, op(*args, **kwargs)) if "mm" in name else NotImplemented
         if name in steps.PRODUCTS and floating:
             # The values are never read, and a product in 16 bits is slow on a CPU.
             blank = args[0].new_zeros(product_shape(name, args))
@@ -197,7 +197,7 @@ class _Tracer(DispatchMode):
             return self._record(op, Kind.EXACT, args, {"dtype": result.dtype}, result)
         exact = steps.holds_exactly(result.dtype, source.dtype)
         if not exact and not self.is_inexact(source):
-            self.program.read_values = True
+            self.program.cast_values = True
             exact = torch.equal(result.double(), source.double())
         kind = Kind.EXACT if exact else Kind.QUANTIZE if result.element_size() == 1 else Kind.ROUND
         return self._record(aten.clone.default, kind, args, {}, result)

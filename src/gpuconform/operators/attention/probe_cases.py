@@ -118,7 +118,7 @@ CASES = ProbeCases(
         for change in ({}, {"mask": "causal"}, {"scale": 0.3}, {"mask": "bool"}, {"group": 2})
     ],
     gpu_filling=AttentionCase(8, 16, 128, 128, 64, mask="causal"),
-    large_cases=[
+    large_cases=lambda: [
         LargeCase(
             AttentionCase(3, 8, 256, 256, 128), "batch", {"query": 0, "key": 0, "value": 0, OUTPUT: 0}, _unmasked
         ),

@@ -140,7 +140,7 @@ CASES = ProbeCases(
         )
     ],
     gpu_filling=ConvCase(8, 32, 64, (56, 56), (3, 3), padding=(1, 1)),
-    large_cases=[
+    large_cases=lambda: [
         LargeCase(ConvCase(3, 16, 16, (96, 96), (3, 3), padding=(1, 1)), "batch", {"x": 0, OUTPUT: 0}),
         LargeCase(
             ConvCase(1, 1024, 7, (3, 3), (3, 3)),

@@ -45,6 +45,7 @@ def formula_outputs(call: Callable[[Operands], Any], operands: Operands, writabl
 
 def subject_outputs(call: Callable[[Operands], Any], operands: Operands, writable: Collection[str]) -> Outputs:
     """Call a subject, and then put the `writable` operands back, so that it can be called on them again."""
+    __tracebackhide__ = True
     before = {name: operands[name].detach().clone() for name in writable}
     # autograd does not let a leaf be written to.
     given = operands | {name: operands[name].clone() for name in writable if operands[name].requires_grad}

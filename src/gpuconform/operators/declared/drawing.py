@@ -1,5 +1,7 @@
 """Values for declared operands: random ones, and the patterns of extreme values."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -67,6 +69,8 @@ def _values(declared: Operand, shape: torch.Size, dtype: torch.dtype, draws: Ran
         low = max(info.min, min(high or 0, 0) - top - 1) if low is None else low
         high = min(info.max, max(low, 0) + top) if high is None else high
         return restricted(declared, draws.integers(shape, dtype, int(low), int(high)), dtype)
+    if low is None and high is None and not declared.restrict:
+        return draws.normal(shape, dtype)
     if low is not None and high is not None:
         return restricted(declared, draws.uniform(shape, torch.float64, low, high), dtype)
     values = draws.normal(shape, torch.float64)
@@ -127,6 +131,13 @@ def patterns(
                 found[f"{name} {label}"] = changing([name], change)
     for power in (-7, 4) if dtype == torch.float16 else (-12, 10):
         found[f"every operand times 2^{power}"] = changing(list(floating), _times(power))
+    for name in (name for name, declared in floating.items() if declared.masked):
+        found[f"{name} masked at random"] = changing([name], lambda x: _masked(x, (x * 61).frac().abs() < 0.5))
+        found[f"{name} masked but for the last few"] = changing(
+            [name], lambda x: _masked(x, torch.ones_like(x).bool(), 3)
+        )
+    if unused := {name: declared.unused for name, declared in floating.items() if declared.unused}:
+        found["NaN in unused places"] = functools.partial(_with_nan, unused)
     found["every operand positive"] = changing(list(floating), torch.abs)
     for power in (-8, 6) if dtype == torch.float16 else (-30, 30):
         found[f"upstream times 2^{power}"] = changing([], _times(power))
@@ -151,6 +162,20 @@ def _changes(dtype: torch.dtype, polynomial: bool) -> dict[str, Change]:
         "sorted and times 8": lambda x: 8 * torch.atleast_1d(x).sort().values.view(x.shape),
         "with one outlier in 61": lambda x: x * (1 + 255 * (torch.arange(x.numel()).view(x.shape) % 61 == 30)),
     }
+
+
+def _masked(x: Tensor, hidden: Tensor, kept: int = 1) -> Tensor:
+    """The last values of each row stay, so that the row still has a maximum."""
+    torch.atleast_1d(hidden)[..., -kept:] = False
+    return x.masked_fill(hidden, -math.inf)
+
+
+def _with_nan(unused: Mapping[str, Callable[..., Tensor]], trial: Trial[Any]) -> Trial[Any]:
+    operands = dict(trial.operands)
+    for name in unused.keys() & operands.keys():
+        places = unused[name](**{read: trial.operands.get(read) for read in inspect.signature(unused[name]).parameters})
+        operands[name] = operands[name].double().masked_fill(places, math.nan).to(operands[name].dtype)
+    return replace(trial, operands=operands, equivalent=trial.operands)
 
 
 def _times(power: int) -> Change:

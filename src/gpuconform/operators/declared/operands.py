@@ -12,14 +12,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import torch
 
-NAME_OR_NUMBER = r"(?:[^\W\d]\w*|[1-9]\d*)"
+NAME_OR_NUMBER = r"(?:[^\W\d]\w*(?:\.\w+)?|[1-9]\d*)"
 PRODUCT = rf"{NAME_OR_NUMBER}(?:\*{NAME_OR_NUMBER})*"
 SIZE = re.compile(rf"(ceil\()?({PRODUCT})(?:/({NAME_OR_NUMBER}))?(?(1)\))(?:\+(\d+))?")
 
 
 @dataclass(frozen=True)
 class Size:
-    """The length of an operand along one axis, such as `width`, `2*half`, `k/128`, `ceil(k/128)` or `batch+1`."""
+    """The length of an operand along one axis, such as `width`, `2*half`, `k/128`, `ceil(k/128)` or `batch+1`.
+
+    A name may be that of a parameter, or of its attribute as in `ceil(k/scaling.depth)`.
+    """
 
     text: str
     factors: tuple[str, ...]
@@ -29,7 +32,7 @@ class Size:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in (*self.factors, self.divisor) if not name.isdecimal()]
+        return [name.partition(".")[0] for name in (*self.factors, self.divisor) if not name.isdecimal()]
 
     def of(self, fields: Mapping[str, Any]) -> int:
         divisor, *factors = (value_of(name, fields) for name in (self.divisor, *self.factors))
@@ -37,7 +40,8 @@ class Size:
 
 
 def value_of(name_or_number: str, fields: Mapping[str, Any]) -> int:
-    return int(name_or_number if name_or_number.isdecimal() else fields[name_or_number])
+    name, _, attribute = name_or_number.partition(".")
+    return int(name if name.isdecimal() else getattr(fields[name], attribute) if attribute else fields[name])
 
 
 @functools.cache
@@ -52,7 +56,10 @@ def sizes_in(axes: str) -> tuple[Size, ...]:
 
 @dataclass(frozen=True)
 class Axis:
-    """Restricts the lengths of the axis that it is declared for. It is not passed to the formula."""
+    """Restricts the lengths of the axis that it is declared for. It is not passed to the formula.
+
+    Axes that are declared so count as the last ones, which get the longest lengths.
+    """
 
     _: KW_ONLY
     multiple_of: int = 1
@@ -95,6 +102,8 @@ class Operand(Declared):
     restrict: maps any values to ones that the operator takes, such as `lambda x: x.softmax(-1)`.
     in_place: the subject may write to it. If the formula does too, what it writes is judged as an output.
     differentiable: whether its gradient is judged, for a subject that has gradients.
+    masked: it may hold minus infinity, as the input of a softmax does.
+    unused: marks the elements that may hold anything, NaN included. Its parameters name the operands that it reads.
     """
 
     _: KW_ONLY
@@ -104,6 +113,8 @@ class Operand(Declared):
     restrict: Callable[[torch.Tensor], torch.Tensor] | None = None
     in_place: bool = False
     differentiable: bool = True
+    masked: bool = False
+    unused: Callable[..., torch.Tensor] | None = None
 
     def __post_init__(self) -> None:
         if self.low is not None and self.high is not None and not self.low <= self.high:

@@ -2,12 +2,13 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from gpuconform.numerics.arithmetic import Accumulator
 from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.numerics.formula.evaluation import evaluate, unquantized
 from gpuconform.numerics.formula.program import FormulaError, Program, Slot
@@ -46,7 +47,10 @@ def operator_for(variant: Variant, dtype: torch.dtype) -> "DeclaredOperator":
         raise FormulaError(f"operator {variant.operator.name} in {dtype}: {error}") from error.__cause__
 
 
-def looser_formulas(subject: Subject) -> Iterator[tuple[str, Subject]]:
+def looser_formulas(subject: Subject, dtypes: Iterable[torch.dtype] = ()) -> Iterator[tuple[str, Subject]]:
+    """Yield the declarations that a failing subject may have left out, given the dtypes of its operands."""
+    for terms in (128, None) if any(dtype.is_floating_point and dtype.itemsize == 1 for dtype in dtypes) else ():
+        yield from with_arithmetic(subject, sums=Accumulator(14, terms))
     yield from looser_precisions(subject)
     if subject.dtype.itemsize == 2:
         yield from with_arithmetic(subject, intermediates="16-bit")
@@ -80,10 +84,10 @@ class DeclaredOperator(Operator[Any]):
         self.case_type = self._shapes.case_type
         self._signature = functools.lru_cache(maxsize=4096)(self._outputs_or_reason)
         self._require_sound_formula()
-        self.cases = probe_cases(self._shapes, list(self._large_cases()))
+        self.cases = probe_cases(self._shapes, self._large_cases)
 
     def looser(self, subject: Subject) -> Iterator[tuple[str, Subject]]:
-        return looser_formulas(subject)
+        return looser_formulas(subject, [one.dtype for one in self._floating.values() if one.dtype])
 
     def substitutes(self, case: Any) -> dict[str, list[Any]]:
         fields, shapes = self._shapes.fields(case), self._shapes
@@ -205,24 +209,25 @@ class DeclaredOperator(Operator[Any]):
         operands, others = (self._draw(fields, RandomSource(seed, "sample axes", HOST)) for seed in (0, 1))
         quiet = evaluate(self._trace(case, operands))
         for axis in self._shapes.axes:
-            along = {key: dim for key, dim in self._dims(axis).items() if key in operands}
-            if fields[axis] < 2 or not along.keys() & self._floating.keys():
+            names = {key: [size.text for size in one.sizes] for key, one in self._floating.items() if key in operands}
+            along = {key: texts.index(axis) for key, texts in names.items() if texts.count(axis) == 1}
+            if fields[axis] < 2 or not along:
                 continue
-            changed = {key: operands[key].clone() for key in along.keys() & self._floating.keys()}
-            for key, tensor in changed.items():
-                tensor.movedim(along[key], 0)[1::2] = (
-                    (others[key].double() * 9).to(tensor.dtype).movedim(along[key], 0)[1::2]
-                )
-            loud = evaluate(self._trace(case, operands | changed))
+            loud = []
+            for factor in (9, torch.nan):
+                changed = {key: operands[key].clone() for key in along}
+                for key, tensor in changed.items():
+                    tensor.movedim(along[key], 0)[1::2] = (others[key].double() * factor).movedim(along[key], 0)[1::2]
+                loud.append(evaluate(self._trace(case, operands | changed)))
             outputs = {
                 name: dim
                 for name, value in quiet.items()
                 for dim, label in enumerate(self._shapes.output_axes.get(name, ())[: value.dim()])
-                if label == axis and value.shape[dim] == fields[axis] and loud[name].shape == value.shape
-                if torch.equal(value.movedim(dim, 0)[::2], loud[name].movedim(dim, 0)[::2])
+                if label == axis and value.shape[dim] == fields[axis]
+                if all(torch.equal(value.movedim(dim, 0)[::2], one[name].movedim(dim, 0)[::2]) for one in loud)
             }
             if outputs:
-                yield SampleAxis(f"slice along {axis}", {key: along[key] for key in changed}, outputs)
+                yield SampleAxis(f"slice along {axis}", along, outputs)
 
     def other_batches(self, trial: Trial[Any]) -> Iterator[Trial[Any]]:
         fields = self._shapes.fields(trial.case)
@@ -333,7 +338,8 @@ class DeclaredOperator(Operator[Any]):
 
     def _arguments(self, fields: Fields, operands: Operands, without: tuple[str, ...] = ()) -> list[Any]:
         names = (name for name in self.formula.arguments if self._keys.get(name) not in without)
-        return [operands.get(self._keys[name]) if name in self._keys else fields[name] for name in names]
+        given = fields | dict.fromkeys(self.formula.dtype_arguments, self._dtype)
+        return [operands.get(self._keys[name]) if name in self._keys else given[name] for name in names]
 
     def _trace(self, case: Any, operands: Operands) -> Program:
         upstream = {name: operands[key] for name, key in self.upstream_of(case).items()} if UPSTREAM in operands else {}
@@ -342,7 +348,10 @@ class DeclaredOperator(Operator[Any]):
         if program := self._programs.get(key := (case, *given, *(tensor.shape for tensor in tensors))):
             return program.on(tensors)
         program = self._trace_fields(self._shapes.fields(case), given, upstream)
-        if not program.read_values and sum(tensor.numel() for tensor in program.constants.values()) <= MEDIUM:
+        if (
+            not (program.read_values or program.cast_values)
+            and sum(tensor.numel() for tensor in program.constants.values()) <= MEDIUM
+        ):
             self._programs[key] = program.on(tensor.to("meta") for tensor in tensors)
         return program
 

@@ -1,7 +1,7 @@
 """The cases that each probe takes, made from an operator's axes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gpuconform.operators.covering import CaseSpace
@@ -22,7 +22,7 @@ WIDTHS = (768, 1000, 1025, 2049, 5120)
 LONG = (4096, 16_384 + 769)
 
 
-def probe_cases(shapes: Shapes, large_cases: Sequence[LargeCase[Any]]) -> ProbeCases[Any]:
+def probe_cases(shapes: Shapes, large_cases: Callable[[], Iterator[LargeCase[Any]]]) -> ProbeCases[Any]:
     axes, settings = list(shapes.axes), shapes.settings()
     turns = itertools.cycle(settings)
 
@@ -30,9 +30,9 @@ def probe_cases(shapes: Shapes, large_cases: Sequence[LargeCase[Any]]) -> ProbeC
         wanted = dict(zip(axes[::-1], itertools.chain(lengths[::-1], itertools.repeat(lengths[0])), strict=False))
         return shapes.sized(wanted | (fixed or {}) | (setting or next(turns)), limit, list(fixed or ()))
 
-    def along_each(lengths: Sequence[int], others: Sequence[int], limit: int) -> list[Any]:
+    def along_each(lengths: Sequence[int], others: Sequence[int], limit: int, largest: int = LARGE) -> list[Any]:
         made = (case(others, limit, {axis: length}) for length in lengths for axis in axes)
-        return [one for one in dict.fromkeys(made) if shapes.elements(shapes.fields(one)) <= 8 * max(limit, MEDIUM)]
+        return [one for one in dict.fromkeys(made) if shapes.elements(shapes.fields(one)) <= largest]
 
     def space(*lengths: int, last: Sequence[int] | None = None, limit: int = SMALL) -> CaseSpace[Any]:
         factors = {axis: last if last and axis == axes[-1] else lengths for axis in axes}
@@ -57,7 +57,7 @@ def probe_cases(shapes: Shapes, large_cases: Sequence[LargeCase[Any]]) -> ProbeC
         for_values=space(1, 5, 65, last=(64, 129)),
         degenerate=space(1, 2, 9),
         in_models=space(1, 16, 128, last=(64, 128, 256, 768, 1024, 2048, 4096), limit=LARGE),
-        past_the_grid=along_each([PAST_THE_GRID], TINY, MEDIUM),
+        past_the_grid=along_each([PAST_THE_GRID], TINY, MEDIUM, 2 * LARGE + SMALL),
         other_paths=[],
         short_sums=[case((2,), fixed={axis: 64}) for axis in axes] + [case((8,))],
         long_sums=along_each(LONG, TINY, MEDIUM) or [case((130, 300), MEDIUM)],

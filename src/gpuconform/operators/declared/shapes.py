@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import make_dataclass, replace
 from typing import Any
 
-from gpuconform.numerics.formula.program import FormulaError, Program
+from gpuconform.numerics.formula.program import FormulaError, Program, Slot
 from gpuconform.operators.declared.operands import Index, value_of
 from gpuconform.operators.declared.signature import Signature
 
@@ -73,15 +73,16 @@ class Shapes:
         """Return an allowed case near the wanted one. Axes that are not `fixed` shrink until `limit` elements do."""
         fields = self._snapped(wanted)
         while self.elements(fields) > limit:
-            smaller = [
-                fields | {a: self.allowed(a, fields[a] // 2 + (fields[a] > 4), fields)}
-                for a in self.axes
-                if a not in fixed and fields[a] > 1
-            ]
+            smaller = [fields | {a: self._halved(a, fields)} for a in self.axes if a not in fixed and fields[a] > 1]
             if not (smaller := [one for one in smaller if self.elements(one) < self.elements(fields)]):
                 break
             fields = max(smaller, key=lambda one: sum(fields[axis] - one[axis] for axis in self.axes))
         return self.case(self._snapped(fields))
+
+    def _halved(self, axis: str, fields: Fields) -> int:
+        length, sizes = fields[axis], self.axes[axis].sizes or ()
+        shorter = max((size for size in sizes if size < length), default=length)
+        return min(shorter, self.allowed(axis, length // 2 + (length > 4), fields))
 
     def _snapped(self, wanted: Mapping[str, Any]) -> Fields:
         """Give each axis an allowed length, and unique indices enough places to point to."""
@@ -118,7 +119,11 @@ class Shapes:
     def _measure(self, trace: Callable[[Fields], Program]) -> None:
         """Lengthen each axis in turn, to learn what it must be a multiple of and which tensors grow with it."""
         base = trace(self.base)
-        tensors = [step.result for step in base.steps]
+
+        def sized_by_axes(program: Program) -> list[Slot]:
+            return list(program.outputs.values()) if base.read_values else [step.result for step in program.steps]
+
+        tensors = sized_by_axes(base)
         self.output_axes = {name: [f"axis {i}" for i in range(len(slot.shape))] for name, slot in base.outputs.items()}
         powers = []
         for axis, rule in self.axes.items():
@@ -129,22 +134,40 @@ class Shapes:
                     continue
                 if step > 1 and not length % step and not rule.sizes:
                     rule = self.axes[axis] = replace(rule, multiple_of=math.lcm(step, rule.multiple_of))
-                if len(program.steps) == len(tensors):
-                    sizes = zip((step.result.shape.numel() for step in program.steps), tensors, strict=True)
+                if len(sized_by_axes(program)) == len(tensors):
+                    sizes = zip((slot.shape.numel() for slot in sized_by_axes(program)), tensors, strict=True)
                     growth = [
                         round(math.log(max(1, new) / max(1, old.shape.numel()), other[axis] / length))
                         for new, old in sizes
                     ]
-                elif len(program.steps) - len(tensors) >= other[axis] - length > 0:
+                if len(program.steps) - len(base.steps) >= other[axis] - length > 0:
                     self.axes[axis] = replace(rule, at_most=min(rule.at_most or MAX_LOOP_LENGTH, MAX_LOOP_LENGTH))
                 for name, slot in base.outputs.items():
                     for i, (old, new) in enumerate(zip(slot.shape, program.outputs[name].shape, strict=False)):
-                        self.output_axes[name][i] = axis if old != new else self.output_axes[name][i]
+                        if old != new:
+                            label = self.output_axes[name][i]
+                            self.output_axes[name][i] = axis if label.startswith("axis ") else f"{label}*{axis}"
                 break
             powers.append(growth)
         self._monomials = list(
             {(slot.shape.numel(), each) for slot, each in zip(tensors, zip(*powers, strict=True), strict=True)}
         )
+        self._monomials += [self._largest_tensor(trace, base)] if base.read_values else []
+
+    def _largest_tensor(self, trace: Callable[[Fields], Program], base: Program) -> tuple[float, tuple[float, ...]]:
+        """Where values decide the shapes, only a large change of an axis shows how the largest tensor grows."""
+
+        def largest(program: Program) -> int:
+            return max([1, *(step.result.shape.numel() for step in program.steps)])
+
+        powers = []
+        for axis, length in ((axis, self.base[axis]) for axis in self.axes):
+            other = self._snapped(self.base | {axis: 16 * length})
+            program = _traced_or_none(trace, other) if other[axis] > length else None
+            powers.append(
+                max(0, round(math.log(largest(program) / largest(base), other[axis] / length))) if program else 0
+            )
+        return largest(base), tuple(powers)
 
 
 def _traced_or_none(trace: Callable[[Fields], Program], fields: Fields) -> Program | None:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpuconform.operators.declared.operands import Axis, Declared, Operand
 from gpuconform.operators.subjects import NAME
-
-if TYPE_CHECKING:
-    pass
 
 MAX_AXES = 12
 
@@ -22,6 +19,7 @@ class Signature:
         self.function, self.name = function, getattr(function, "__name__", "formula").strip("<>_")
         self.operands: dict[str, Declared] = {}
         self.parameters: dict[str, tuple[Any, ...]] = {}
+        self.dtype_arguments: list[str] = []
         self.arguments = [name for name, value in declarations.items() if not isinstance(value, Axis)]
         try:
             self._declare(declarations)
@@ -34,6 +32,8 @@ class Signature:
                 self.operands[name] = Operand(value) if isinstance(value, str) else value
             elif isinstance(value, list | tuple | range) and value:
                 self.parameters[name] = tuple(tuple(one) if isinstance(one, list) else one for one in value)
+            elif repr(value) == "<class 'torch.dtype'>":
+                self.dtype_arguments.append(name)
             else:
                 raise ValueError(
                     f"{name}={value!r} must be a string of axes, a list of a parameter's values, or an Operand"
@@ -45,10 +45,20 @@ class Signature:
             if isinstance(value, Axis):
                 if name not in self.axes:
                     raise ValueError(f"{name} is declared as an Axis, but no operand has that axis")
+                del self.axes[name]
                 self.axes[name] = value
-        for name in named.keys() & self.parameters.keys():
-            if not all(isinstance(value, int) and value > 0 for value in self.parameters[name]):
-                raise ValueError(f"{name} is the length of an axis, so its values must be positive integers")
+        for term in (term for size in sizes for term in (*size.factors, size.divisor)):
+            name, _, attribute = term.partition(".")
+            values = self.parameters.get(name, [None] if attribute else [])
+            lengths = [getattr(value, attribute, None) for value in values] if attribute else values
+            if not all(isinstance(length, int) and length > 0 for length in lengths):
+                raise ValueError(
+                    f"{term} is part of a size, so it must be a parameter with positive integers as values"
+                )
+        for name, one in self.operands.items():
+            read = inspect.signature(one.unused).parameters if isinstance(one, Operand) and one.unused else ()
+            if unknown := set(read) - self.operands.keys():
+                raise ValueError(f"unused= of {name} reads {min(unknown)}, which is no operand")
         if divisors := [size.text for size in sizes if size.divisor in self.axes]:
             raise ValueError(f"{divisors[0]}: a divisor must be a number or a parameter; name the two factors instead")
         if not 0 < len(self.axes) <= MAX_AXES or not NAME.fullmatch(self.name):

@@ -75,7 +75,7 @@ CASES = ProbeCases(
         for change in ({}, {"zero_points": False}, {"group_size": 64}, {"activation_order": True}, {"k": 256, "n": 128})
     ],
     gpu_filling=QgemmCase(16, 1024, 8192, 128),
-    large_cases=[
+    large_cases=lambda: [
         LargeCase(QgemmCase(7, 1024, 1024, 128), "m", {"x": 0, OUTPUT: 0}),
         LargeCase(QgemmCase(2, 4096, 7 * 64, 128), "n", {"codes": 0, "scales": 0, "zeros": 0, OUTPUT: 1}),
         LargeCase(QgemmCase(7, 128, 16_384, 128), "m", {OUTPUT: 0, "x": 0}),

@@ -1,0 +1,1 @@
+"""The operators that language models run, each defined by `gpuconform.operator` alone."""

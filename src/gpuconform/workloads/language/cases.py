@@ -1,0 +1,119 @@
+"""The case that a model gives each operator, and which subjects meet it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gpuconform import operators
+from gpuconform.core.levels import Level
+from gpuconform.device.discovery import Device
+from gpuconform.operators.catalogue import all_subjects, operator_of
+from gpuconform.operators.definition import Trial
+from gpuconform.operators.language.scaled_products import Scaling
+from gpuconform.operators.subjects import Subject
+from gpuconform.probes.runner import ProbeRunner
+from gpuconform.workloads.language.models import MODELS, ModelShape
+
+TOKENS = 256
+LOGIT_ROWS = 16
+DECODED_SEQUENCES, PAGE_SLOTS, CONTEXT = 4, 16, 1024
+MAX_HEADS = 32
+MAX_EXPERTS = 8
+MAX_WEIGHTS = 2**27
+"""A layer with more heads, experts or weights than these is cut, as it is when it is spread over several GPUs."""
+
+MAX_ELEMENTS_WITH_GRADIENTS = {Level.STANDARD: 2**20, Level.DEEP: 2**23}
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    """One operator's shape in the model `id`."""
+
+    id: str
+    operator: str
+    fields: dict[str, Any] = field(compare=False)
+
+    def of(self, subject: Subject) -> Any:
+        """Return the case as the subject's operator has it, or raise NotApplicable if the subject declines it."""
+        subject.require_support(case := operator_of(subject).cases_from(self.fields)[0])
+        return case
+
+
+def subjects(device: Device, level: Level) -> list[Subject]:
+    ours = [getattr(operators, name) for name in operators.__all__]
+    return [subject for subject in all_subjects(device, level) if subject.variant and subject.variant.operator in ours]
+
+
+def timed_subjects(device: Device, level: Level) -> list[Subject]:
+    return [subject for subject in subjects(device, level) if subject.timed]
+
+
+def judged_cases(device: Device, level: Level, models: Sequence[ModelShape] = ()) -> list[ModelCase]:
+    """`models` are the user's, and are judged at every level."""
+    built_in = MODELS if level == Level.DEEP else MODELS[: level == Level.STANDARD and device.is_gpu]
+    return [*_distinct(built_in), *(case for model in models for case in _distinct([model]))]
+
+
+def timed_cases(device: Device, level: Level, models: Sequence[ModelShape] = ()) -> list[ModelCase]:
+    built_in = MODELS[:4] if level >= Level.STANDARD and device.is_gpu else ()
+    return [*_distinct(built_in), *(case for model in models for case in _distinct([model]))]
+
+
+def belongs(subject: Subject, case: ModelCase) -> bool:
+    return subject.operator == case.operator
+
+
+def judge(runner: ProbeRunner, case: Any, level: Level) -> None:
+    """References are computed on the host, so a large case is judged without its gradients."""
+    small = runner.operator.elements(case) <= MAX_ELEMENTS_WITH_GRADIENTS[max(level, Level.STANDARD)]
+    subject = runner.subject if small else replace(runner.subject, differentiable=False)
+    runner.check(Trial(case, runner.operator.random(case, subject, runner.draws(case))))
+
+
+def _distinct(models: Sequence[ModelShape]) -> list[ModelCase]:
+    cases: dict[str, ModelCase] = {}
+    for model in models:
+        for operator, fields in _fields(model).items():
+            cases.setdefault(f"{operator} {fields}", ModelCase(model.id, operator, fields))
+    return list(cases.values())
+
+
+def _fields(model: ModelShape) -> dict[str, dict[str, Any]]:
+    group = model.heads // model.key_heads
+    key_heads = min(model.key_heads, max(1, MAX_HEADS // group))
+    attention = {"heads": key_heads, "group": group, "size": model.head_size, "window": model.window, "cap": model.cap}
+    blocks = CONTEXT // PAGE_SLOTS
+    paging = {
+        "sequences": DECODED_SEQUENCES,
+        "blocks": blocks,
+        "slots": PAGE_SLOTS,
+        "pages": DECODED_SEQUENCES * blocks,
+    }
+    product = {"m": TOKENS, "k": model.hidden, "n": _cut(model.intermediate, model.hidden)}
+    found: dict[str, dict[str, Any]] = {
+        "rms_norm": {"rows": TOKENS, "width": model.hidden},
+        "layer_norm": {"rows": TOKENS, "width": model.hidden},
+        "softmax": {"rows": LOGIT_ROWS, "width": model.vocabulary},
+        "cross_entropy": {"rows": LOGIT_ROWS, "vocabulary": model.vocabulary},
+        "swiglu": {"rows": TOKENS, "width": model.intermediate},
+        "matmul": {"batch": 1, **product},
+        "scaled_gemm": {**product, "scaling": Scaling(model.scaling)},
+        "varlen_attention": {"tokens": TOKENS, "sequences": 3, "causal": True, **attention},
+        "paged_attention": paging | attention,
+    }
+    if model.rotary:
+        shape = {"tokens": TOKENS, "heads": key_heads * group, "half": model.rotary // 2, "context": CONTEXT}
+        found["rope"] = shape | {"interleaved": model.interleaved}
+    if not model.hidden % 32:
+        found |= {"scaled_gemm_mxfp4": product, "scaled_gemm_nvfp4": product}
+    if model.experts:
+        n = _cut(model.expert_intermediate, 2 * model.hidden)
+        experts = min(model.experts, MAX_EXPERTS, MAX_WEIGHTS // (n * model.hidden))
+        found["grouped_gemm"] = {"tokens": TOKENS, "k": model.hidden, "n": n, "experts": experts}
+    return found
+
+
+def _cut(outputs: int, inputs: int) -> int:
+    while outputs * inputs > MAX_WEIGHTS:
+        outputs //= 2
+    return outputs
