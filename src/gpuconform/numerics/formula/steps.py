@@ -119,7 +119,7 @@ def _embedding_bag(
 ) -> Any:
     """Only the bags are returned. The gradient is taken by the next function, from each index's bag."""
     defaults: list[Any] = [False, None, False, -1]
-    _, weights, includes_end, padding = [*options] + defaults[len(options) :]
+    _, weights, includes_end, padding = [*options, *defaults[len(options) :]]
     if mode not in (0, 1):
         return NotImplemented
     bag = torch.bucketize(torch.arange(len(indices), dtype=offsets.dtype), offsets, right=True) - 1
