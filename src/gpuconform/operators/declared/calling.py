@@ -8,6 +8,7 @@ import torch
 from gpuconform.numerics.formula.program import FormulaError, Program, Slot, Step, leaves, replaced
 from gpuconform.operators.definition import OUTPUT, Operands, Outputs
 
+DECLARE_IN_PLACE = "declare it as gpuconform.Operand(..., in_place=True)"
 AGREEMENT = 2.0**-30
 """Two formulas are equal in float64 if no output differs by more than this part of the largest."""
 
@@ -31,10 +32,15 @@ def formula_outputs(call: Callable[[Operands], Any], operands: Operands, writabl
     """Call a formula. The `writable` operands that it writes to are among its outputs."""
     given = {name: tensor.clone() if name in writable else tensor for name, tensor in operands.items()}
     versions = {name: tensor._version for name, tensor in given.items()}
-    outputs = named_outputs(call(given))
+    try:
+        outputs = named_outputs(call(given))
+    except RuntimeError as error:
+        if "leaf Variable" in str(error):
+            raise FormulaError(f"the formula writes to an operand; {DECLARE_IN_PLACE}") from error
+        raise
     for name in (name for name, tensor in given.items() if tensor._version != versions[name]):
         if name not in writable:
-            raise FormulaError(f"the formula writes to {name}; declare it as gpuconform.Operand(..., in_place=True)")
+            raise FormulaError(f"the formula writes to {name}; {DECLARE_IN_PLACE}")
         outputs[written(name)] = given[name]
     if wrong := [type(output).__name__ for output in outputs.values() if not isinstance(output, torch.Tensor)]:
         raise FormulaError(f"the formula returns {wrong[0]}; it must return tensors")
