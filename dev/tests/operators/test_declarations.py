@@ -43,6 +43,12 @@ def failures(cpu, subject, trials=lambda runner: [runner.random(CASES[runner.ope
     return [finding.failure for finding in findings if finding.failure]
 
 
+def extreme(runner):
+    trial = runner.random(AttentionCase(1, 2, 9, 97, 32, 2, "additive"))
+    patterns = runner.operator.patterns(runner.subject).items()
+    return [trial, *(replace(pattern(trial), label=label) for label, pattern in patterns)]
+
+
 def merged_in_fp16(i):
     parts = zip(i.x.float().split(4, 1), i.weight.float().split(4, 1), strict=True)
     return sum((functional.conv2d(*part).half() for part in parts), i.bias[:, None, None])
@@ -95,7 +101,16 @@ def test_a_failure_names_the_declaration_that_would_pass(cpu, operator, body, dt
     ],
 )
 def test_a_declaration_hides_no_fault(cpu, operator, body, dtype, declared):
-    assert failures(cpu, replace(subject_of(operator, body, dtype), **declared))
+    """A row's outputs may share the errors of its activations, so it takes many rows to see that they are doubled."""
+    case = replace(CASES["qgemm"], m=4096) if operator == "qgemm" else CASES[operator]
+    assert failures(cpu, replace(subject_of(operator, body, dtype), **declared), lambda runner: [runner.random(case)])
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16])
+def test_the_gradients_of_16_bit_scores_conform_once_declared(cpu, dtype):
+    subject = replace(subject_of("attention", attention.declared_16_bit_scores, dtype), differentiable=True)
+    assert any("scores=" in failure for failure in failures(cpu, subject))
+    assert failures(cpu, replace(subject, **arithmetic(scores="16-bit")), extreme) == []
 
 
 def test_a_wrong_answer_gets_no_hint(cpu):
@@ -105,11 +120,6 @@ def test_a_wrong_answer_gets_no_hint(cpu):
 
 @pytest.mark.parametrize(("dtype", "efficient"), [(FP16, False), (BF16, False), (FP16, True), (FP32, True)])
 def test_the_arithmetic_of_fused_attention_needs_no_declaration(cpu, monkeypatch, dtype, efficient):
-    def extreme(runner):
-        trial = runner.random(AttentionCase(1, 2, 9, 97, 32, 2, "additive"))
-        patterns = runner.operator.patterns(runner.subject).items()
-        return [trial, *(replace(pattern(trial), label=label) for label, pattern in patterns)]
-
     sound = ProbeRunner.references
     monkeypatch.setattr(
         ProbeRunner, "references", lambda *a: {n: replace(r, for_gpu=True) for n, r in sound(*a).items()}

@@ -19,9 +19,11 @@ def for_trained_weights(answer: Reference, inputs: ConvInputs) -> Reference:
         magnitudes += (filters[..., row, column] @ view.flatten(-2)).abs_().view(case.out_shape)
     _audit_largest(magnitudes, inputs)
     max_mean = (magnitudes + answer.unbiased.abs()) / 2
-    variance = answer.norm.square() * max(1, math.prod(case.filter_size) / 4)
+    norm = answer.norm if answer.error_norm is None else answer.error_norm
+    variance = norm.square() * max(1, math.prod(case.filter_size) / 4)
     # The budget adds the square of the sum itself.
-    return replace(answer, norm=(variance + (max_mean.square() - answer.unbiased.square()).clamp_min(0)).sqrt())
+    variance += (max_mean.square() - answer.unbiased.square()).clamp_min(0)
+    return replace(answer, norm=variance.sqrt(), error_norm=None)
 
 
 def _audit_largest(magnitudes: torch.Tensor, inputs: ConvInputs) -> None:
