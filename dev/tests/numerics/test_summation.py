@@ -90,5 +90,5 @@ def test_random_operands_keep_the_budget_of_independent_errors(cpu):
 def test_repeats_are_counted_without_the_zeros():
     rows = torch.tensor([[0.0, 0, 0, 2, 5, 2], [1, 2, 3, 4, 5, 6]])
     lines = [torch.tensor([line], dtype=torch.float64) for line in ([0] * 99 + [2], [2] * 100)]
-    assert [sum_dependence(line, line.norm(dim=1)).copies.item() for line in lines] == [1, 100]
+    assert [sum_dependence(line, line.norm(dim=1)).copies for line in lines] == [1, 100]
     assert (repeating_axes(rows), repeating_axes(rows[:1].expand(3, 6))) == (set(), {0})

@@ -49,6 +49,10 @@ def extreme(runner):
     return [trial, *(replace(pattern(trial), label=label) for label, pattern in patterns)]
 
 
+def activations_in_e5m2(x, weights):
+    return qgemm.in_fp8(x, torch.float8_e5m2) @ weights.dequantized(FP32).T
+
+
 def merged_in_fp16(i):
     parts = zip(i.x.float().split(4, 1), i.weight.float().split(4, 1), strict=True)
     return sum((functional.conv2d(*part).half() for part in parts), i.bias[:, None, None])
@@ -95,7 +99,7 @@ def test_a_failure_names_the_declaration_that_would_pass(cpu, operator, body, dt
     ("operator", "body", "dtype", "declared"),
     [
         ("qgemm", qgemm.int8_activations_truncated, FP16, arithmetic(activations="int8")),
-        ("qgemm", qgemm.fp8_activations_in_e5m2, BF16, arithmetic(activations="fp8")),
+        ("qgemm", activations_in_e5m2, BF16, arithmetic(activations="fp8")),
         ("attention", attention.fp16_scores_pass_through_bf16, FP16, arithmetic(scores="16-bit")),
         ("attention", attention.bottom_right_hides_the_newest_key, BF16, {"causal": "bottom-right"}),
     ],

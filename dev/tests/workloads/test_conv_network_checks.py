@@ -199,9 +199,9 @@ def test_a_pool_that_gives_zeros_on_the_device_is_no_pass(cpu, monkeypatch):
 
 
 def test_edge_filters_on_positive_inputs_need_the_bound_for_trained_weights():
-    case = ConvCase(2, 256, 8, (10, 10), (3, 3), bias=False)
+    case = ConvCase(2, 32, 8, (18, 18), (11, 11), bias=False)
     inputs = random_inputs(case, torch.float32, RandomSource(0, case, HOST))
-    edge = torch.tensor([1.0, 0, -1])[:, None]
+    edge = torch.arange(5.0, -6, -1).sign()[:, None]
     inputs = inputs._replace(x=4 + inputs.x.abs(), weight=edge / 48 + inputs.weight / 8)
     answer, subject, got = reference(inputs), subject_of(right), direct.on_cpu(inputs)
     trained = for_trained_weights(answer, inputs)

@@ -54,7 +54,7 @@ def _quantized(x: Tensor, largest: float, rounded: Callable[[Tensor], Tensor]) -
     return rounded(x / step.masked_fill(step == 0, 1)) * step
 
 
-def _in_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
+def in_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
     return _quantized(x, torch.finfo(dtype).max, lambda scaled: scaled.to(dtype).float())
 
 
@@ -65,7 +65,7 @@ def declared_int8_activations(x: Tensor, w: Weights) -> Tensor:
 
 @mutant(Kind.SOUND, torch.bfloat16, Arithmetic(activations="fp8"))
 def declared_fp8_activations(x: Tensor, w: Weights) -> Tensor:
-    return _correct(_in_fp8(x, torch.float8_e4m3fn), w)
+    return _correct(in_fp8(x, torch.float8_e4m3fn), w)
 
 
 @mutant(Kind.ROUNDING, arithmetic=Arithmetic(activations="int8"))
@@ -73,9 +73,9 @@ def int8_activations_truncated(x: Tensor, w: Weights) -> Tensor:
     return _correct(_quantized(x, 127, torch.trunc), w)
 
 
-@mutant(Kind.PRECISION, torch.bfloat16, Arithmetic(activations="fp8"))
-def fp8_activations_in_e5m2(x: Tensor, w: Weights) -> Tensor:
-    return _correct(_in_fp8(x, torch.float8_e5m2), w)
+@mutant(Kind.NAN, torch.bfloat16, Arithmetic(activations="fp8"))
+def one_fp8_scale_for_all_rows(x: Tensor, w: Weights) -> Tensor:
+    return _correct(in_fp8(x.reshape(1, -1), torch.float8_e4m3fn).view(x.shape), w)
 
 
 @mutant(Kind.SCALES)
