@@ -6,12 +6,14 @@ from typing import Any
 
 from gpuconform import operators
 from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import NotApplicable
 from gpuconform.device.discovery import Device
 from gpuconform.operators.catalogue import all_subjects, operator_of
 from gpuconform.operators.definition import Trial
 from gpuconform.operators.language.scaled_products import Scaling
-from gpuconform.operators.subjects import Subject
+from gpuconform.operators.subjects import BadSupports, Subject
 from gpuconform.probes.runner import ProbeRunner
+from gpuconform.workloads.language.config import UserModel
 from gpuconform.workloads.language.models import MODELS, ModelShape
 
 TOKENS = 256
@@ -38,47 +40,64 @@ class ModelCase:
         subject.require_support(case := operator_of(subject).cases_from(self.fields)[0])
         return case
 
+    def is_taken_by(self, subject: Subject) -> bool:
+        """A `supports` that raises counts as taking it, since that fails the subject's own test."""
+        try:
+            self.of(subject)
+        except (NotApplicable, BadSupports) as error:
+            return isinstance(error, BadSupports)
+        return True
+
+
+@dataclass(frozen=True)
+class ModelProbe:
+    """Judges one case on random operands. Subjects that meet equal probes share the reference."""
+
+    case: Any
+    level: Level
+
+    def __call__(self, runner: ProbeRunner) -> None:
+        # References are computed on the host, so a large case is judged without its gradients.
+        small = runner.operator.elements(self.case) <= MAX_ELEMENTS_WITH_GRADIENTS[max(self.level, Level.STANDARD)]
+        subject = runner.subject if small else replace(runner.subject, differentiable=False)
+        runner.check(Trial(self.case, runner.operator.random(self.case, subject, runner.draws(self.case))))
+
 
 def subjects(device: Device, level: Level) -> list[Subject]:
+    """The smoke level has cases only from a user's models, and brings those to the standard level's subjects."""
     ours = [getattr(operators, name) for name in operators.__all__]
-    return [subject for subject in all_subjects(device, level) if subject.variant and subject.variant.operator in ours]
+    found = all_subjects(device, max(level, Level.STANDARD))
+    return [subject for subject in found if subject.variant and subject.variant.operator in ours]
 
 
 def timed_subjects(device: Device, level: Level) -> list[Subject]:
     return [subject for subject in subjects(device, level) if subject.timed]
 
 
-def judged_cases(device: Device, level: Level, models: Sequence[ModelShape] = ()) -> list[ModelCase]:
+def judged_cases(device: Device, level: Level, models: Sequence[UserModel] = ()) -> list[ModelCase]:
     """`models` are the user's, and are judged at every level."""
     built_in = MODELS if level == Level.DEEP else MODELS[: level == Level.STANDARD and device.is_gpu]
-    return [*_distinct(built_in), *(case for model in models for case in _distinct([model]))]
+    return [*_distinct(built_in), *(case for model in models for case in _distinct([model.shape]))]
 
 
-def timed_cases(device: Device, level: Level, models: Sequence[ModelShape] = ()) -> list[ModelCase]:
+def timed_cases(device: Device, level: Level, models: Sequence[UserModel] = ()) -> list[ModelCase]:
     built_in = MODELS[:4] if level >= Level.STANDARD and device.is_gpu else ()
-    return [*_distinct(built_in), *(case for model in models for case in _distinct([model]))]
+    return [*_distinct(built_in), *(case for model in models for case in _distinct([model.shape]))]
 
 
 def belongs(subject: Subject, case: ModelCase) -> bool:
     return subject.operator == case.operator
 
 
-def judge(runner: ProbeRunner, case: Any, level: Level) -> None:
-    """References are computed on the host, so a large case is judged without its gradients."""
-    small = runner.operator.elements(case) <= MAX_ELEMENTS_WITH_GRADIENTS[max(level, Level.STANDARD)]
-    subject = runner.subject if small else replace(runner.subject, differentiable=False)
-    runner.check(Trial(case, runner.operator.random(case, subject, runner.draws(case))))
-
-
 def _distinct(models: Sequence[ModelShape]) -> list[ModelCase]:
     cases: dict[str, ModelCase] = {}
     for model in models:
-        for operator, fields in _fields(model).items():
+        for operator, fields in fields_by_operator(model).items():
             cases.setdefault(f"{operator} {fields}", ModelCase(model.id, operator, fields))
     return list(cases.values())
 
 
-def _fields(model: ModelShape) -> dict[str, dict[str, Any]]:
+def fields_by_operator(model: ModelShape) -> dict[str, dict[str, Any]]:
     group = model.heads // model.key_heads
     key_heads = min(model.key_heads, max(1, MAX_HEADS // group))
     attention = {"heads": key_heads, "group": group, "size": model.head_size, "window": model.window, "cap": model.cap}
