@@ -113,7 +113,7 @@ def test_two_config_files_complete_each_other(tmp_path, encoding):
         (GPTQ | {"group_size": None}, "group_size is missing"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         (GPTQ | {"quant_method": "awq", "version": "gemv"}, "version is 'gemv'"),
-        (compressed() | {"format": "float-quantized"}, "format is 'float-quantized'"),
+        (compressed() | {"format": "nvfp4-pack-quantized"}, "format is 'nvfp4-pack-quantized'"),
         (compressed(strategy="block"), "config_groups > group_0 > weights > strategy is 'block'"),
         (compressed(group_size=None), "strategy group does not go with group_size None"),
         (compressed() | {"config_groups": {}}, "declares 0 ways to quantize"),

@@ -12,8 +12,16 @@ from gpuconform.core.reading import read_json
 from gpuconform.workloads.checkpoint.errors import BadCheckpoint, quoted
 from gpuconform.workloads.checkpoint.formats import FORMATS
 from gpuconform.workloads.checkpoint.formats.format import Scheme, WeightFormat
+from gpuconform.workloads.checkpoint.fp8.config import (
+    CompressedFloatsConfig,
+    FbgemmConfig,
+    Fp8Config,
+    Fp8Scheme,
+    Lowercase,
+)
 
 Model = TypeVar("Model", bound=BaseModel)
+AnyScheme = TypeVar("AnyScheme", Scheme, Fp8Scheme)
 
 MODEL_CONFIG = "config.json"
 SECTIONS = ("quantization_config", "compression_config")
@@ -22,7 +30,6 @@ QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 MAX_SCHEMES = 64
 
-Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Bits = Annotated[Literal[4, 8], BeforeValidator(lambda value: int(value) if value in ("4", "8") else value)]
 
 
@@ -42,6 +49,12 @@ class Declaration:
     source: str
     format: WeightFormat
     schemes: tuple[Scheme, ...]
+
+
+@dataclass(frozen=True)
+class Fp8Declaration:
+    source: str
+    schemes: tuple[Fp8Scheme, ...]
 
 
 class _Override(BaseModel):
@@ -116,32 +129,55 @@ class _CompressedTensors(BaseModel):
         )
 
 
-_Config = _Gptq | _Awq | _CompressedTensors
-METHODS: dict[str, type[_Config]] = {"gptq": _Gptq, "awq": _Awq, "compressed-tensors": _CompressedTensors}
+_Config = _Gptq | _Awq | _CompressedTensors | Fp8Config | FbgemmConfig | CompressedFloatsConfig
+METHODS: dict[str, type[_Config]] = {
+    "gptq": _Gptq,
+    "awq": _Awq,
+    "compressed-tensors": _CompressedTensors,
+    "fp8": Fp8Config,
+    "fbgemm_fp8": FbgemmConfig,
+}
+FLOAT_FORMATS = ("float-quantized", "naive-quantized")
 
 
-def read_declaration(folder: Path) -> Declaration | None:
+def read_declaration(folder: Path) -> Declaration | Fp8Declaration | None:
     """Returns None if no file mentions quantization. Several may each give a part, but must not disagree."""
     sections = list(_sections(folder))
     if not sections:
         return None
     method, source = _method_of(*sections[0]), " and ".join(path.name for path, _, _ in sections)
+    floats = method == "compressed-tensors" and _holds_floats(sections[0][2])
+    schema = CompressedFloatsConfig if floats else METHODS[method]
     merged: dict[str, Any] = {}
     for path, within, section in sections:
         given = {"quant_method": _method_of(path, within, section)}
         if given["quant_method"] == method:
-            given |= _validated(path, within, section, METHODS[method]).model_dump(exclude_unset=True)
+            given |= _validated(path, within, section, schema).model_dump(exclude_unset=True)
         for name, value in given.items():
             if merged.setdefault(name, value) != value:
                 raise BadCheckpoint(
                     folder, f"{source} disagree on field {name}: {quoted(merged[name])} and {quoted(value)}"
                 )
-    name, declared = METHODS[method].model_validate(merged).declared()
+    config = schema.model_validate(merged)
+    if isinstance(config, Fp8Config | FbgemmConfig | CompressedFloatsConfig):
+        return Fp8Declaration(source, _counted(sections[0][0], list(dict.fromkeys(config.schemes()))))
+    name, declared = config.declared()
     # Of schemes that give the same shapes, the one that claims the least about the values is tried first.
     schemes = sorted(dict.fromkeys(declared), key=lambda s: (s.zero_points, s.activation_order), reverse=True)
+    return Declaration(source, FORMATS[name], _counted(sections[0][0], schemes))
+
+
+def _holds_floats(section: dict[str, Any]) -> bool:
+    """Whether a section of compressed-tensors, or any of its groups, names a format of floats."""
+    groups = section.get("config_groups")
+    nodes = [section, *(groups.values() if isinstance(groups, dict) else ())]
+    return any(isinstance(node, dict) and node.get("format") in FLOAT_FORMATS for node in nodes)
+
+
+def _counted(path: Path, schemes: list[AnyScheme]) -> tuple[AnyScheme, ...]:
     if not 0 < len(schemes) <= MAX_SCHEMES:
-        raise BadCheckpoint(sections[0][0], f"declares {len(schemes)} ways to quantize, not 1 to {MAX_SCHEMES}")
-    return Declaration(source, FORMATS[name], tuple(schemes))
+        raise BadCheckpoint(path, f"declares {len(schemes)} ways to quantize, not 1 to {MAX_SCHEMES}")
+    return tuple(schemes)
 
 
 def _sections(folder: Path) -> Iterator[tuple[Path, tuple[str, ...], dict[str, Any]]]:

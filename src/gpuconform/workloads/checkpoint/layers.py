@@ -1,21 +1,20 @@
 """Finds a checkpoint's quantized layers, and checks the shapes of each against what the config declares."""
 
-import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuconform.operators.quantized_gemm.case import Weights
-from gpuconform.workloads.checkpoint.config import Declaration, read_declaration
+from gpuconform.workloads.checkpoint.config import Declaration, Fp8Declaration, read_declaration
 from gpuconform.workloads.checkpoint.errors import BadCheckpoint, quoted
 from gpuconform.workloads.checkpoint.formats import FORMATS, mlc
 from gpuconform.workloads.checkpoint.formats.format import FormatError, Scheme, WeightFormat
+from gpuconform.workloads.checkpoint.fp8.layers import Fp8Layer, fp8_layers, is_fp8
+from gpuconform.workloads.checkpoint.layer import Layer, in_model_order
 from gpuconform.workloads.checkpoint.shards import StoredTensor, read_headers
 
 MAX_WEIGHTS, MAX_SIDE = 2**30, 2**18
-MAX_ID_LENGTH = 96
 
 RECOGNIZED = [FORMATS[name] for name in ("gptq-v1", "awq", "compressed-tensors", "mlc-q4f16_1")]
 """The formats that shapes can tell apart. FasterTransformer's tensors have no names of their own."""
@@ -35,22 +34,22 @@ USUAL_SCHEMES = [
 
 
 @dataclass(frozen=True)
-class QuantizedLayer:
-    name: str
+class QuantizedLayer(Layer):
+    """A layer of integer codes."""
+
     format: WeightFormat
     scheme: Scheme
-    n: int
-    k: int
     parts: Mapping[str, StoredTensor] = field(compare=False)
     declared_by: str | None
 
     @property
-    def id(self) -> str:
-        """The layer's name if `-k` can spell it, and otherwise a sanitized name with a hash that keeps it unique."""
-        plain = re.sub(r"[^A-Za-z0-9_.]", "_", self.name)[-MAX_ID_LENGTH:]
-        if plain and plain == self.name:
-            return plain
-        return f"{plain or 'layer'}+{hashlib.sha256(self.name.encode()).hexdigest()[:16]}"
+    def codes(self) -> StoredTensor:
+        return self.parts[self.format.parts[0]]
+
+    @property
+    def kind(self) -> str:
+        traits = ", zero points" * self.scheme.zero_points + ", activation order" * self.scheme.activation_order
+        return f"{self.format.name}, {self.scheme}{traits}"
 
     def load(self) -> Weights:
         """Reads the weights into host memory. Raises BadCheckpoint for values that contradict what is declared."""
@@ -60,32 +59,40 @@ class QuantizedLayer:
             raise _mismatch(self.name, self.parts, error, self.declared_by) from error
 
 
+AnyLayer = QuantizedLayer | Fp8Layer
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    layers: tuple[QuantizedLayer, ...]
+    layers: tuple[AnyLayer, ...]
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Reads the headers of a folder's shards, or of one file, and any config beside them. No weights are read."""
     tensors = read_headers(path)
     declaration = read_declaration(path if path.is_dir() else path.parent)
+    if isinstance(declaration, Fp8Declaration):
+        if not (layers := fp8_layers(tensors, declaration.schemes, declaration.source)):
+            problem = f"{declaration.source} declares fp8, but none of its {len(tensors):,} tensors is fp8"
+            raise BadCheckpoint(path, f"no quantized layer: {problem}")
+        if other := next((one for name, one in tensors.items() if name.rpartition(".")[2] in CODE_TENSORS), None):
+            raise other.error(f"holds packed codes, but {declaration.source} declares only fp8 weights")
+        return Checkpoint(path, tuple(map(_within_limits, layers)))
     modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, stored in tensors.items():
         module, _, part = name.rpartition(".")
         if part in LAYER_TENSORS:
             modules[module][part] = stored
     if not any(codes in parts for parts in modules.values() for codes in CODE_TENSORS):
+        if fp8 := next(filter(is_fp8, tensors.values()), None):
+            raise fp8.error(f"is {fp8.dtype}, but no config.json beside it declares fp8 weights")
         names = ", ".join(f"*.{codes}" for codes in CODE_TENSORS)
         raise BadCheckpoint(path, f"no quantized layer: none of its {len(tensors):,} tensors is named {names}")
     quantized = sorted(
-        (name for name, parts in modules.items() if parts.keys() - AMBIGUOUS_TENSORS), key=_in_model_order
+        (name for name, parts in modules.items() if parts.keys() - AMBIGUOUS_TENSORS), key=in_model_order
     )
     return Checkpoint(path, tuple(_within_limits(_layer(name, modules[name], declaration)) for name in quantized))
-
-
-def _in_model_order(name: str) -> tuple[str, str]:
-    return re.sub(r"[0-9]+", lambda number: number[0].zfill(8), name), name
 
 
 def _layer(name: str, parts: Mapping[str, StoredTensor], declaration: Declaration | None) -> QuantizedLayer:
@@ -93,7 +100,7 @@ def _layer(name: str, parts: Mapping[str, StoredTensor], declaration: Declaratio
     source, errors = declaration.source if declaration else None, []
     for format, scheme in _candidates(parts, declaration):
         try:
-            return QuantizedLayer(name, format, scheme, *format.size(meta_tensors, scheme), parts, source)
+            return QuantizedLayer(name, *format.size(meta_tensors, scheme), format, scheme, parts, source)
         except FormatError as error:
             errors.append(error)
     if declaration:
@@ -123,9 +130,9 @@ def _mismatch(
     return BadCheckpoint(path, f"{what} {error.cause}" + (f" (declared in {source}{others})" if source else ""))
 
 
-def _within_limits(layer: QuantizedLayer) -> QuantizedLayer:
+def _within_limits(layer: AnyLayer) -> AnyLayer:
     if layer.n * layer.k > MAX_WEIGHTS or max(layer.n, layer.k) > MAX_SIDE:
-        raise layer.parts[layer.format.parts[0]].error(
+        raise layer.codes.error(
             f"holds {layer.n:,} × {layer.k:,} weights; the limit is {MAX_WEIGHTS:,}, and {MAX_SIDE:,} a side"
         )
     return layer
