@@ -14,7 +14,6 @@ from conch.ops.normalization.rms_norm import rms_norm
 from conch.ops.quantization.gemm import scaled_gemm
 from torch.nn import functional
 
-import gpuconform
 from gpuconform import Accumulator, Arithmetic, operators
 
 ON_GPU = {"dtypes": [torch.bfloat16], "devices": ["cuda"]}
@@ -71,12 +70,6 @@ def gemm(x, weights, x_scales, weight_scales, scaling, out_dtype):
     return scaled_gemm(x, weights.T, x_scales, weight_scales, out_dtype, strict=True)
 
 
-def without_log_sum(operator):
-    """Return an operator like this one that has only its first output."""
-    formula = functools.wraps(operator.function)(lambda *arguments: operator(*arguments)[0])
-    return gpuconform.operator(**operator.operands, **operator.parameters, **operator.axes)(formula)
-
-
 def why_not_varlen(case):
     return "it has no window" if case.window else None
 
@@ -85,17 +78,13 @@ def why_not_paged(case):
     return why_not_varlen(case) or ("tl.dot needs pages of 16 slots or more" if case.slots < SLOTS else None)
 
 
-@without_log_sum(operators.paged_attention).subject(
-    "conch", **ON_GPU, supports=why_not_paged, arithmetic=ALL_IN_16_BITS
-)
+@operators.paged_attention.subject("conch", **ON_GPU, supports=why_not_paged, arithmetic=ALL_IN_16_BITS, outputs=1)
 def paged(query, key_pages, value_pages, table, lengths, window, cap):
     """It ignores the stride of `lengths`. They are copied, since a stray one could keep its loop going for minutes."""
     return paged_attention(query, key_pages, value_pages, table, lengths.contiguous(), softcap=cap or 0.0)
 
 
-@without_log_sum(operators.varlen_attention).subject(
-    "conch", **ON_GPU, supports=why_not_varlen, arithmetic=ALL_IN_16_BITS
-)
+@operators.varlen_attention.subject("conch", **ON_GPU, supports=why_not_varlen, arithmetic=ALL_IN_16_BITS, outputs=1)
 def varlen(query, key, value, starts, causal, window, cap):
     """It reads keys and values from pages. These overlap, so that one starts at each token."""
     pages = (functional.pad(t, (0, 0, 0, 0, 0, SLOTS - 1)).contiguous() for t in (key, value))

@@ -52,18 +52,22 @@ class Formula(Signature):
         arithmetic: Arithmetic | None = None,
         formula: Callable[..., Any] | None = None,
         packs: Sequence[str] = (),
+        outputs: int | None = None,
         cases: Cases = (),
     ) -> Callable[[Function], Function]:
         """Register an implementation of this operator. See docs/kernels/registering.md.
 
         One that rounds elsewhere than the operator's formula gives a `formula` of its own. One that `packs` some
         operands takes those, and returns a function of the other operands and the parameters.
+        With `outputs`, it returns only so many of the formula's first outputs.
         """
         if isinstance(packs, str) or not set(packs) <= set(self.operands):
             raise ValueError(f"subject {name!r}: packs={packs!r} must be a list drawn from {', '.join(self.operands)}")
+        if not (outputs is None or (isinstance(outputs, int) and outputs > 0)):
+            raise ValueError(f"subject {name!r}: outputs={outputs!r} must be a positive integer")
         if not (formula is None or callable(formula)):
             raise ValueError(f"subject {name!r}: formula must be a function with the operator's arguments")
-        variant = Variant(self, formula or self.function, tuple(one for one in self.operands if one in packs))
+        variant = Variant(self, formula or self.function, tuple(one for one in self.operands if one in packs), outputs)
         return _registrar(
             self.name,
             name,

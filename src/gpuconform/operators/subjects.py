@@ -39,6 +39,14 @@ class Variant:
     operator: Any
     formula: Callable[..., Any]
     packs: tuple[str, ...] = ()
+    outputs: int | None = None
+
+    def computed(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.judged(self.formula(*arguments, **keywords))
+
+    def judged(self, result: Any) -> Any:
+        """Keep those of the formula's outputs that the subject returns."""
+        return result[: self.outputs] if self.outputs and isinstance(result, tuple | list) else result
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def judge_call(
     autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
     with neutral_torch():
         before = {name: tensor.detach().to(HOST, copy=True) for name, tensor in operands.items()}
-        program, upstream = _traced(arguments, variant.formula, before, variables, autocast)
+        program, upstream = _traced(arguments, variant.computed, before, variables, autocast)
         references = _references(program, before, device)
 
     written = [name for name in operands if calling.written(name) in references]

@@ -124,6 +124,16 @@ def patterns(
 
         return apply
 
+    def masking(name: str, change: Change) -> ValuePattern:
+        """Indices into the masked axis move to its end, which stays unmasked."""
+        axis = floating[name].axes.split()[-1:]
+        indices = {key: one for key, one in operands.items() if isinstance(one, Index) and [one.into] == axis}
+        steps = [
+            changing([name], change),
+            *(_at_an_end(*pair, 1, fields_of) for pair in indices.items() if not pair[1].unique),
+        ]
+        return lambda trial: functools.reduce(lambda so_far, step: step(so_far) or so_far, steps, trial)
+
     for position, (name, declared) in enumerate(floating.items()):
         for label, change in _changes(declared.dtype or dtype, polynomial).items():
             # The first operand is the usual input. The others get the patterns that most often matter.
@@ -132,10 +142,8 @@ def patterns(
     for power in (-7, 4) if dtype == torch.float16 else (-12, 10):
         found[f"every operand times 2^{power}"] = changing(list(floating), _times(power))
     for name in (name for name, declared in floating.items() if declared.masked):
-        found[f"{name} masked at random"] = changing([name], lambda x: _masked(x, (x * 61).frac().abs() < 0.5))
-        found[f"{name} masked but for the last few"] = changing(
-            [name], lambda x: _masked(x, torch.ones_like(x).bool(), 3)
-        )
+        found[f"{name} masked at random"] = masking(name, lambda x: _masked(x, (x * 61).frac().abs() < 0.5))
+        found[f"{name} masked but for the last few"] = masking(name, lambda x: _masked(x, torch.ones_like(x).bool(), 3))
     if unused := {name: declared.unused for name, declared in floating.items() if declared.unused}:
         found["NaN in unused places"] = functools.partial(_with_nan, unused)
     found["every operand positive"] = changing(list(floating), torch.abs)

@@ -18,7 +18,7 @@ from gpuconform.numerics.formula.tracing import trace
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.declared import calling, drawing
 from gpuconform.operators.declared.operands import Index, Lengths, Operand
-from gpuconform.operators.declared.probe_cases import MEDIUM, SMALL, probe_cases
+from gpuconform.operators.declared.probe_cases import LARGE, MEDIUM, SMALL, WIDE, WIDEST, probe_cases, wide_case
 from gpuconform.operators.declared.shapes import Fields, Shapes
 from gpuconform.operators.declared.signature import Signature
 from gpuconform.operators.definition import (
@@ -166,6 +166,15 @@ class DeclaredOperator(Operator[Any]):
     def patterns(self, subject: Subject) -> dict[str, ValuePattern]:
         return drawing.patterns(self._declared, self._dtype, self._is_polynomial(False), self._shapes.fields)
 
+    def special_trials(self, subject: Subject, fit: Callable[[Any], Any], draws: RandomSource) -> Iterator[Trial[Any]]:
+        first = next(iter(self._floating), "")
+        for label, pattern in self.patterns(subject).items():
+            if " masked " in label or label.startswith((f"{first} plus", f"{first} times 2^9")):
+                case = wide_case(self._shapes, WIDEST if " masked " in label else WIDE)
+                if self.elements(case) <= LARGE and (case := fit(case)):
+                    trial = pattern(Trial(case, self.random(case, subject, draws)))
+                    yield from [replace(trial, label=label)] if trial else []
+
     def prepare(self, subject: Subject, case: Any, operands: Operands) -> Callable[[Any, Operands], Any]:
         function = subject.function(*map(operands.get, self.packed)) if self.packed else subject.function
 
@@ -222,8 +231,8 @@ class DeclaredOperator(Operator[Any]):
             outputs = {
                 name: dim
                 for name, value in quiet.items()
-                for dim, label in enumerate(self._shapes.output_axes.get(name, ())[: value.dim()])
-                if label == axis and value.shape[dim] == fields[axis]
+                for dim in range(value.dim())
+                if value.shape[dim] == fields[axis]
                 if all(torch.equal(value.movedim(dim, 0)[::2], one[name].movedim(dim, 0)[::2]) for one in loud)
             }
             if outputs:
@@ -366,7 +375,7 @@ class DeclaredOperator(Operator[Any]):
 
         def outputs(named: Operands) -> Outputs:
             return calling.formula_outputs(
-                lambda given: function(*self._arguments(fields, given)), named, self._writable
+                lambda given: self.variant.judged(function(*self._arguments(fields, given))), named, self._writable
             )
 
         return trace(outputs, operands, upstream, [key for key in self.differentiated if key in operands])

@@ -22,6 +22,15 @@ WIDTHS = (768, 1000, 1025, 2049, 5120)
 LONG = (4096, 16_384 + 769)
 
 
+WIDE, WIDEST = 5120, 2**17 + 5
+"""Extreme values also meet a last axis this long, which takes other code paths. Masks meet one of several blocks."""
+
+
+def wide_case(shapes: Shapes, length: int) -> Any:
+    *others, last = shapes.axes
+    return shapes.sized(shapes.base | dict.fromkeys(others, 2) | {last: length}, MEDIUM, [last])
+
+
 def probe_cases(shapes: Shapes, large_cases: Callable[[], Iterator[LargeCase[Any]]]) -> ProbeCases[Any]:
     axes, settings = list(shapes.axes), shapes.settings()
     turns = itertools.cycle(settings)

@@ -16,7 +16,9 @@ def softmax(x: Tensor) -> Tensor:
 
 
 @operator(
-    logits="rows vocabulary", labels=Index("rows", into="vocabulary", ignore=IGNORED), reduction=["mean", "none", "sum"]
+    logits=Operand("rows vocabulary", masked=True),
+    labels=Index("rows", into="vocabulary", ignore=IGNORED),
+    reduction=["mean", "none", "sum"],
 )
 def cross_entropy(logits: Tensor, labels: Tensor, reduction: str) -> Tensor:
     """The mean is over the rows whose label is not −100."""

@@ -29,9 +29,11 @@ REASONS_SHOWN = 5
 
 
 def verdict_lines(run: RunRecord) -> list[str]:
-    lines = [f"{label:<15}{text}" for label, text in _rows(run)]
+    rows = list(_rows(run))
+    width = max(14, *(len(label) for label, _ in rows))
+    lines = [f"{label:<{width}} {text}" for label, text in rows]
     if not run.health and any(device.is_cuda for device in run.devices):
-        return [*lines, f"{'Health':<15}nothing found"]
+        return [*lines, f"{'Health':<{width}} nothing found"]
     return lines + health_lines(run.health, steps_for=GRAVE)
 
 
