@@ -34,6 +34,7 @@ def baseline() -> None:
 @click.option("--level", type=click.Choice([str(level) for level in Level]), default=str(Level.STANDARD))
 @options.baselines
 @click.option("--kernels", metavar="FILE_OR_MODULE", multiple=True, help="Measure the subjects it registers too.")
+@click.option("--model", "models", metavar="PATH", multiple=True, help="Measure the shapes of this config.json too.")
 @click.option(
     "--processes", type=click.IntRange(2, 100), help=f"How many measure: {PROCESSES}, or {PINNED_PROCESSES} with --pin."
 )
@@ -50,6 +51,7 @@ def refresh(
     level: str,
     baselines: Path | None,
     kernels: tuple[str, ...],
+    models: tuple[str, ...],
     processes: int | None,
     pin: bool,
     add_cards: bool,
@@ -80,6 +82,7 @@ def refresh(
     if not dry_run:
         make_folder(folders[-1])
     suite = _as_arguments(("--device", device), ("--gpus", gpus), *(("--kernels", source) for source in kernels))
+    suite += [f"--model={path}" for path in models]
     selection = _as_arguments(("--level", level), ("--baselines", baselines), ("-k", keyword))
     runs = measure(suite + selection, processes or (PINNED_PROCESSES if pin else PROCESSES))
     # Minutes of measuring are kept even if the tests cannot be listed.
@@ -90,7 +93,7 @@ def refresh(
 
     prune = prune or prune_unloaded
     revise = partial(with_earlier_cards, folders) if add_cards else None
-    built_in_only = bool(listed) and not kernels and all(test.built_in for test in listed)
+    built_in_only = bool(listed) and not (kernels or models) and all(test.built_in for test in listed)
     steady, refused, worse = [], 0, 0
     for pooled in pool(runs, built_in_only, pin, reason and reason.strip()):
         noisy = noisy_entries(pooled, runs)

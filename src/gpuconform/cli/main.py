@@ -80,6 +80,7 @@ def run(pytest_arguments: tuple[str, ...]) -> None:
       --kernels=FILE_OR_MODULE     judge the subjects that it registers too
       --reproducers=DIR            write each probe's failure here as a script
       --checkpoint=PATH            judge the layers of this quantized checkpoint too
+      --model=PATH                 judge the shapes of this model's config.json too
       --weights=FILE               judge VGG-19 or AlexNet with these weights too
       --soak=DURATION              end with this much full load, every value
                                    checked: 90s, 10m, 2h; at most 168h

@@ -253,9 +253,8 @@ class ProbeRunner:
         leaves = {name: placed[name].detach().requires_grad_() for name in self._variables(placed)}
         with _subjects_code(), self.subject.running():
             outputs = self.operator.outputs_of(function(trial.case, placed | leaves))
-        ends = [
-            (outputs.get(name), placed[key]) for name, key in self.operator.upstream_of(trial.case).items() if leaves
-        ]
+        upstream_keys = self.operator.upstream_of(trial.case) if leaves else {}
+        ends = [(outputs.get(name), placed[key]) for name, key in upstream_keys.items()]
         if not (ends and all(isinstance(y, torch.Tensor) and y.shape == upstream.shape for y, upstream in ends)):
             return outputs
         meanwhile()

@@ -127,6 +127,8 @@ class CollectedTests:
     left_out: tuple[str, ...] = ()
     input_options: dict[str, list[str]] = field(default_factory=dict)
     """What a replay of each test needs, in case its worker crashes."""
+    refresh_options: tuple[str, ...] = ()
+    """What a refresh needs to find the tests that measure."""
 
 
 def collected_tests(session: pytest.Session) -> CollectedTests:
@@ -142,4 +144,5 @@ def collected_tests(session: pytest.Session) -> CollectedTests:
     kinds = {claim.device.kind for claim in map(claim_of, session.items) if claim} or {settings.devices[0].kind}
     devices = tuple(device for device in settings.devices if device.kind in kinds)
     inputs = {item.nodeid: options for item in session.items if (options := input_options(item))}
-    return CollectedTests(devices, stack_of(devices), tuple(tests), alone, settings.left_out, inputs)
+    refresh = tuple({option for item in filter(is_measurement, session.items) for option in input_options(item)})
+    return CollectedTests(devices, stack_of(devices), tuple(tests), alone, settings.left_out, inputs, refresh)

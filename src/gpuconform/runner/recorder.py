@@ -38,6 +38,7 @@ class RunRecorder:
         self._left_out: set[str] = set()
         self._records: dict[str, CheckRecord] = {}
         self._input_options: dict[str, list[str]] = {}
+        self._refresh_options: set[str] = set()
         self._started, self._clock = datetime.now(UTC), time.monotonic()
         self._save_at = self._clock
         self._monitor = HealthMonitor()
@@ -54,6 +55,7 @@ class RunRecorder:
         self._stack |= collected.stack
         self._left_out.update(collected.left_out)
         self._input_options |= collected.input_options
+        self._refresh_options.update(collected.refresh_options)
         for test in collected.tests:
             self._records.setdefault(test.id, test)
 
@@ -129,7 +131,7 @@ class RunRecorder:
             seed=settings.seed,
             devices=settings.devices,
             stack=self._stack,
-            refresh_command=settings.refresh_command(*to_refresh),
+            refresh_command=settings.refresh_command(*to_refresh, input_options=sorted(self._refresh_options)),
             exit_code=exit_code,
             tests=tuple(sorted(self._records.values(), key=lambda test: order.get(test.device, -1))),
             left_out=tuple(sorted(self._left_out)),

@@ -13,7 +13,7 @@ from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, Verdict
 from gpuconform.device.processes import as_child, run_captured
 from gpuconform.measure.readings import Timing
 from gpuconform.results.record import FILE_NAME, CheckRecord, read_run
-from gpuconform.runner.collection import claim_of, is_latency
+from gpuconform.runner.collection import claim_of, input_options, is_latency
 from gpuconform.runner.settings import SETTINGS
 
 PROCESSES = 2
@@ -70,6 +70,7 @@ def _run_fresh(items: Sequence[pytest.Item]) -> dict[str, CheckRecord]:
             f"--level={settings.level}",
             *([f"--gpus={device.index}"] if vulkan and device.is_gpu else []),
             *(f"--kernels={k}" for k in settings.kernels if not vulkan),
+            *dict.fromkeys(option for item in items for option in input_options(item)),
         ]
         command += ["--recording=measurements", f"--baselines={folder}", f"--out={folder}"]
         command += [str(config.rootpath / test) for test in ids]

@@ -55,11 +55,17 @@ class Settings:
         options = [*self._options(device), *(["--require-baseline"] if self.require_baseline else []), *input_options]
         return command("run", test_id, *options, f"--level={self.level}", f"--seed={self.seed}", *more)
 
-    def refresh_command(self, *devices: Device, keyword: str | None = None) -> str:
+    def refresh_command(self, *devices: Device, keyword: str | None = None, input_options: Sequence[str] = ()) -> str:
         """Join one command for each backend. CUDA's is last, since `--pin` may be appended."""
         kinds, which = sorted({device.kind for device in devices}, reverse=True), ["-k", keyword] if keyword else []
         which += [f"--level={self.level}"] if self.level > Level.STANDARD else []
-        options = (self._options(*(device for device in devices if device.kind == kind)) for kind in kinds)
+        options = (
+            [
+                *self._options(*(one for one in devices if one.kind == kind)),
+                *(input_options if kind != "vulkan" else ()),
+            ]
+            for kind in kinds
+        )
         return " && ".join(command("baseline", "refresh", *given, *which) for given in options)
 
     def _options(self, *devices: Device) -> list[str]:

@@ -14,6 +14,8 @@ from gpuconform.results.record import CheckRecord, Measurement, RunRecord
 
 MAX_TESTS_NAMED = 5
 PRECISIONS = {*DTYPE_NAMES.values(), "tf32"}
+USERS_MODEL = "-model."
+"""What follows the subject in a case of `--model`."""
 
 BaselineId = tuple[Hardware, str | None]
 """What identifies a baseline file: the hardware, and the UUID of the card that it is pinned to."""
@@ -77,7 +79,7 @@ def pool(
 
 
 def orphaned_entries(stored: Baseline, tests: Sequence[MeasuringTest]) -> tuple[dict[str, Entry], dict[str, Entry]]:
-    """Split the entries that no test measures into sure orphans, and those that may be of a user's unloaded kernels."""
+    """Split the entries that no test measures into sure orphans, and those that may be of a user's unloaded files."""
     live = {(test.workload, test.case) for test in tests}
     subjects = {(test.workload, test.subject) for test in tests}
     orphaned: dict[str, Entry] = {}
@@ -86,7 +88,7 @@ def orphaned_entries(stored: Baseline, tests: Sequence[MeasuringTest]) -> tuple[
         workload, case = key.partition("/")[0], key.split("/", 2)[-1]
         if (workload, case) not in live:
             certain = stored.provenance[entry.provenance].built_in_only or (workload, _subject_of(case)) in subjects
-            (orphaned if certain else unloaded)[key] = entry
+            (orphaned if certain and USERS_MODEL not in case else unloaded)[key] = entry
     return orphaned, unloaded
 
 

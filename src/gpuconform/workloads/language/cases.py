@@ -49,6 +49,10 @@ class ModelCase:
         return True
 
 
+MANY_ROWS = ModelCase("many-rows", "cross_entropy", {"rows": 2**17, "vocabulary": 8, "reduction": "mean"})
+"""A training batch has more labels than 16 bits can count."""
+
+
 @dataclass(frozen=True)
 class ModelProbe:
     """Judges one case on random operands. Subjects that meet equal probes share the reference."""
@@ -76,8 +80,8 @@ def timed_subjects(device: Device, level: Level) -> list[Subject]:
 
 def judged_cases(device: Device, level: Level, models: Sequence[UserModel] = ()) -> list[ModelCase]:
     """`models` are the user's, and are judged at every level."""
-    built_in = MODELS if level == Level.DEEP else MODELS[: level == Level.STANDARD and device.is_gpu]
-    return [*_distinct(built_in), *(case for model in models for case in _distinct([model.shape]))]
+    built_in = _distinct(MODELS if level == Level.DEEP else MODELS[: level == Level.STANDARD and device.is_gpu])
+    return [*built_in, *[MANY_ROWS] * bool(built_in), *(case for model in models for case in _distinct([model.shape]))]
 
 
 def timed_cases(device: Device, level: Level, models: Sequence[UserModel] = ()) -> list[ModelCase]:
