@@ -17,6 +17,7 @@ from gpuconform.operators.definition import Trial, ValuePattern, is_upstream
 Fields = Mapping[str, Any]
 Change = Callable[[Tensor], Tensor]
 
+POSITIVE, UNUSED = "every operand positive", "NaN in unused places"
 IGNORED_PART = 1 / 4
 MAX_INTEGER = 100
 """An integer operand with no limits of its own stays within this, or within its dtype if that has 8 bits."""
@@ -145,8 +146,8 @@ def patterns(
         found[f"{name} masked at random"] = masking(name, lambda x: _masked(x, (x * 61).frac().abs() < 0.5))
         found[f"{name} masked but for the last few"] = masking(name, lambda x: _masked(x, torch.ones_like(x).bool(), 3))
     if unused := {name: declared.unused for name, declared in floating.items() if declared.unused}:
-        found["NaN in unused places"] = functools.partial(_with_nan, unused)
-    found["every operand positive"] = changing(list(floating), torch.abs)
+        found[UNUSED] = functools.partial(_with_nan, unused)
+    found[POSITIVE] = changing(list(floating), torch.abs)
     for power in (-8, 6) if dtype == torch.float16 else (-30, 30):
         found[f"upstream times 2^{power}"] = changing([], _times(power))
     found["upstream constant"] = changing([], torch.ones_like)
@@ -164,7 +165,7 @@ def _changes(dtype: torch.dtype, polynomial: bool) -> dict[str, Change]:
     offset = min(4096, round(1 / (4 * info.eps)))
     return {
         **{f"times 2^{power}": _times(power) for power in powers},
-        **{f"plus {shift}": _plus(shift) for shift in (offset * 1.25, -min(2 * offset, 160) * 1.25)},
+        **{f"plus {shift}": _plus(shift) for shift in (offset * 1.25, -min(4 * offset, 160) * 1.25)},
         "all zero": torch.zeros_like,
         "constant": lambda x: torch.full_like(x, 0.7),
         "sorted and times 8": lambda x: 8 * torch.atleast_1d(x).sort().values.view(x.shape),

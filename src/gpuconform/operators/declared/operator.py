@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -167,13 +167,22 @@ class DeclaredOperator(Operator[Any]):
         return drawing.patterns(self._declared, self._dtype, self._is_polynomial(False), self._shapes.fields)
 
     def special_trials(self, subject: Subject, fit: Callable[[Any], Any], draws: RandomSource) -> Iterator[Trial[Any]]:
-        first = next(iter(self._floating), "")
         for label, pattern in self.patterns(subject).items():
-            if " masked " in label or label.startswith((f"{first} plus", f"{first} times 2^9")):
-                case = wide_case(self._shapes, WIDEST if " masked " in label else WIDE)
-                if self.elements(case) <= LARGE and (case := fit(case)):
-                    trial = pattern(Trial(case, self.random(case, subject, draws)))
-                    yield from [replace(trial, label=label)] if trial else []
+            for case in filter(None, map(fit, self._special_cases(label))):
+                if trial := pattern(Trial(case, self.random(case, subject, draws))):
+                    yield replace(trial, label=label)
+
+    def _special_cases(self, label: str) -> Sequence[Any]:
+        """Return the cases that a pattern needs, beside the small ones that every pattern meets."""
+        first = next(iter(self._floating), "")
+        if " masked " in label or label.startswith((f"{first} plus", f"{first} times 2^9")):
+            case = wide_case(self._shapes, WIDEST if " masked " in label else WIDE)
+            return [case] if self.elements(case) <= LARGE else []
+        # A short accumulator for 8-bit floats loses most on long positive sums.
+        if label == drawing.POSITIVE and any(one.dtype and one.dtype.itemsize == 1 for one in self._floating.values()):
+            return self.cases.long_sums
+        # Not every shape has unused places.
+        return self.cases.typical if label == drawing.UNUSED else []
 
     def prepare(self, subject: Subject, case: Any, operands: Operands) -> Callable[[Any, Operands], Any]:
         function = subject.function(*map(operands.get, self.packed)) if self.packed else subject.function

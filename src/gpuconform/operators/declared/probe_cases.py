@@ -40,7 +40,12 @@ def probe_cases(shapes: Shapes, large_cases: Callable[[], Iterator[LargeCase[Any
         return shapes.sized(wanted | (fixed or {}) | (setting or next(turns)), limit, list(fixed or ()))
 
     def along_each(lengths: Sequence[int], others: Sequence[int], limit: int, largest: int = LARGE) -> list[Any]:
-        made = (case(others, limit, {axis: length}) for length in lengths for axis in axes)
+        # Each axis meets the settings in turn, also where there are as many settings as axes.
+        made = (
+            case(others, limit, {axis: length}, **settings[(turn + position) % len(settings)])
+            for turn, length in enumerate(lengths)
+            for position, axis in enumerate(axes)
+        )
         return [one for one in dict.fromkeys(made) if shapes.elements(shapes.fields(one)) <= largest]
 
     def space(*lengths: int, last: Sequence[int] | None = None, limit: int = SMALL) -> CaseSpace[Any]:
@@ -66,7 +71,8 @@ def probe_cases(shapes: Shapes, large_cases: Callable[[], Iterator[LargeCase[Any
         for_values=space(1, 5, 65, last=(64, 129)),
         degenerate=space(1, 2, 9),
         in_models=space(1, 16, 128, last=(64, 128, 256, 768, 1024, 2048, 4096), limit=LARGE),
-        past_the_grid=along_each([PAST_THE_GRID], TINY, MEDIUM, 2 * LARGE + SMALL),
+        # A second axis keeps a length of two, since a softmax or a norm of one value hardly depends on it.
+        past_the_grid=along_each([PAST_THE_GRID], (2,), 2 * PAST_THE_GRID, 2 * LARGE + SMALL),
         other_paths=[],
         short_sums=[case((2,), fixed={axis: 64}) for axis in axes] + [case((8,))],
         long_sums=along_each(LONG, TINY, MEDIUM) or [case((130, 300), MEDIUM)],

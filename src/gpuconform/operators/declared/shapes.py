@@ -76,6 +76,8 @@ class Shapes:
             smaller = [fields | {a: self._halved(a, fields)} for a in self.axes if a not in fixed and fields[a] > 1]
             if not (smaller := [one for one in smaller if self.elements(one) < self.elements(fields)]):
                 break
+            # A length of one hides most faults along its axis, so it is the last resort.
+            smaller = [one for one in smaller if all(one[a] > 1 or fields[a] == 1 for a in self.axes)] or smaller
             fields = max(smaller, key=lambda one: sum(fields[axis] - one[axis] for axis in self.axes))
         return self.case(self._snapped(fields))
 
@@ -128,7 +130,7 @@ class Shapes:
         powers = []
         for axis, rule in self.axes.items():
             length, growth = self.base[axis], [0.0] * len(tensors)
-            for step in (1, 2, 4, 8, 16, 32, *(other - length for other in rule.sizes or ()), -1):
+            for step in (1, 2, 4, 8, 16, 32, *sorted((other - length for other in rule.sizes or ()), key=abs), -1):
                 other = self._snapped(self.base | {axis: max(1, length + step)})
                 if other[axis] == length or not (program := _traced_or_none(trace, other)):
                     continue
