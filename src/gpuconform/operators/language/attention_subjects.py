@@ -44,8 +44,9 @@ def _varlen(
 def _packed(
     query: Tensor, key: Tensor, value: Tensor, starts: Tensor, causal: bool, window: int | None, cap: None
 ) -> Attended:
-    reach = (window or 0) - 1
-    return _varlen(query, key, value, (starts, starts), (len(query), len(key)), (reach, 0 if causal else reach))
+    # Told that the longest sequence has one token, FlashAttention takes it that none is empty.
+    reach, longest = (window or 0) - 1, max(2, len(query))
+    return _varlen(query, key, value, (starts, starts), (longest, longest), (reach, 0 if causal else reach))
 
 
 @paged_attention.subject("varlen", dtypes=[BF16, FP16], devices=["cuda"], supports=_why_not_capped)
@@ -61,7 +62,8 @@ def _packed_from_pages(
         torch.arange(len(query) + 1, dtype=torch.int32, device=table.device),
         functional.pad(lengths.cumsum(0).int(), (1, 0)),
     )
-    output, log_sum = _varlen(query, key, value, starts, (1, longest), ((window or 0) - 1, 0))
+    # No key follows the query. Any limit on that side would keep FlashAttention from its kernel for decoding.
+    output, log_sum = _varlen(query, key, value, starts, (1, longest), ((window or 0) - 1, -1))
     return output, log_sum.T
 
 

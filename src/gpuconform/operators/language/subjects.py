@@ -158,10 +158,10 @@ for _operator in (scaled_gemm, scaled_gemm_mxfp4, scaled_gemm_nvfp4):
 
 
 def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """An assertion on the device ends the process if the ragged axis is the dense one, so such operands are copied."""
+    """Operands that would end the process are copied: those whose ragged axis is dense, and strided offsets."""
     require_capability(x, (8, 0), "grouped products")
     with fp32_precision("ieee"):
-        y: Tensor = torch._grouped_mm(x if x.stride(0) > 1 else x.contiguous(), weights.mT, offs=ends)
+        y: Tensor = torch._grouped_mm(x if x.stride(0) > 1 else x.contiguous(), weights.mT, offs=ends.contiguous())
     if y.requires_grad:
         y.register_hook(lambda upstream: upstream.clone(memory_format=torch.contiguous_format))
     return y
