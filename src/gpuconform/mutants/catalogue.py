@@ -13,12 +13,19 @@ from gpuconform.mutants import (
     vram,
     vram_prediction,
 )
+from gpuconform.mutants.language import accumulator, elementwise, norms, products, ragged_attention, softmax
 from gpuconform.mutants.mutant import Mutant
 
 MODULES = (
     conv,
     qgemm,
     attention,
+    norms,
+    softmax,
+    elementwise,
+    products,
+    accumulator,
+    ragged_attention,
     spiking,
     spiking_layout,
     spiking_vulkan,

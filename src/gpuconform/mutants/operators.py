@@ -3,15 +3,18 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import torch
 
+from gpuconform.built_in import SAMPLED
 from gpuconform.device.discovery import Device
 from gpuconform.device.precision import fp32_precision
 from gpuconform.mutants.mutant import EVERY_TEST, Kind, Mutant, name_of
 from gpuconform.numerics.arithmetic import Arithmetic
-from gpuconform.operators.subjects import DEVICE_KINDS, Subject, only
+from gpuconform.operators.decorators import Formula
+from gpuconform.operators.subjects import DEVICE_KINDS, Subject, Variant, only
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 
@@ -58,6 +61,40 @@ class OperatorMutants:
         return add
 
 
+class FormulaMutants:
+    """A decorator that collects mutants of operators that a formula defines. A body has its operator's signature.
+
+    They meet only the sample of each probe's cases that torch's subjects meet at the standard level.
+    """
+
+    def __init__(self) -> None:
+        self.mutants: list[Mutant] = []
+
+    def __call__(
+        self,
+        operator: Formula,
+        kind: Kind,
+        keyword: str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        arithmetic: Arithmetic | None = None,
+        cards: Callable[[Device], bool] | None = None,
+        **subject_fields: Any,
+    ) -> Callable[[Body], Body]:
+        """`keyword` names the probe that must catch it. With `cards`, it runs only on those CUDA devices."""
+        fields: dict[str, Any] = {"case_stride": SAMPLED.case_stride, "strength": SAMPLED.strength} | subject_fields
+        fields["variant"] = Variant(operator, operator.function)
+
+        def add(body: Body) -> Body:
+            name, described = name_of(body), (dtype, DEVICE_KINDS, arithmetic or Arithmetic())
+            subject = Subject(operator.name, name, body, *described, timed=False, **fields)
+            applied, probes = functools.partial(_as_only_subject, subject), keyword or PROBES_OF.get(kind, EVERY_TEST)
+            mutant = Mutant(operator.name, name, kind, applied, keyword=probes, test_files=("probes",))
+            self.mutants.append(replace(mutant, backend="cuda", supports=cards) if cards else mutant)
+            return body
+
+        return add
+
+
 @contextmanager
 def _as_only_subject(subject: Subject, device: Device) -> Iterator[None]:
     with only([subject]), fp32_precision("ieee"):
@@ -84,3 +121,11 @@ def nudged(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.contiguous().view(-1)
     flat[-1] = torch.nextafter(flat[-1], flat.new_tensor(torch.inf))
     return flat.view(tensor.shape)
+
+
+def with_gradient(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Returns the same values, whose gradient passes through `change`."""
+    view = tensor.view_as(tensor)
+    if view.requires_grad:
+        view.register_hook(change)
+    return view
