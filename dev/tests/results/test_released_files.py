@@ -24,7 +24,7 @@ from gpuconform.operators.conv2d.layers import timed_cases
 from gpuconform.results.baselines.gate import Gate
 from gpuconform.results.baselines.lookup import DeviceBaselines
 from gpuconform.results.baselines.storage import read_baseline
-from gpuconform.results.known_faults.matching import FILE_NAME, read_known_faults
+from gpuconform.results.known_faults.matching import FILE_NAME, FORMER_TESTS, SubjectFaults, read_known_faults
 from gpuconform.results.record import read_run, read_run_in_bulk
 
 RELEASED = Path(__file__).parents[1] / "golden" / "0.1.0"
@@ -61,6 +61,14 @@ def test_every_known_fault_is_kept_and_still_holds(root, h100):
     assert leaves(stored).items() <= leaves({name: asdict(fault) for name, fault in faults.items()}).items()
     stack = {"cuda": "13.0", "cudnn": "9.19.0", "torch": "2.11.0+cu130", "triton": "3.6.0"}
     assert all(fault.holds_on(h100, stack) for fault in faults.values())
+
+
+def test_a_known_fault_may_name_tests_that_have_been_renamed_or_removed(root, tmp_path):
+    entry = f"subjects = ['conv/*']\ncases = 'RMS'\nversions = {{}}\nreason = ''\nshown_by = {list(FORMER_TESTS)}"
+    (tmp_path / FILE_NAME).write_text(f"format_version = 1\n[fault.mine]\n{entry}")
+    faults, renamed = read_known_faults([tmp_path], [root / "tests"]), "test_every_layer_is_within_its_bounds"
+    assert f"def {renamed}(" in (root / "tests/test_conv_networks.py").read_text()
+    assert SubjectFaults(faults, "conv/mine-fp32", f"{renamed}[mine-fp32-vgg19]").missing_from([]) == ["mine"]
 
 
 @pytest.mark.parametrize("run", RUNS)

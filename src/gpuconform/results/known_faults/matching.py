@@ -26,6 +26,12 @@ RUN_FIELDS = ("model", "level", "seed")
 DEFAULT_ERROR_LIMIT = 2.0
 """The error of an output that is wrong throughout, but no larger than the right one, stays below this."""
 
+FORMER_TESTS = {
+    "test_every_layer_and_the_logits_are_within_their_bounds": "test_every_layer_is_within_its_bounds",
+    "test_the_benchmark_learns_to_axons_criterion": None,
+}
+"""The tests of 0.1.0 that a user's file may still name in `shown_by`, each with its present name if it has one."""
+
 
 @pydantic.with_config(SCHEMA)
 @dataclass(frozen=True)
@@ -143,13 +149,14 @@ def read_known_faults(folders: Sequence[Path], test_folders: Collection[Path] = 
     """Read the entries of each folder's file. Given `test_folders`, refuse one that names a test that they lack."""
     sources = (path.read_text("utf-8") for folder in test_folders for path in folder.glob("test_*.py"))
     tests = {name for source in sources for name in re.findall(r"^def (test_\w+)", source, re.MULTILINE)}
+    tests.update(FORMER_TESTS)
     faults: dict[str, KnownFault] = {}
     for path in (folder / FILE_NAME for folder in folders if (folder / FILE_NAME).exists()):
         for name, fault in parse_known_faults(path, read_bytes(path)).items():
             if test_folders and (unknown := [test for test in fault.shown_by if test not in tests]):
                 problem = f"there is no test {unknown[0]!r}; give the name of a test function, with no parameters"
                 raise FatalError(f"{path}: field fault > {name} > shown_by: {problem}")
-            faults[name] = fault
+            faults[name] = replace(fault, shown_by=tuple(FORMER_TESTS.get(test) or test for test in fault.shown_by))
     return faults
 
 
