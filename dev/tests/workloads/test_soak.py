@@ -146,7 +146,7 @@ def test_the_kernels_write_the_hosts_patterns_and_pass_them(on_cuda):
         pattern, (chunk,) = Pattern(number, 3), tested.chunks
         assert chunk.tolist() == pattern.words(pattern.origin(chunk.data_ptr(), 0), len(chunk)).tolist()
         seen.add(chunk.numpy().tobytes())
-        assert tested.turn() is None
+        assert tested.check_and_advance() is None
     # Only the addresses, and their inverses, come twice.
     assert len(seen) == 2 * CYCLE - 2
 
@@ -156,7 +156,7 @@ def test_the_kernels_locate_a_stuck_bit_and_name_only_its_reader(on_cuda):
     write, word = tested.write, tested.chunks[1][515]
     tested.write = lambda: (write(), word.bitwise_or_(1 << 62))
     tested.write()
-    failure = tested.turn().failure
+    failure = tested.check_and_advance().failure
     assert f"address {word.data_ptr():#x}, byte 20,504 of those tested: expected {word.data_ptr():#018x}" in failure
     assert "(bit 62 differs); read by multiprocessor 1, its writer is unknown" in failure
     assert "Writing and reading again repeats it at the same address: 1 of 4,096" in failure

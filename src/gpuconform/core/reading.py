@@ -14,7 +14,7 @@ import pydantic_core
 from gpuconform.core.outcomes import FatalError
 
 MAX_FILE_BYTES = 512 * 2**20
-"""The limit of every command. A standard run leaves about 4 MB for each GPU, and a node may have 56 MIG instances."""
+"""No larger file is read. A standard run leaves about 4 MB for each GPU, and a node may have 56 MIG instances."""
 
 
 class Versioned(Protocol):

@@ -70,8 +70,8 @@ def power_limit_fraction(device: Device) -> float:
 def host_link(device: Device, lanes_in_use: int | None, reached_gb_per_s: float) -> Link | None:
     """Return NVLink-C2C where there is one, and otherwise the narrowest PCIe link on the way to the host.
 
-    A virtual machine may make its ports up, so one that is slower than a rate that was reached does not count. It also
-    hides how wide the card's slot is. Where that is hidden, the lanes that the card uses under load count.
+    A virtual machine may show ports that do not exist, so a port slower than the measured `reached_gb_per_s` is
+    ignored. It also hides the width of the card's slot, and then `lanes_in_use`, read under load, stands in for it.
     """
     uuid = device.uuid or ""
     if c2c := nvml.c2c_links(uuid):
@@ -90,8 +90,8 @@ def host_link(device: Device, lanes_in_use: int | None, reached_gb_per_s: float)
 
 def pcie_link(gt_per_s: float, lanes: int) -> Link:
     """Describe a PCIe link. Its line code takes 2 bits of 10 up to generation 2, then 2 of 130, and none in 6."""
-    code = 8 / 10 if gt_per_s < 8 else 128 / 130 if gt_per_s < 64 else 1
-    return Link(f"PCIe x{lanes} at {gt_per_s:g} GT/s", gt_per_s * code * lanes / 8)
+    efficiency = 8 / 10 if gt_per_s < 8 else 128 / 130 if gt_per_s < 64 else 1
+    return Link(f"PCIe x{lanes} at {gt_per_s:g} GT/s", gt_per_s * efficiency * lanes / 8)
 
 
 def _ports_above(device: Device, gt_per_s: float) -> list[Link]:

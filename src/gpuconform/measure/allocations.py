@@ -143,8 +143,8 @@ class CpuTracker(LiveTensors):
         peak, requested = self.peak()[ALLOCATOR], self.settled()[ALLOCATOR]
         return Snapshot(requested, peak, requested, [change for change in changes if change.size_bytes])
 
-    def _taken(self, key: int, tensor: torch.Tensor, operation: Any) -> None:
-        super()._taken(key, tensor, operation)
+    def _allocated(self, key: int, tensor: torch.Tensor, operation: Any) -> None:
+        super()._allocated(key, tensor, operation)
         what = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
         self._changes.append(AllocatorEvent(key, self._sizes[key], f"{what} from {operation.overloadpacket.__name__}"))
 

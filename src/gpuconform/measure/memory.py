@@ -85,12 +85,12 @@ class LiveTensors(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._sizes:
-                self._taken(id(storage), tensor, func)
+                self._allocated(id(storage), tensor, func)
                 weakref.finalize(storage, self._freed, id(storage))
         self._peak_bytes = max(self._peak_bytes, self._live_bytes)
         return result
 
-    def _taken(self, key: int, tensor: torch.Tensor, operation: Any) -> None:
+    def _allocated(self, key: int, tensor: torch.Tensor, operation: Any) -> None:
         self._sizes[key] = tensor.untyped_storage().nbytes()
         self._live_bytes += self._sizes[key]
 

@@ -18,18 +18,18 @@ _worker_plan: Plan[Any, Any]
 
 
 def pending_rows(plan: Plan[S, F]) -> dict[S, Row[F]]:
-    """Return a row for each step, which stands until the step has run."""
+    """Return a "not run" row for each step, which `run_steps` replaces."""
     steps = (step for device in plan.devices for step in plan.steps(device))
     return dict.fromkeys(steps, Row(None, Verdict.NOT_RUN, "the command ended first"))
 
 
 def run_steps(plan: Plan[S, F], device: Device, rows: dict[S, Row[F]], announce: Callable[[S], None]) -> None:
-    """Replace each of the device's rows as soon as its step ends."""
-    ended_on: dict[str, S] = {}
+    """Replace each of the device's rows as its step ends. A subject that ends the worker gets no more steps."""
+    fatal_steps: dict[str, S] = {}
     with Worker(partial(_start, plan, device)) as worker:
         for step in plan.steps(device):
-            if step.subject in ended_on:
-                rows[step] = Row(None, Verdict.NOT_RUN, f"the process had ended at {ended_on[step.subject]}")
+            if step.subject in fatal_steps:
+                rows[step] = Row(None, Verdict.NOT_RUN, f"the process had ended at {fatal_steps[step.subject]}")
                 continue
             announce(step)
             try:
@@ -40,7 +40,7 @@ def run_steps(plan: Plan[S, F], device: Device, rows: dict[S, Row[F]], announce:
                 reason = f"crash: the process ended with status {error.status}"
                 rows[step], can_go_on = Row(None, Verdict.FAILED, reason), False
             if not can_go_on:
-                ended_on[step.subject] = step
+                fatal_steps[step.subject] = step
                 worker.close()
 
 

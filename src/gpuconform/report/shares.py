@@ -1,4 +1,4 @@
-"""How shares of error bounds are ordered and drawn."""
+"""Sorting and drawing shares. A share is an error divided by its bound."""
 
 import math
 
@@ -7,10 +7,10 @@ SHARE_AXIS = 1.25
 
 
 def nan_as_worst(number: float) -> float:
-    """A sort key. NaN fails every comparison, so it would otherwise drop out of a maximum."""
+    """Return a sort key. NaN fails every comparison, so it would otherwise drop out of a maximum."""
     return math.inf if math.isnan(number) else number
 
 
 def bar_length(share: float) -> float:
-    """The part of the axis that the share's bar fills, from 0 to 1."""
+    """Return the part of the axis that the share's bar fills, from 0 to 1."""
     return min(max(share / SHARE_AXIS, 0), 1) if math.isfinite(share) else 1.0

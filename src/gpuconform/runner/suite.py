@@ -50,13 +50,14 @@ def run_suite(arguments: Sequence[str]) -> int:
     # pytest refuses a bad value of its own options before it loads any plugin.
     discard_earlier(arguments)
     arguments = with_paths_attached(arguments)
-    located = [
+    # `tests/test_conv.py` means the suite's own file, from any folder.
+    rooted = [
         str(ROOT / argument) if _names_tests(argument) and before not in OPTIONS_THAT_TAKE_A_TEST else argument
         for before, argument in zip(["", *arguments], arguments, strict=False)
     ]
-    tests = [str(ROOT / "tests")] if located == list(arguments) else []
+    tests = [str(ROOT / "tests")] if rooted == list(arguments) else []
     no_cache = ["-p", "no:cacheprovider"] if INSTALLED else []
-    return pytest.main(["-c", str(ROOT / "pytest.ini"), f"--rootdir={ROOT}", *no_cache, *tests, *located])
+    return pytest.main(["-c", str(ROOT / "pytest.ini"), f"--rootdir={ROOT}", *no_cache, *tests, *rooted])
 
 
 def with_paths_attached(arguments: Sequence[str]) -> list[str]:
@@ -68,8 +69,8 @@ def with_paths_attached(arguments: Sequence[str]) -> list[str]:
     options = ini["gpuconform"]["path_options"].split()
     joined: list[str] = []
     for argument in arguments:
-        attached = joined and joined[-1] in options and not argument.startswith("-")
-        joined.append(f"{joined.pop()}={argument}" if attached else argument)
+        is_path = joined and joined[-1] in options and not argument.startswith("-")
+        joined.append(f"{joined.pop()}={argument}" if is_path else argument)
     return joined
 
 

@@ -6,7 +6,7 @@ from gpuconform.report.wording import printable
 
 
 def print_profile(profile: Profile) -> None:
-    """Print the statements last, where a terminal leaves them in sight."""
+    """Print the setup, the tables, and last the conclusions, which then stay in sight."""
     print(*map(printable, profile.preamble), sep="\n")
     for table in profile.section.tables:
         print(f"\n{printable(table.title)}")

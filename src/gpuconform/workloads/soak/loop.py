@@ -59,9 +59,9 @@ class _Soak:
         # The library takes its workspace before the rest of the memory is given away.
         products.unchecked(1)
         self._pattern_memory = PatternMemory(case, kernels, seed)
-        self._account = result = SoakResult(case, products.library, self._pattern_memory.size_bytes)
+        self._result = result = SoakResult(case, products.library, self._pattern_memory.size_bytes)
         self._warm_up_s: dict[Turn, float] = {}
-        self._memory = Activity(result.memory, 0.03, CYCLE, lambda _: self._pattern_memory.turn())
+        self._memory = Activity(result.memory, 0.03, CYCLE, lambda _: self._pattern_memory.check_and_advance())
         self._activities = (
             Activity(result.by_library, 0.90, len(OPERAND_LIMITS), lambda count: products.checked(count, ours=False)),
             Activity(result.by_our_kernel, 0.02, len(OPERAND_LIMITS), lambda count: products.checked(count, ours=True)),
@@ -70,7 +70,7 @@ class _Soak:
         )
 
     def run(self, duration_s: float, report: Callable[[str], None]) -> SoakResult:
-        result = self._account
+        result = self._result
         # Compilation would count against the rate, so each activity first has a turn off the clock. Another shows how
         # many products fill a turn: after a short first one, the unchecked rate would hardly see the first operands.
         for activity in (*self._activities, *(one for one in self._activities if one is not self._memory)):
@@ -121,4 +121,4 @@ class _Soak:
             heat_c, power_w = nvml.temperature_c(uuid), nvml.power_w(uuid)
             parts.append("temperature unknown" if heat_c is None else f"{heat_c} °C")
             parts.append("power unknown" if power_w is None else f"{power_w:.0f} W")
-        return f"soak on {self._device.id}: {', '.join(parts)}, {self._account.products:,} products checked"
+        return f"soak on {self._device.id}: {', '.join(parts)}, {self._result.products:,} products checked"

@@ -17,7 +17,7 @@ FRACTION_OF_FREE = 0.9
 SPARE_BYTES = 2**30
 """This much is left free for the operands while they change, and for what the driver loads late."""
 
-MAX_SHOWN = 4
+MAX_MISMATCHES_SHOWN = 4
 
 
 def chunks_that_fit(chunk_bytes: int, device: torch.device) -> int:
@@ -26,8 +26,8 @@ def chunks_that_fit(chunk_bytes: int, device: torch.device) -> int:
         raise BusyOrThrottled(f"other processes hold {others / 2**30:.1f} GiB, which the soak could not test")
     free_bytes, _ = torch.cuda.mem_get_info(device)
     # An integrated GPU's memory is also the host's.
-    part = 0.5 if torch.cuda.get_device_properties(device).is_integrated else FRACTION_OF_FREE
-    count = int(min(part * free_bytes, free_bytes - SPARE_BYTES)) // chunk_bytes
+    fraction = 0.5 if torch.cuda.get_device_properties(device).is_integrated else FRACTION_OF_FREE
+    count = int(min(fraction * free_bytes, free_bytes - SPARE_BYTES)) // chunk_bytes
     if count < 1:
         raise BusyOrThrottled(
             f"{free_bytes / 2**20:,.0f} MiB are free beside the products, too little for memory patterns"
@@ -48,39 +48,39 @@ class PatternMemory:
         self.write()
 
     def write(self) -> None:
-        self._over_all(self._kernels.write_pattern)
+        self._on_each_chunk(self._kernels.write_pattern)
 
-    def turn(self) -> Finding | None:
+    def check_and_advance(self) -> Finding | None:
         """Checks the pattern and writes the next. Returns the failure, if there is one."""
-        if not (outcome := self._check()).is_clean:
-            return Finding(CHECK, failure=self._explain(outcome))
+        if not (result := self._check()).is_clean:
+            return Finding(CHECK, failure=self._explain(result))
         self.pattern = Pattern(self.pattern.number + 1, self.pattern.seed)
         self.write()
         return None
 
     def _check(self) -> CheckResult:
-        self._over_all(self._kernels.check_pattern)
+        self._on_each_chunk(self._kernels.check_pattern)
         return self._kernels.log.take(self.size_bytes // 8)
 
-    def _over_all(self, kernel: Callable[[torch.Tensor, Pattern, int], None]) -> None:
+    def _on_each_chunk(self, kernel: Callable[[torch.Tensor, Pattern, int], None]) -> None:
         for number, chunk in enumerate(self.chunks):
             kernel(chunk, self.pattern, self.pattern.origin(chunk.data_ptr(), number * self._chunk_bytes))
 
-    def _explain(self, outcome: CheckResult) -> str:
+    def _explain(self, result: CheckResult) -> str:
         read_again = self._check()
         self.write()
         return "\n".join(
             [
-                f"of the 64-bit words in pass {self.pattern.number + 1} ({self.pattern}), {outcome}",
-                *map(self._describe, outcome.mismatches[:MAX_SHOWN]),
-                f"Reading again {read_again.as_a_retry_of(outcome)}",
-                f"Writing and reading again {self._check().as_a_retry_of(outcome)}",
+                f"of the 64-bit words in pass {self.pattern.number + 1} ({self.pattern}), {result}",
+                *map(self._describe, result.mismatches[:MAX_MISMATCHES_SHOWN]),
+                f"Reading again {read_again.as_a_retry_of(result)}",
+                f"Writing and reading again {self._check().as_a_retry_of(result)}",
             ]
         )
 
-    def _describe(self, one: Mismatch) -> str:
-        offsets = (one.address - chunk.data_ptr() for chunk in self.chunks)
+    def _describe(self, word: Mismatch) -> str:
+        offsets = (word.address - chunk.data_ptr() for chunk in self.chunks)
         inside = (n * self._chunk_bytes + offset for n, offset in enumerate(offsets) if 0 <= offset < self._chunk_bytes)
         where = "".join(f", byte {offset:,} of those tested" for offset in inside)
-        reader = "" if one.reader == UNKNOWN else f"; read by multiprocessor {one.reader}, its writer is unknown"
-        return f"address {one.address:#x}{where}: {one.bits(64)}{reader}"
+        reader = "" if word.reader == UNKNOWN else f"; read by multiprocessor {word.reader}, its writer is unknown"
+        return f"address {word.address:#x}{where}: {word.bits(64)}{reader}"

@@ -14,6 +14,7 @@ from gpuconform.workloads.spiking.schedule import submissions
 from gpuconform.workloads.spiking.simulation import Simulation
 
 BYTES_PER_SYNAPSE = 40
+"""What SYNAPSE_BUFFERS may take together. It is written out, so that a synapse that grows fails the check."""
 
 
 def metered_networks(device: Device, level: Level) -> list[Network]:
@@ -27,8 +28,8 @@ def metered_networks(device: Device, level: Level) -> list[Network]:
 def holds_only_its_state(network: Network, device: Device) -> list[Finding]:
     """Check that an engine holds exactly its buffers, and that a learning trial allocates nothing."""
     state, (launches,) = initial_state(network, 0), submissions(learn=True)
-    others_bytes = sum(buffer.nbytes for name, buffer in state.items() if name not in SYNAPSE_BUFFERS)
-    state_bytes = BYTES_PER_SYNAPSE * network.synapse_count + others_bytes
+    other_bytes = sum(buffer.nbytes for name, buffer in state.items() if name not in SYNAPSE_BUFFERS)
+    state_bytes = BYTES_PER_SYNAPSE * network.synapse_count + other_bytes
     with track_allocations(device) as tracker:
         engine, construction = usage_of(lambda: Simulation(network, engine_on(device), state=state).engine, tracker)
         engine.write("pattern", network.random_patterns(1, seed=0)[0])

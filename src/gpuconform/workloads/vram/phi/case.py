@@ -37,7 +37,8 @@ SMALL = {
 class VramCase:
     """A model that is trained with fp32 weights, autocast, eager attention and SGD with momentum.
 
-    `config` is JSON text, so that a case is hashable.
+    `config` is JSON text, so that a case is hashable. `needs_bytes` must be free on the GPU. A baseline holds a hash of
+    this class's repr, so its name and fields must stay.
     """
 
     id: str
@@ -56,7 +57,7 @@ class VramCase:
         return dict(json.loads(self.config))
 
     def closed_forms(self, buffer_bytes: int) -> dict[str, int]:
-        """Returns the bytes of each part. `buffer_bytes` are the rotary tables, which vary with transformers."""
+        """Returns the bytes of the parts that have a formula. `buffer_bytes` is the size of the rotary tables."""
         settings = self.settings
         layers, hidden = settings["num_hidden_layers"], settings["hidden_size"]
         inner, vocabulary = settings["intermediate_size"], settings["vocab_size"]
