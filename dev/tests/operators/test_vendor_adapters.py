@@ -30,7 +30,7 @@ def channels_last(tensor):
 
 def test_importing_the_adapters_loads_no_vendor_code():
     script = (
-        "import sys; from gpuconform.operators.conv2d import cudnn_algorithms, cudnn_plans, inductor; "
+        "import sys; from gpuconform.operators.conv2d.vendors import cudnn_algorithms, cudnn_plans, inductor; "
         "assert not {'cudnn', 'torch._inductor.kernel.conv'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

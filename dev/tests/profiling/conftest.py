@@ -1,7 +1,4 @@
-"""Fixtures that run a profile's steps in this process, where a test's patches reach them.
-
-The folder is not called `profile`, since pytest would import it in place of the standard library's module.
-"""
+"""Fixtures that run a profile's steps in this process, where a test's patches reach them."""
 
 import csv
 import json
