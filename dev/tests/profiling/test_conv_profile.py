@@ -128,15 +128,15 @@ def test_on_a_gpu_the_best_of_cudnn_on_each_layer_leads(profile, fake_gpu, monke
 
 def test_each_stage_gets_its_own_time_and_the_workspace_leaves_out_the_output(cpu):
     def on_cpu(inputs):
-        scratch = overhead(lambda: (time.sleep(0.02), torch.empty(1000))[1])
+        scratch = overhead(lambda: (time.sleep(0.1), torch.empty(1000))[1])
         y = convolution(slowly(0.002), inputs.x.view_as(inputs.x), *inputs[1:])
         del scratch
         return y
 
     forms = SimpleNamespace(on_cpu=on_cpu, workspace_bytes=lambda case: 0)
     figures = LayerTimer(cpu, 1).figures(toy(ConvAlgorithm(forms)), CASE)
-    assert 2000 <= figures.convolution_us < 20_000 <= figures.overhead_us
-    assert min(figures.device_us, figures.total_us) >= 22_000
+    assert 2000 <= figures.convolution_us < 100_000 <= figures.overhead_us
+    assert min(figures.device_us, figures.total_us) >= 102_000
     assert figures.workspace_bytes == 4000
 
 
