@@ -2,6 +2,8 @@
 
 import functools
 import io
+import json
+import re
 from itertools import cycle
 
 import pytest
@@ -96,6 +98,15 @@ def test_a_mutated_source_compiles_to_other_code(mutation):
 
 def test_no_source_is_left_out(root):
     assert {path.name for path in (root / "src").rglob("*.cu")} <= {source.name for source in SOURCES + FOR_HOPPER}
+
+
+def test_kernels_keep_the_names_that_baselines_hold(root):
+    """Otherwise a run would report that other kernels ran. These subjects call no library."""
+    entries = json.loads((root / "baselines/nvidia-h200-700-w.json").read_bytes())["entries"]
+    ours = [entry for key, entry in entries.items() if re.search(r"/latency/(direct|implicit|gemv|gemm|auto)\b", key)]
+    defined = {name for source in SOURCES + FOR_HOPPER for name in re.findall(r"(\w+)\(", source.text)}
+    assert ours
+    assert {name for entry in ours for name in entry["kernels"]} - defined == set()
 
 
 def test_fusing_can_be_switched_off():

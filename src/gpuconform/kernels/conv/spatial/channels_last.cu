@@ -11,7 +11,7 @@ struct Operand {
 
 // Neighbouring threads take `per_sector` vectors of one pixel: two if possible, which fill a 32-byte sector of the
 // output. Then come neighbouring pixels, which share sectors of an NCHW input.
-extern "C" __global__ void to_channels_last(const unsigned short* from, uint4* to, const Operand o, Offset per_sector) {
+extern "C" __global__ void into_vectors(const unsigned short* from, uint4* to, const Operand o, Offset per_sector) {
   let_next_kernel_start();
   const int vectors = int(o.channels + 7) / 8;
   Offset index = thread_index();

@@ -32,5 +32,5 @@ def to_channels_last(case: ConvCase, operand: torch.Tensor) -> torch.Tensor:
     described = by_value(np.array([count, groups, channels, height, width, *operand.stride()], np.int64))
     blocks, per_sector = blocks_for(vectors.numel() // VECTOR, THREADS_PER_BLOCK), math.gcd(padded // VECTOR, 2)
     launch = functools.partial(source().launch, overlap=True)
-    overhead(launch, "to_channels_last", blocks, THREADS_PER_BLOCK, operand, vectors, described, per_sector)
+    overhead(launch, "into_vectors", blocks, THREADS_PER_BLOCK, operand, vectors, described, per_sector)
     return vectors

@@ -7,7 +7,7 @@
 // weights and patches, each with its own halo, into shared memory while it multiplies this one's.
 //
 // The first blocks make a whole tile each. The tiles that would leave the last wave part empty are split, as in
-// stream-K: the remaining blocks each take an equal run of their chunks, and `add_partials` adds up the partial sums
+// stream-K: the remaining blocks each take an equal run of their chunks, and `add_shares` adds up the partial sums
 // in a fixed order.
 
 #include "../shape.cuh"
@@ -227,7 +227,7 @@ direct_tiled(const float* __restrict__ x, const float* __restrict__ weight, cons
 
 // A warp finishes one filter of one split tile.
 extern "C" __global__ void __launch_bounds__(THREADS)
-add_partials(const float* __restrict__ partial, const float* __restrict__ bias, float* __restrict__ y, const Shape s,
+add_shares(const float* __restrict__ partial, const float* __restrict__ bias, float* __restrict__ y, const Shape s,
            const Schedule schedule) {
   __shared__ float staging[WARPS][SUMS * LANES];
   const int warp = threadIdx.x / LANES, in_tile = blockIdx.x % WARP_FILTERS * WARPS + warp;

@@ -132,7 +132,7 @@ def on_cuda(inputs: ConvInputs, plan: TiledPlan | None = None) -> torch.Tensor:
     convolution(launch, "direct_tiled", blocks, threads, *tensors, *shapes, shared_bytes=plan.shared_bytes(taps))
     if schedule.split_blocks:
         blocks = schedule.split_tiles * plan.filters // WARPS
-        convolution(launch, "add_partials", blocks, threads, partial, inputs.bias, y, *shapes)
+        convolution(launch, "add_shares", blocks, threads, partial, inputs.bias, y, *shapes)
     return y
 
 
