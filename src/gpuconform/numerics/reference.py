@@ -63,6 +63,8 @@ class Reference:
     """The norm with each subnormal factor raised to the normal range, where there are any."""
     row_peak_norm: tuple[torch.Tensor, torch.Tensor] | None = None
     """For a matrix product: the largest magnitude in each row of the first factor, and the second's column norms."""
+    prevailing_sign: torch.Tensor | float = 0.0
+    """The fraction of the products by which one sign prevails. Only the budget of a short accumulator needs it."""
     dependence: Dependence = INDEPENDENT
     geometry: ConvGeometry | None = None
     spread: Callable[[Arithmetic, bool, int], Spread] | None = None

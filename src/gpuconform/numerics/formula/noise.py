@@ -8,7 +8,7 @@ import functools
 import math
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,10 @@ from gpuconform.numerics.dependence import FP32_ROUNDOFF
 from gpuconform.numerics.formula import steps
 from gpuconform.numerics.formula.evaluation import exact_step, run, starting_values
 from gpuconform.numerics.formula.pointwise import pointwise_error
+from gpuconform.numerics.formula.products import product_of
 from gpuconform.numerics.formula.program import Kind, Program, Slot, Step, leaves
 from gpuconform.numerics.formula.sums import accumulation_error, product_reference, sum_reference
-from gpuconform.numerics.reference import MIN_RUNS, Spread
+from gpuconform.numerics.reference import MIN_RUNS, Reference, Spread
 
 FLOAT64_ROUNDOFF = 2.0**-50
 """A float64 step gets eight roundoffs, since the reference rounds as much as the subject does."""
@@ -204,6 +205,7 @@ def _error_of(
     given = [argument for argument in args if isinstance(argument, Tensor)] if step.kind is Kind.POINTWISE else []
     if step.kind is Kind.PRODUCT or step.name == "sum":
         sums = product_reference(step, args, value) if step.kind is Kind.PRODUCT else sum_reference(args, value)
+        sums = _on_tensor_cores(sums, step, args, arithmetic, narrowest) if step.kind is Kind.PRODUCT else sums
         given, unit = [squared_budget_of_sums(sums, arithmetic, narrowest, on_gpu).sqrt_()], unit / FP32_ROUNDOFF
     elif step.kind is Kind.SUM:
         given, unit = [accumulation_error(step, args, kwargs, value)], roundoff(step.coarse) if step.coarse else unit
@@ -225,6 +227,18 @@ def _error_of(
         return words.mul_(-0x61C88647).bitwise_right_shift_(32 - KEY_BITS).bitwise_and_(2**KEY_BITS - 1)
 
     return by_blocks(limit, value, *given), by_blocks(key, value, dtype=torch.int32).reshape(-1)
+
+
+def _on_tensor_cores(
+    sums: Reference, step: Step, args: tuple[Any, ...], arithmetic: Arithmetic, narrowest: torch.dtype
+) -> Reference:
+    """A kernel may multiply in 16 bits or fewer and scale afterwards, though the formula scales its factors first."""
+    if arithmetic.accumulator:
+        product = product_of(step.name, args)
+        sums = replace(
+            sums, prevailing_sign=product.contract(product.first.sign(), product.second.sign()).abs_() / sums.terms
+        )
+    return replace(sums, factor_dtype=narrowest) if _width(narrowest) == 2 else sums
 
 
 def _deviation(noisy: Tensor, exact: Tensor) -> Tensor:

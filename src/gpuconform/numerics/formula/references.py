@@ -100,6 +100,8 @@ def _closed_form(program: Program, step: Step, rounding: set[Step], noisy: set[i
     """For a sum whose budget has a closed form, return the dtype that each factor was rounded to. Else return None."""
     if step not in rounding or step.result.dtype != torch.float32 or program.has_ties or step.coarse:
         return None
+    if any(slot.source_dtype.is_floating_point and slot.source_dtype.itemsize == 1 for slot in step.inputs):
+        return None
     if step.name in ("mm", "bmm"):
         casts = [_cast_of(program, slot, noisy) if slot.base in noisy else None for slot in step.inputs]
         return (

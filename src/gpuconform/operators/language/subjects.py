@@ -34,6 +34,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(function, fullgraph=True, dynamic=False, options={"compile_threads": 1})
 
     def call(*arguments: Any) -> Any:
+        require_capability(arguments[0], (8, 0), "compiled bf16 kernels")
         run = built()
         with torch._dynamo.config.patch(
             recompile_limit=MAX_COMPILED_SHAPES, accumulated_recompile_limit=MAX_COMPILED_SHAPES
@@ -129,8 +130,8 @@ def why_not_by_tensor_or_row(case: Any) -> str | None:
 def _why_not_by_block(case: Any) -> str | None:
     if case.scaling != "block":
         return "it takes only block scales"
-    aligned = not (case.m % 4 or case.n % BLOCK or case.k % (4 * BLOCK))
-    return None if aligned else "m must be a multiple of 4, n of 128 and k of 512"
+    aligned = not (case.m % 4 or case.n % BLOCK or case.k % BLOCK)
+    return None if aligned else "m must be a multiple of 4, and n and k of 128"
 
 
 for _name, _terms, _supports in (
@@ -159,7 +160,8 @@ for _operator in (scaled_gemm, scaled_gemm_mxfp4, scaled_gemm_nvfp4):
 
 def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Operands that would end the process are copied: those whose ragged axis is dense, and strided offsets."""
-    require_capability(x, (8, 0), "grouped products")
+    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] not in (9, 10):
+        raise NotApplicable("torch has a kernel for grouped products only on compute capabilities 9 and 10")
     with fp32_precision("ieee"):
         y: Tensor = torch._grouped_mm(x if x.stride(0) > 1 else x.contiguous(), weights.mT, offs=ends.contiguous())
     if y.requires_grad:
