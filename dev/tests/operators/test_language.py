@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import gpuconform
 from gpuconform import Accumulator, Arithmetic, built_in, operators  # noqa: F401
 from gpuconform.core.levels import Level
 from gpuconform.mutants.language.accumulator import EMPTIED, NEVER_EMPTIED, hopper_sums, on_hopper
@@ -219,6 +220,14 @@ def test_a_short_accumulator_conforms_only_if_declared_and_the_failure_says_so(c
     assert failures_on_positive_sums(cpu, fast, declared) == []
     hint = failures_on_positive_sums(cpu, fast, Arithmetic())[0].partition("would pass with")[2]
     assert repr(declared.sums) in hint
+
+
+def test_a_huge_product_among_small_ones_of_one_sign_is_within_the_declared_budget():
+    x, one = (torch.rand(32, 128, generator=torch.Generator().manual_seed(0)) + 1).to(E4M3), torch.ones(1, 1)
+    x[:, 0] = 160
+    for formula in (operators.scaled_gemm, lambda x, weights, *_: x.float() @ weights.float().T):
+        operands = (x, x.flip(0), one, one, Scaling.TENSOR, torch.float32)
+        gpuconform.assert_conforms(on_hopper(False), formula, *operands, arithmetic=EMPTIED)
 
 
 def test_fast_accumulation_fails_if_it_declares_that_its_sums_are_moved_to_fp32(cpu):

@@ -91,7 +91,7 @@ def squared_budget_of_sums(
         sums = sums + (FP32_ROUNDOFF * count * truncations) ** 2
     if (short := arithmetic.accumulator) and reference.factor_dtype:
         count = min(reference.terms, short.terms or reference.terms)
-        truncations = 1 / PRODUCTS_PER_SHORT_TRUNCATION + reference.prevailing_sign / 3
+        truncations = 1 / PRODUCTS_PER_SHORT_TRUNCATION + reference.prevailing_sign / 2
         sums = sums + 4.0 ** (1 - short.bits) * (
             count * torch.as_tensor(dependence.copies).clamp_max(count) + (count * truncations) ** 2
         )
