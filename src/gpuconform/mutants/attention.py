@@ -96,7 +96,7 @@ def _bottom_right(i: AttentionInputs, hidden: int = 0) -> Tensor:
     return _correct(i, is_causal=False, attn_mask=mask)
 
 
-@mutant(Kind.SOUND, FP16, Arithmetic(scores="16-bit"))
+@mutant(Kind.SOUND, FP16, Arithmetic(scores="16-bit"), strength=2)
 def declared_16_bit_scores(i: AttentionInputs) -> Tensor:
     return _in_16_bits(i)
 
@@ -106,7 +106,7 @@ def fp16_scores_pass_through_bf16(i: AttentionInputs) -> Tensor:
     return _correct(i, i.scores().bfloat16().float())
 
 
-@mutant(Kind.SOUND, BF16, causal="bottom-right")
+@mutant(Kind.SOUND, BF16, causal="bottom-right", strength=2)
 def declared_bottom_right(i: AttentionInputs) -> Tensor:
     return _bottom_right(i)
 
