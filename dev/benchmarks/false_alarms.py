@@ -1,6 +1,6 @@
 """Whether the drawn probe raises an alarm on sound subjects that sum in different orders. See docs/methods/bounds.md.
 
-It needs no GPU. A seed takes about 13 s of one core, so 200 seeds take about 3 minutes on 16 cores.
+It needs no GPU. A seed takes about 35 s of one core, so 200 seeds take about 8 minutes on 16 cores.
 """
 
 import multiprocessing
