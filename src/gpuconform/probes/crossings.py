@@ -43,7 +43,7 @@ def crossed_values(runner: ProbeRunner) -> None:
     operator has many patterns, and each then takes one of those shapes.
     """
     patterns, space = runner.operator.patterns(runner.subject), runner.cases.for_values
-    if runner.case_stride > 1 and runner.subject.variant:
+    if runner.sampled:
         pairs = list(zip(itertools.cycle(runner.fitted(space.diagonal())), patterns))
     elif runner.case_stride > 1:
         pairs = list(itertools.product(runner.fitted(space.diagonal()), patterns))

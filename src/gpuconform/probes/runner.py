@@ -35,6 +35,7 @@ MAX_HINTS = 3
 """So many failing trials of a probe are judged again under looser declarations, until one passes."""
 
 RECENT_FAILURES = 6
+MAX_SAMPLED_ELEMENTS = 2**21
 MAX_CACHED_ELEMENTS = 2**25
 MAX_KEPT_BYTES = 2**28
 """An error's frames hold its operands, so it is kept for a debugger only if those are smaller than this."""
@@ -73,6 +74,8 @@ class ProbeRunner:
         self.subject, self.operator, self.device, self.seed = subject, operator.specialized(subject), device, seed
         self.cases = operator.cases
         self.case_stride = subject.case_stride if level < Level.DEEP or subject.compiles_each_shape else 1
+        self.sampled = self.case_stride > 1 and subject.variant is not None
+        """Whether the subject meets only a sample of a declared operator's cases, in every probe."""
         self.strength = subject.strength if level < Level.DEEP or subject.case_stride > 1 else 3
         self.failures: list[Finding] = []
         self.context_lost = False
@@ -131,6 +134,7 @@ class ProbeRunner:
     def fitted(self, cases: Iterable[Any], stride: int = 1) -> list[Any]:
         """Fit each case, and keep every `stride`-th of those that differ."""
         near = list(dict.fromkeys(filter(None, map(self._nearest, cases))))[::stride]
+        near = [case for case in near if not self.sampled or self.operator.elements(case) <= MAX_SAMPLED_ELEMENTS]
         defined = [case for case in near if not self.operator.why_undefined(case)]
         if len(defined) < len(near):
             self.record(Finding(UNDEFINED, remark=True))
@@ -174,7 +178,8 @@ class ProbeRunner:
             self._check(replace(variant, label=label + suffix), views, references)
             # A refusal counts as one only from a subject that takes the same values when they are dense.
             if self._refused:
-                self._check(replace(variant, label=trial.label + suffix), {}, references)
+                dense = {name: t.clone(memory_format=torch.contiguous_format) for name, t in variant.operands.items()}
+                self._check(replace(variant, operands=dense, label=trial.label + suffix), {}, references)
 
     def _check(self, trial: Trial[Any], layouts: Mapping[str, str], solve: Callable[[], dict[str, Reference]]) -> None:
         for _ in self.unless_known_crash(trial):
@@ -205,6 +210,8 @@ class ProbeRunner:
         except SubjectRaised as raised:
             error = raised.error
             on_device = isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error) or "CUDA_" in str(error)
+            # cuBLAS says this before it launches anything, and torch calls it a CUDA error.
+            on_device &= "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error)
             self.context_lost = self.device.is_gpu and context_is_lost()
             if may_refuse and isinstance(error, REFUSALS) and not (on_device or self.context_lost):
                 self._refused = True

@@ -30,7 +30,7 @@ def own_case(runner: ProbeRunner, fields: Mapping[str, Any]) -> None:
 
 
 def several_tiles(runner: ProbeRunner) -> None:
-    for case in runner.fitted(runner.cases.several_tiles, runner.case_stride if runner.subject.variant else 1):
+    for case in runner.fitted(runner.cases.several_tiles, runner.case_stride if runner.sampled else 1):
         runner.check(runner.exact_or_random(case))
 
 

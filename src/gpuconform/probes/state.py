@@ -14,7 +14,9 @@ def repeats(runner: ProbeRunner) -> None:
     runs = [(case, REPEATS_WHEN_SMALL) for case in runner.fitted(runner.cases.typical[:2])]
     full = runner.cases.gpu_filling if runner.device.is_gpu else runner.cases.long_sums[0]
     for case, count in [*runs, *((case, REPEATS_WHEN_FULL) for case in runner.fitted([full]))]:
+        count //= runner.case_stride if runner.sampled and case != full else 1
         trial = replace(runner.random(case), label=f"{count} equal calls")
+        trial = trial.forward_only() if runner.sampled and case == full else trial
         for _ in runner.unless_known_crash(trial):
             with runner.catching():
                 _repeat(runner, trial, count)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from gpuconform.core.outcomes import NotApplicable
 from gpuconform.numerics.reference import Reference
 from gpuconform.operators.definition import UPSTREAM, Trial
 from gpuconform.probes.crossings import crossed_values
@@ -14,18 +15,19 @@ from gpuconform.probes.runner import ProbeRunner
 
 def every_bit(runner: ProbeRunner) -> None:
     """Check that no low bit of an operand is dropped, on sums too short to hide it."""
-    for case in runner.fitted(runner.cases.short_sums):
+    for case in runner.fitted(runner.cases.short_sums, 1 + runner.sampled):
         trial = runner.random(case)
         runner.check(trial)
         for name in (*runner.operator.nan_propagating, UPSTREAM):
-            if name in trial.operands:
-                runner.check(runner.exact_or_random(case, wide=name))
+            if name in trial.operands and ((wide := runner.exact_or_random(case, name)).exact or not runner.sampled):
+                runner.check(wide)
 
 
 def long_sums(runner: ProbeRunner) -> None:
     for case in runner.fitted(runner.cases.long_sums):
-        runner.check(runner.exact_or_random(case))
-        runner.check(runner.random(case))
+        runner.check(trial := runner.exact_or_random(case))
+        if trial.exact or not runner.sampled:
+            runner.check(runner.random(case))
 
 
 def extreme_values(runner: ProbeRunner) -> None:
@@ -49,11 +51,14 @@ def crosstalk(runner: ProbeRunner) -> None:
     """Every other sample is huge, or NaN. Those between must come out as if they were alone."""
     power = 9 if runner.subject.dtype == torch.float16 else 20
     many_rows = runner.cases.many_rows[: None if runner.device.is_gpu else 1]
-    for case in runner.fitted([*many_rows, *runner.cases.typical]):
+    axes = {
+        case: list(runner.operator.sample_axes(case)) for case in runner.fitted([*many_rows, *runner.cases.typical])
+    }
+    if axes and not any(axes.values()):
+        raise NotApplicable(f"{runner.operator.name} has no axis along which samples are apart")
+    for case in axes:
         quiet = runner.random(case).forward_only()
-        for axis, (factor, label) in itertools.product(
-            runner.operator.sample_axes(case), ((2.0**power, "huge"), (torch.nan, "NaN"))
-        ):
+        for axis, (factor, label) in itertools.product(axes[case], ((2.0**power, "huge"), (torch.nan, "NaN"))):
             loud = {name: quiet.operands[name].to(torch.float64, copy=True) for name in axis.operands}
             for name, tensor in loud.items():
                 tensor.movedim(axis.operands[name], 0)[1::2] *= factor
@@ -75,7 +80,8 @@ def _follow(runner: ProbeRunner, start: Trial[object], name: str, index: tuple[i
         changed[index] = value
         return replace(start, operands=start.operands | {name: changed}, label=f"{value} in {name}{list(index)}")
 
-    trial = holding(poison)
+    # A formula's kernels may mark a spoiled value by infinity, as FlashAttention does a log-sum-exp.
+    trial, strictly_nan = holding(poison), np.isnan(poison) and not runner.subject.variant
     for _ in runner.unless_known_crash(trial):
         with runner.catching():
             # This is another value than the one that was drawn, and one that most restricted operands may take.
@@ -89,7 +95,7 @@ def _follow(runner: ProbeRunner, start: Trial[object], name: str, index: tuple[i
                 allowed = runner.operator.nan_reach(
                     trial.case, runner.subject, name, index, hit & reference.value.isfinite()
                 )
-                shown = got.double().isnan() if np.isnan(poison) else ~got.double().isfinite()
+                shown = got.double().isnan() if strictly_nan else ~got.double().isfinite()
                 lost = int((depends & hit & ~shown).sum())
                 runner.require("NaN kept", not lost, f"hides it in {lost:,} outputs that depend on it")
                 allowed |= depends | (spoiled[output].value != reference.value)

@@ -229,7 +229,9 @@ class DeclaredOperator(Operator[Any]):
         for axis in self._shapes.axes:
             names = {key: [size.text for size in one.sizes] for key, one in self._floating.items() if key in operands}
             along = {key: texts.index(axis) for key, texts in names.items() if texts.count(axis) == 1}
-            if fields[axis] < 2 or not along:
+            # What depends on a slice of an axis that is indexed changes with the indices.
+            indexed = (size for one in self._declared.values() for size in one.named_sizes[len(one.sizes) :])
+            if fields[axis] < 2 or not along or any(axis in size.names for size in indexed):
                 continue
             loud = []
             for factor in (9, torch.nan):

@@ -81,6 +81,8 @@ def timed_subjects(device: Device, level: Level) -> list[Subject]:
 def judged_cases(device: Device, level: Level, models: Sequence[UserModel] = ()) -> list[ModelCase]:
     """`models` are the user's, and are judged at every level."""
     built_in = _distinct(MODELS if level == Level.DEEP else MODELS[: level == Level.STANDARD and device.is_gpu])
+    # Decoding millions of 4-bit weights on the host takes longer than all the probes of those operators.
+    built_in = [case for case in built_in if level == Level.DEEP or not case.operator.endswith("fp4")]
     return [*built_in, *[MANY_ROWS] * bool(built_in), *(case for model in models for case in _distinct([model.shape]))]
 
 
