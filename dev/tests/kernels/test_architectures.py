@@ -135,9 +135,11 @@ def test_the_selftest_leaves_out_faults_in_what_a_card_cannot_run(h100):
 
     tensor_cores = {"mma.cu-one-multiprocessor-flips-a-bit"}
     assert left_out() == set()
-    assert left_out(architecture="sm_80") == tensor_cores
-    assert left_out(architecture=UNKNOWN.name) == tensor_cores | {"matrix-fp16-at-half-speed"}
-    on_turing = {name.partition("-")[0] for name in left_out(architecture="sm_75")}
+    fp8 = {"torch-claims-fp32-sums", "fast-torch-claims-fp32-sums"}
+    assert left_out(architecture="sm_89") == tensor_cores
+    assert left_out(architecture="sm_80") == tensor_cores | fp8
+    assert left_out(architecture=UNKNOWN.name) == tensor_cores | fp8 | {"matrix-fp16-at-half-speed"}
+    on_turing = {name.partition("-")[0] for name in left_out(architecture="sm_75") - fp8}
     assert on_turing == {"mma.cu", "gemm.cu", "ieee.cu"}
     instance = replace(h100.hardware, mig_profile="1g.10gb")
     assert left_out(hardware=instance) == {"memory-read-at-half-speed", "host-to-device-at-half-speed"}

@@ -86,7 +86,7 @@ def arithmetic(**fields):
         ("conv", conv.declared_tf32, FP32, arithmetic(operands="tf32"), 'operands="tf32"'),
         ("conv", merged_in_fp16, FP16, arithmetic(sums="16-bit"), 'sums="16-bit"'),
         ("conv", bias_added_last, FP16, arithmetic(bias="after-rounding"), 'bias="after-rounding"'),
-        ("conv", winograd_4x4, FP32, arithmetic(transform=Winograd(4, 3)), "gpuconform.Winograd("),
+        ("conv", winograd_4x4, FP32, arithmetic(transform=Winograd(4, 3)), "gpuconform.Winograd(tile=4"),
     ],
 )
 def test_a_failure_names_the_declaration_that_would_pass(cpu, operator, body, dtype, declared, words):

@@ -1,6 +1,7 @@
 """What the probes and `assert_conforms` both say about the outputs of one call."""
 
-from collections.abc import Container, Mapping, Sequence
+import itertools
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,7 @@ from gpuconform.operators.declared.signature import Signature
 from gpuconform.operators.definition import OUTPUT
 from gpuconform.operators.subjects import Subject
 
-MAX_FAILURES_SHOWN = 3
+MAX_FAILURES_SHOWN = MAX_DECLARATIONS_SHOWN = 3
 
 
 def of_output(finding: Finding, name: str) -> Finding:
@@ -41,5 +42,7 @@ def in_place_operands(formula: object, given: Container[str]) -> list[str]:
     return [name for name, one in declared.items() if isinstance(one, Operand) and one.in_place and name in given]
 
 
-def would_pass_with(declaration: str) -> str:
-    return f"This case would pass with {declaration}: declare that if the kernel is meant to compute so."
+def would_pass_with(declarations: Iterable[str]) -> str:
+    """Name the first few declarations, since other cases may need a later one. Return nothing if there is none."""
+    named = ", or with ".join(itertools.islice(declarations, MAX_DECLARATIONS_SHOWN))
+    return named and f"This case would pass with {named}: declare that if the kernel is meant to compute so."

@@ -19,6 +19,7 @@ from gpuconform.device.errors import context_is_lost, is_out_of_memory
 from gpuconform.numerics.checks import exact_answer, malformed, within_bounds
 from gpuconform.numerics.draws import RandomSource
 from gpuconform.numerics.exact import is_exact_on_integers
+from gpuconform.numerics.formula.program import replaced
 from gpuconform.numerics.reference import OutOfDomain, Reference
 from gpuconform.operators.definition import OUTPUT, UPSTREAM, Operands, Operator, Outputs, Trial, is_gradient
 from gpuconform.operators.findings import conforms, in_place_operands, of_output, would_pass_with
@@ -330,27 +331,25 @@ class ProbeRunner:
             self._compare(got, reference, trial.exact, name, **evidence)
         if len(self.failures) > failures and self._hints_left and not self.subject.built_in:
             self._hints_left -= 1
-            if declaration := self._passing_declaration(trial, outputs):
+            if hint := would_pass_with(self._passing_declarations(trial, outputs)):
                 self._hints_left, first = 0, self.failures[failures]
-                self.failures[failures] = replace(first, failure=f"{first.failure} {would_pass_with(declaration)}")
+                self.failures[failures] = replace(first, failure=f"{first.failure} {hint}")
         return True
 
-    def _passing_declaration(self, trial: Trial[Any], outputs: Outputs) -> str | None:
+    def _passing_declarations(self, trial: Trial[Any], outputs: Outputs) -> Iterator[str]:
+        operands, on_host = (
+            trial.equivalent or trial.operands,
+            replaced(outputs, torch.Tensor, lambda y: y.detach().cpu()),
+        )
         for declaration, subject in self.operator.looser(self.subject):
             operator = self.operator.specialized(subject)
-            same = operator == self.operator
             references = (
-                self.references(trial)
-                if same
-                else self._solve(operator, trial.case, trial.equivalent or trial.operands)
+                self.references(trial) if operator == self.operator else self._solve(operator, trial.case, operands)
             )
             if conforms(
-                {name: (outputs[name].detach().cpu(), r) for name, r in references.items() if name in outputs},
-                subject,
-                trial.exact,
+                {name: (on_host[name], r) for name, r in references.items() if name in on_host}, subject, trial.exact
             ):
-                return declaration
-        return None
+                yield declaration
 
     def compare(self, got: torch.Tensor, reference: Reference, exact: bool, name: str = OUTPUT) -> None:
         """Judge an output that holds the rounded reference in the places that do not count."""

@@ -233,10 +233,10 @@ def _wrong_values(
                 failures[name] = of_output(failed[0], name)
         except WrongReference as error:
             raise FormulaError(f"the formula's {name} cannot be judged on these operands: {error}") from None
-    for declaration, looser in looser_formulas(subject, dtypes) if failures else ():
-        if conforms(pairs, looser):
-            name, last = failures.popitem()
-            return failures | {name: replace(last, failure=f"{last.failure} {would_pass_with(declaration)}")}
+    passing = (words for words, looser in looser_formulas(subject, dtypes) if conforms(pairs, looser))
+    if failures and (hint := would_pass_with(passing)):
+        name, last = failures.popitem()
+        return failures | {name: replace(last, failure=f"{last.failure} {hint}")}
     return failures
 
 

@@ -54,7 +54,7 @@ def looser_formulas(subject: Subject, dtypes: Iterable[torch.dtype] = ()) -> Ite
     yield from looser_precisions(subject)
     if subject.dtype.itemsize == 2:
         yield from with_arithmetic(subject, intermediates="16-bit")
-    for activations in ("int8", "fp8"):
+    for activations in ("int8", "fp8") if subject.dtype.itemsize == 2 else ():
         yield from with_arithmetic(subject, activations=activations)
 
 
