@@ -14,6 +14,7 @@ from gpuconform.runner.notes import print_notes
 from gpuconform.runner.outputs import take_over_outputs
 from gpuconform.runner.recorder import RunRecorder
 from gpuconform.runner.settings import SETTINGS, Settings, add_options, on_devices, read_settings, selection_of
+from gpuconform.runner.startup import importing
 from gpuconform.runner.workers.controller import ControllerPlugin, wants_workers
 from gpuconform.runner.workers.worker import WORKER, WorkerPlugin
 
@@ -63,7 +64,9 @@ def _configure_main_process(config: pytest.Config) -> None:
         config.pluginmanager.register(ControllerPlugin(config, refs, recorder), "gpuconform-controller")
     else:
         option.tx = []
-        _prepare_tests(config, replace(settings, is_primary=serial), discovery.find_devices(backend, option.gpus))
+        with importing("torch"):
+            devices = discovery.find_devices(backend, option.gpus)
+        _prepare_tests(config, replace(settings, is_primary=serial), devices)
 
 
 def _configure_worker(config: pytest.Config) -> None:
@@ -72,7 +75,9 @@ def _configure_worker(config: pytest.Config) -> None:
     try:
         settings = read_settings(config, writes_results=False)
         settings = replace(settings, is_primary=worker.is_primary, device_slots=worker.device_slots)
-        _prepare_tests(config, settings, [discovery.device_in_worker(worker.device)])
+        with importing("torch"):
+            device = discovery.device_in_worker(worker.device)
+        _prepare_tests(config, settings, [device])
     except FatalError as error:
         worker.abort(str(error), error.exit_code)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import platformdirs
 
 from gpuconform.core.outcomes import FatalError
+from gpuconform.runner.startup import importing
 
 PACKAGE = Path(__file__).resolve().parents[1]
 INSTALLED = (PACKAGE / "_suite").is_dir()
@@ -44,9 +45,10 @@ def run_suite(arguments: Sequence[str]) -> int:
     if INSTALLED:
         sys.dont_write_bytecode = True
         os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-    import pytest
+    with importing("pytest"):
+        import pytest
 
-    from gpuconform.runner.outputs import discard_earlier
+        from gpuconform.runner.outputs import discard_earlier
 
     # pytest refuses a bad value of its own options before it loads any plugin.
     discard_earlier(arguments)
