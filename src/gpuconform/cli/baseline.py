@@ -1,5 +1,3 @@
-"""`gpuconform baseline`."""
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

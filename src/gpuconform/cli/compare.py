@@ -1,5 +1,3 @@
-"""`gpuconform compare`."""
-
 import sys
 from pathlib import Path
 

@@ -1,5 +1,3 @@
-"""`gpuconform doctor`."""
-
 import json
 import shlex
 import sys
@@ -37,13 +35,9 @@ def doctor(as_json: bool) -> None:
 def _report_missing_package(error: ImportError, as_json: bool) -> NoReturn:
     """Reports that one of the few packages that the doctor itself needs is missing, in the doctor's own format."""
     module = (error.name or "gpuconform").partition(".")[0]
-    pip_arguments = (
-        ["check"] if module == "gpuconform" else ["install", "--force-reinstall", DISTRIBUTIONS.get(module, module)]
-    )
-    message, step = (
-        f"nothing else was examined: {error}",
-        f"`{shlex.join([sys.executable, '-m', 'pip', *pip_arguments])}`",
-    )
+    reinstall = ["install", "--force-reinstall", DISTRIBUTIONS.get(module, module)]
+    pip = [sys.executable, "-m", "pip", *(["check"] if module == "gpuconform" else reinstall)]
+    message, step = f"nothing else was examined: {error}", f"`{shlex.join(pip)}`"
     finding = {"device": "machine", "topic": "packages", "severity": "critical", "message": message, "next_step": step}
     document = {"exit_code": ExitCode.UNFIT, "findings": [finding], "format_version": 1}
     click.echo(json.dumps(document, indent=1) if as_json else escaped(f"gpuconform doctor: {message}; next: {step}"))

@@ -1,7 +1,4 @@
-"""`gpuconform fleet`."""
-
 import argparse
-import signal
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -33,7 +30,7 @@ def _seconds(context: click.Context, option: click.Parameter, text: str) -> floa
         raise click.BadParameter(str(error)) from error
 
 
-@click.group()
+@click.group(context_settings={"show_default": True})
 def fleet() -> None:
     """Screen many nodes, and find the odd GPU out."""
 
@@ -48,7 +45,6 @@ def fleet() -> None:
     metavar="N",
     type=click.IntRange(min=1),
     default=MAX_AGE_DAYS,
-    show_default=True,
     help="How much older than the newest a card's latest results may be.",
 )
 @everything
@@ -76,12 +72,8 @@ def merge(
 @click.option("--nodes", metavar="NODES|FILE", help="As in gpu[01-16], or a file. By default, all of --partition.")
 @click.option("--partition", help="By default, the one that each node is in.")
 @click.option("--out", metavar="DIR", required=True, type=click.Path(path_type=Path), help="A folder that all share.")
-@click.option(
-    "--time-limit", metavar="DURATION", default="30m", show_default=True, callback=_seconds, help="For a job to end."
-)
-@click.option(
-    "--queue-limit", metavar="DURATION", default="1h", show_default=True, callback=_seconds, help="For a job to start."
-)
+@click.option("--time-limit", metavar="DURATION", default="30m", callback=_seconds, help="For a job to end.")
+@click.option("--queue-limit", metavar="DURATION", default="1h", callback=_seconds, help="For a job to start.")
 @click.option("--sbatch", metavar="OPTION", multiple=True, help="For sbatch, as in --sbatch=--account=ops. Repeatable.")
 @everything
 def run(
@@ -98,6 +90,7 @@ def run(
 
     What follows `--` goes to `gpuconform run`. Each node must see this Python and --out at the same paths.
     """
+    from gpuconform.device.processes import interrupted_by_termination
     from gpuconform.fleet.hostlist import nodes_in
     from gpuconform.fleet.jobs import Screening, chosen_nodes
     from gpuconform.fleet.merging import MergeOptions
@@ -110,10 +103,7 @@ def run(
     clear_outputs(out)
     chosen = chosen_nodes(() if nodes is None else nodes_in(nodes), partition)
     # A cancelled CI job or a closed terminal must not leave jobs behind. Under nohup, a hang-up stays ignored.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
-            click.get_current_context().call_on_close(partial(signal.signal, number, signal.SIG_DFL))
+    click.get_current_context().with_resource(interrupted_by_termination())
     screening = Screening(request, partial(click.echo, err=True))
     screening.run(chosen)
     gpus = {node.name: node.gpus for node in chosen if node.gpus and request.takes_all_gpus}

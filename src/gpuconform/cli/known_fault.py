@@ -1,5 +1,3 @@
-"""`gpuconform known-fault`."""
-
 import re
 from pathlib import Path
 

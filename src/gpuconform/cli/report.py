@@ -1,25 +1,18 @@
-"""`gpuconform report`."""
-
 from pathlib import Path
 
 import click
 
+PATH = click.Path(path_type=Path, readable=False)
 
-@click.command()
-@click.argument("runs", nargs=-1, required=True, metavar="RUN...", type=click.Path(path_type=Path, readable=False))
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path, readable=False),
-    default="report.html",
-    show_default=True,
-    metavar="FILE.html",
-    help="Write the page here.",
-)
+
+@click.command(context_settings={"show_default": True})
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...", type=PATH)
+@click.option("--out", type=PATH, default="report.html", metavar="FILE.html", help="Write the page here.")
 @click.option(
     "--profile",
     "profiles",
     multiple=True,
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
     metavar="DIR",
     help="Add the tables, plots and conclusions that `gpuconform profile` wrote here. May be repeated.",
 )

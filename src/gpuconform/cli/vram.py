@@ -1,5 +1,3 @@
-"""`gpuconform vram`."""
-
 from __future__ import annotations
 
 import atexit
@@ -156,7 +154,7 @@ def _render(estimate: Estimate, prediction: Prediction, device: Device, as_json:
     from gpuconform.profile.section import FORMAT_VERSION
     from gpuconform.report.export.profile import write_profile
     from gpuconform.report.terminal.profile import print_profile
-    from gpuconform.report.vram.estimate import profile_of, with_timeline
+    from gpuconform.report.vram import profile_of, with_timeline
 
     profile = profile_of(estimate)
     if as_json:

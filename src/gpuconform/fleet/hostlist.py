@@ -1,10 +1,10 @@
-"""Slurm's hostlist syntax, read without Slurm, since results are often merged on a machine that has none."""
+"""Lists and names of nodes. Slurm's hostlists are read without it, since results are often merged elsewhere."""
 
 import csv
 import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gpuconform.core.outcomes import FatalError, escaped
@@ -120,3 +120,30 @@ def _check_count(count: int, item: str) -> None:
 
 def _syntax_error(item: str, why: str) -> FatalError:
     return FatalError(f"node list, at '{escaped(item[:80])}': {why}")
+
+
+class NodeNames:
+    """Two names are one node's if they differ only in letter case, or by a domain that one of them lacks."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._by_host: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            self._by_host[_labels(name)[0]].append(name)
+
+    def aliases(self, name: str) -> list[str]:
+        labels = _labels(name)
+        candidates = self._by_host.get(labels[0], ())
+        return [other for other in candidates if all(map(str.__eq__, labels, _labels(other)))]
+
+    def spelling_of(self, name: str) -> str:
+        """Spell a name as these names do, if they have it. Raises FatalError if it could be either of two nodes."""
+        if name in (aliases := self.aliases(name)) or not aliases:
+            return name
+        longest = max(aliases, key=len)
+        if others := set(aliases) - set(self.aliases(longest)):
+            raise FatalError(escaped(f"the node {name} could be {longest} or {min(others)}; name it in full"))
+        return aliases[0]
+
+
+def _labels(name: str) -> list[str]:
+    return name.casefold().rstrip(".").split(".")

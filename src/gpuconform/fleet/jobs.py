@@ -13,7 +13,7 @@ from gpuconform.core.outcomes import ExitCode, FatalError, escaped
 from gpuconform.device.discovery import ALL_HIDDEN, NO_CARD, WRONG_TORCH
 from gpuconform.fleet import slurm
 from gpuconform.fleet.findings import FleetFinding, Topic
-from gpuconform.fleet.node_names import NodeNames
+from gpuconform.fleet.hostlist import NodeNames
 from gpuconform.fleet.request import LOG_NAME, Request
 from gpuconform.fleet.slurm import Node, SlurmError
 from gpuconform.results.record import FILE_NAME

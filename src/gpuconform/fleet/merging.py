@@ -11,8 +11,7 @@ from gpuconform.fleet.bits import digest_outliers
 from gpuconform.fleet.device_results import DeviceResult
 from gpuconform.fleet.findings import MAX_AGE_DAYS, FleetFinding, FleetReport, Kind
 from gpuconform.fleet.gathering import gather
-from gpuconform.fleet.hostlist import PLAIN_NAME
-from gpuconform.fleet.node_names import NodeNames
+from gpuconform.fleet.hostlist import PLAIN_NAME, NodeNames
 from gpuconform.fleet.speed import speed_outliers
 from gpuconform.fleet.summary import RunSummary, VerdictCounts
 from gpuconform.results.record import FILE_NAME, exit_code_of

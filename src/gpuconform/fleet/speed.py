@@ -94,10 +94,8 @@ def _outliers(
     counts = np.isfinite(logs[votes]).sum(axis=0)
     excess = logs - _low_median(logs[votes])
     spread = np.fmax(max(MIN_SPREAD, _noise(excess[votes])), MAD_TO_STDEV * _low_median(abs(excess[votes])))
-    effect, evidence = (
-        np.log1p(floor),
-        -special.stdtrit(PRIOR_DEGREES_OF_FREEDOM + MAD_EFFICIENCY * counts, chance) * spread,
-    )
+    effect = np.log1p(floor)
+    evidence = -special.stdtrit(PRIOR_DEGREES_OF_FREEDOM + MAD_EFFICIENCY * counts, chance) * spread
     limit = np.where(counts < MIN_CARDS_TO_BLAME, np.inf, np.maximum(effect, evidence))
     return _Outliers(
         excess, excess > limit, excess > np.where(counts < MIN_CARDS_TO_CLEAR, effect, limit), excess < -limit

@@ -13,12 +13,8 @@ def ecc(recording: Recording) -> Iterator[Symptom]:
         )
         return
     if new := recording.rise("ecc_uncorrected"):
-        message = f"uncorrectable errors rose by {new}"
-        yield (
-            Symptom("warning", message + PERHAPS_OTHER_INSTANCE, RESET)
-            if recording.is_instance
-            else Symptom("critical", message, RESET)
-        )
+        message = f"uncorrectable errors rose by {new}" + PERHAPS_OTHER_INSTANCE * recording.is_instance
+        yield Symptom("warning" if recording.is_instance else "critical", message, RESET)
     elif old := recording.last("ecc_uncorrected"):
         yield Symptom("warning", f"uncorrectable errors stand at {old} since the driver was loaded, none new", RESET)
     if new := recording.rise("ecc_corrected"):

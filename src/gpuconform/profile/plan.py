@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar
 from gpuconform.core.outcomes import Verdict
 from gpuconform.device.discovery import Device
 from gpuconform.profile.section import Image, Plot, Raster, ReportSection, Statement, Table, Timeline
+from gpuconform.results.formatting import first_few
 
 MAX_LISTED_REASONS, MAX_LISTED_STEPS = 50, 4
 
@@ -117,7 +118,5 @@ def _problems(rows: Mapping[S, Row[F]]) -> Iterator[Statement]:
         subjects = ", ".join(dict.fromkeys(subject for subject, *_ in cut))
         yield Statement("No figure", f"steps of {subjects}, for {len(cut)} more reasons than are listed below")
     for subject, verdict, reason in ordered[-MAX_LISTED_REASONS:]:
-        steps = groups[subject, verdict, reason]
-        more = f" and {len(steps) - MAX_LISTED_STEPS} more" if len(steps) > MAX_LISTED_STEPS else ""
-        text = f"{'; '.join(steps[:MAX_LISTED_STEPS])}{more}: {reason}"
-        yield Statement(f"No figure ({verdict.replace('-', ' ')})", text)
+        steps = first_few(groups[subject, verdict, reason], MAX_LISTED_STEPS, "; ")
+        yield Statement(f"No figure ({verdict.replace('-', ' ')})", f"{steps}: {reason}")

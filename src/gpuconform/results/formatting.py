@@ -21,10 +21,10 @@ def kernel_diff(before: Sequence[str], now: Sequence[str]) -> tuple[list[str], l
 def changed_kernels(before: Sequence[str], now: Sequence[str]) -> str | None:
     """Say how the kernels differ, if both lists are known and they do."""
     added, removed = kernel_diff(before, now)
-    parts = [f"{label} {_first_few(names)}" for label, names in (("now", added), ("no longer", removed)) if names]
+    changes = (("now", added), ("no longer", removed))
+    parts = [f"{label} {first_few(names, MAX_KERNELS_NAMED)}" for label, names in changes if names]
     return f"other kernels ran: {'; '.join(parts)}" if parts else None
 
 
-def _first_few(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MAX_KERNELS_NAMED} more" if len(names) > MAX_KERNELS_NAMED else ""
-    return ", ".join(names[:MAX_KERNELS_NAMED]) + more
+def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:
+    return separator.join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -21,8 +21,7 @@ from gpuconform.core.outcomes import FatalError, Verdict
 from gpuconform.device.discovery import Device
 from gpuconform.report.export.allure_plots import plots
 from gpuconform.report.export.junit import tests_and_ending
-from gpuconform.report.notes import notes
-from gpuconform.report.wording import NO_REASON, explanation, headline, selection_text
+from gpuconform.report.wording import NO_REASON, explanation, headline, notes, selection_text
 from gpuconform.results.formatting import format_value
 from gpuconform.results.record import CheckRecord, Measurement, RunRecord, id_without_device
 
@@ -155,7 +154,7 @@ def _device_parameters(device: Device) -> list[tuple[str, str]]:
 def _category(test: CheckRecord) -> str:
     if test.verdict is not Verdict.FAILED:
         return CATEGORIES[test.verdict]
-    failed = {finding.check for finding in test.findings if finding.failure and not finding.known_fault}
+    failed = {finding.check for finding in test.unexcused_failures}
     if re.search("^(crash|hang): ", test.reason or "", re.MULTILINE):
         return CRASH
     if "out of memory" in failed:

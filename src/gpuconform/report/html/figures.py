@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from gpuconform.core.outcomes import Verdict
 from gpuconform.report.html.verdicts import grouped, shared_name
-from gpuconform.report.notes import kernel_change, notes
 from gpuconform.report.shares import nan_as_worst
+from gpuconform.report.wording import kernel_change, notes
 from gpuconform.results.record import BETTER, CheckRecord, Measurement, RunRecord
 
 

@@ -16,7 +16,7 @@ from gpuconform.core.outcomes import Verdict
 from gpuconform.device.discovery import Device
 from gpuconform.report.html.history import HistoryEntry, Quantity
 from gpuconform.report.html.trend_steps import MIN_PLATEAU_RUNS, find_levels
-from gpuconform.report.notes import kernel_change
+from gpuconform.report.wording import kernel_change
 from gpuconform.results.record import Unit
 
 MIN_TIME_STEP = 0.02

@@ -17,39 +17,25 @@ def print_baseline(baseline: Baseline) -> None:
         print(printable(f"{started}: {made} on {', '.join(source.cards) or 'the CPU'}; {stack}"))
         if source.reason is not None:
             print(f"  reason: {printable(source.reason)}")
-    print_table(
-        ("entry", "value", "spread", "tolerance", "recorded"),
-        (
-            (key, format_value(e.value, e.unit), format_value(e.spread, e.unit), _tolerance(e), e.provenance)
-            for key, e in sorted(baseline.entries.items())
-        ),
-    )
+    entries = sorted(baseline.entries.items())
+    rows = ((key, _value(entry), *_noise(entry), entry.provenance) for key, entry in entries)
+    print_table(("entry", "value", "spread", "tolerance", "recorded"), rows)
 
 
 def print_changes(old: Mapping[str, Entry], new: Baseline) -> None:
-    def row(key: str, entry: Entry) -> tuple[str, ...]:
+    rows = []
+    for key, entry in sorted(new.entries.items()):
         before = old.get(key)
         change = f"{entry.value / before.value - 1:+.1%}" if before and before.value else "-"
-        shown = format_value(before.value, before.unit) if before else "none"
-        return (
-            key,
-            shown,
-            format_value(entry.value, entry.unit),
-            change,
-            format_value(entry.spread, entry.unit),
-            _tolerance(entry),
-        )
-
+        rows.append((key, _value(before) if before else "none", _value(entry), change, *_noise(entry)))
     print(_title(new))
-    print_table(
-        ("entry", "old", "new", "change", "spread", "tolerance"), (row(*e) for e in sorted(new.entries.items()))
-    )
+    print_table(("entry", "old", "new", "change", "spread", "tolerance"), rows)
 
 
 def print_entries(title: str, entries: Mapping[str, Entry]) -> None:
     if entries:
         print(title)
-        rows = ((key, format_value(entry.value, entry.unit), entry.provenance) for key, entry in entries.items())
+        rows = ((key, _value(entry), entry.provenance) for key, entry in entries.items())
         print_table(("entry", "value", "recorded"), rows)
 
 
@@ -63,5 +49,10 @@ def _title(baseline: Baseline) -> str:
     return printable(str(baseline.hardware) + (f", pinned to {baseline.card}" if baseline.card else ""))
 
 
-def _tolerance(entry: Entry) -> str:
-    return f"{entry.tolerance / entry.value:.1%}" if entry.unit == "us" else format_value(entry.tolerance, entry.unit)
+def _value(entry: Entry) -> str:
+    return format_value(entry.value, entry.unit)
+
+
+def _noise(entry: Entry) -> tuple[str, str]:
+    tolerance = f"{entry.tolerance / entry.value:.1%}" if entry.unit == "us" else format_value(entry.tolerance, "bytes")
+    return format_value(entry.spread, entry.unit), tolerance

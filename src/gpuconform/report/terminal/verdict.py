@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from gpuconform.core.outcomes import Verdict
+from gpuconform.core.finding import DECLINED, FIXED, TORCH_CHANGED
+from gpuconform.core.outcomes import Suspect, Verdict, escaped
 from gpuconform.report.shares import nan_as_worst
-from gpuconform.report.terminal.failures import failure_rows
 from gpuconform.report.wording import GRAVE, health_lines, selection_text, what_a_baseline_adds
 from gpuconform.results.baselines.gate import REMEDY
 from gpuconform.results.baselines.latency import sensitivities
-from gpuconform.results.formatting import format_value
+from gpuconform.results.formatting import first_few, format_value
 from gpuconform.results.record import BETTER, CheckRecord, RunRecord
 
 STACK_SHOWN = (
@@ -26,6 +26,14 @@ STACK_SHOWN = (
     "python",
 )
 REASONS_SHOWN = 5
+MAX_NAMES = 5
+CAUSES: dict[Suspect, str] = {
+    "card": "the card: the suite's own code is right and in time on healthy ones",
+    "library": "a vendor's library",
+    "kernel": "your kernel",
+    "suite": "the suite or its records, and not to what was judged",
+}
+KNOWN_FAULT_HINT = "to keep it from failing later runs: gpuconform known-fault add RUN -k EXPR --reason TEXT"
 
 
 def verdict_lines(run: RunRecord) -> list[str]:
@@ -73,7 +81,7 @@ def _rows(run: RunRecord) -> Iterator[tuple[str, str]]:
     yield from _baseline_rows(run)
     if gain := what_a_baseline_adds(run):
         yield "No baseline", f"{gain}: {run.refresh_command}"
-    yield from failure_rows(run)
+    yield from _failure_rows(run)
     yield from _reasons("Not applicable", [test for test in run.tests if test.verdict is Verdict.NOT_APPLICABLE])
     unjudged = [test for test in run.tests if test.verdict.unjudged]
     missing = [test for test in unjudged if test.verdict is Verdict.NO_BASELINE]
@@ -120,3 +128,43 @@ def _reasons(label: str, tests: Sequence[CheckRecord]) -> Iterator[tuple[str, st
 
 def _plural(verdict: Verdict) -> str:
     return "conform" if verdict is Verdict.CONFORMS else verdict.replace("-", " ")
+
+
+def _failure_rows(run: RunRecord) -> Iterator[tuple[str, str]]:
+    yield from _suspect_rows(run)
+    findings = [finding for test in run.tests for finding in test.findings]
+    if known := {finding.known_fault for finding in findings if finding.known_fault}:
+        yield "Known faults", escaped(", ".join(sorted(known)))
+    if fixed := {f.check.removeprefix(FIXED) for f in findings if f.remark and f.check.startswith(FIXED)} - known:
+        yield "Fixed", escaped(f"{', '.join(sorted(fixed))}: known from other runs, and absent from this one")
+    changed = sorted({f.check for f in findings if f.remark and f.check.startswith(TORCH_CHANGED)})
+    for text in changed[:MAX_NAMES]:
+        yield "Torch state", escaped(text.removeprefix(TORCH_CHANGED))
+    if len(changed) > MAX_NAMES:
+        yield "Torch state", f"and {len(changed) - MAX_NAMES} more, which results.json holds"
+    declined: Counter[str] = Counter()
+    for finding in (finding for finding in findings if finding.remark and finding.check.startswith(DECLINED)):
+        declined[finding.check.removeprefix(DECLINED)] += int(finding.amount or 1)
+    for reason, count in declined.most_common(MAX_NAMES):
+        yield "Declined", escaped(f"{count} × {reason}")
+    if len(declined) > MAX_NAMES:
+        yield "Declined", f"and {len(declined) - MAX_NAMES} more reasons, which results.json holds"
+
+
+def _suspect_rows(run: RunRecord) -> Iterator[tuple[str, str]]:
+    failed = [test for test in run.tests if test.verdict is Verdict.FAILED and test.suspect]
+    suspects, gpus = {test.suspect for test in failed}, {device.id for device in run.devices if device.is_gpu}
+    for suspect, cause in CAUSES.items():
+        if tests := [test for test in failed if test.suspect == suspect]:
+            on_gpu = any(test.device in gpus for test in tests)
+            cause = cause if on_gpu else cause.replace("the card", "this machine")
+            yield "Points to", escaped(f"{cause} ({len(tests)} failed: {_names(tests)})")
+    if "card" in suspects and suspects & {"library", "kernel"}:
+        yield "", "a sick device fails other code too, so look at it first"
+    elif "library" in suspects:
+        yield "", KNOWN_FAULT_HINT
+
+
+def _names(tests: Sequence[CheckRecord]) -> str:
+    names = (f"{test.workload} {test.parameters.get('subject', '')}".strip() for test in tests)
+    return first_few(list(dict.fromkeys(names)), MAX_NAMES)

@@ -219,10 +219,8 @@ def _measurement_change(name: str, old: CheckRecord | None, new: CheckRecord, sa
     elif _comparable(old, new) and abs(now.value - was.value) > (tolerance := _tolerance(was, now, same_card)):
         increase, limit = now.value - was.value, was.value + tolerance
         if now.unit == "us":
-            size, detail = (
-                abs(increase) / was.value,
-                f"{increase / was.value:+.1%}, tolerance {tolerance / was.value:.1%}",
-            )
+            size = abs(increase) / was.value
+            detail = f"{increase / was.value:+.1%}, tolerance {tolerance / was.value:.1%}"
             detail += f"; {kernels}" if kernels else ""
         else:
             size, detail = abs(increase), f"{'+' * (increase > 0)}{format_value(increase, 'bytes')}, tolerance "

@@ -1,17 +1,19 @@
-"""A job's predicted memory, in tables and statements."""
+"""What `gpuconform vram` shows: a job's predicted memory, as a profile of tables, statements and a timeline."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, replace
+from itertools import pairwise
 
 from gpuconform.profile.plan import Profile
-from gpuconform.profile.section import Statement, Table
-from gpuconform.report.vram.timeline import timeline_of
+from gpuconform.profile.section import Line, Statement, Table, Timeline
 from gpuconform.workloads.vram.command.card import MIB
 from gpuconform.workloads.vram.command.estimate import BatchFit, Estimate
 from gpuconform.workloads.vram.command.formula_comparison import COUNTED, MISSED, FormulaComparison, FormulaCount
 from gpuconform.workloads.vram.job import Optimizer
+from gpuconform.workloads.vram.prediction.allocator import CachingAllocator
 from gpuconform.workloads.vram.prediction.predict import Prediction, Role
+from gpuconform.workloads.vram.prediction.trace import Allocation, Release
 
 CREDIT = (
     "Bekman is the term-by-term estimate in Stas Bekman's notebook. "
@@ -20,6 +22,10 @@ CREDIT = (
 LISTED_ERRORS = 4
 SMALL_TENSOR_DIVISOR = 200
 """Tensors that both formulas miss share a row if each is smaller than the layer divided by this."""
+POINTS_PER_PHASE = 100
+
+Snapshot = tuple[Counter[Role], int]
+"""A snapshot has the requested bytes by role, and the reserved bytes."""
 
 
 def profile_of(estimate: Estimate) -> Profile:
@@ -38,7 +44,7 @@ def profile_of(estimate: Estimate) -> Profile:
 def with_timeline(profile: Profile, estimate: Estimate, prediction: Prediction) -> Profile:
     """Add what only the files and the page show."""
     statements = [*profile.statements, *(_largest_errors(estimate.formulas) if estimate.formulas else ())]
-    timeline = timeline_of(profile.title, estimate, prediction)
+    timeline = _timeline(profile.title, estimate, prediction)
     return replace(profile, statements=statements, images={"timeline": timeline})
 
 
@@ -151,3 +157,42 @@ def _counted(count: FormulaCount) -> str:
 
 def _mib(size_bytes: int | None) -> str:
     return "-" if size_bytes is None else f"{size_bytes / MIB:,.1f}"
+
+
+def _timeline(title: str, estimate: Estimate, prediction: Prediction) -> Timeline:
+    snapshots = [snapshot for phase in _snapshots_by_phase(prediction) for snapshot in _sampled(phase)]
+    areas = [Line(role.value, [_plotted_mib(sizes[role]) for sizes, _ in snapshots]) for role in Role]
+    lines = []
+    if estimate.reserved_bytes is not None:
+        lines.append(Line("reserved", [_plotted_mib(reserved) for _, reserved in snapshots], dashed=True))
+    gap: list[float | None] = [None] * (POINTS_PER_PHASE - 1)
+    if ends := [_plotted_mib(phase.measured.requested_bytes) for phase in estimate.phases if phase.measured]:
+        lines.append(Line("requested, as measured", [value for end in ends for value in (*gap, end)]))
+    return Timeline(title, list(prediction.phases), areas, lines)
+
+
+def _snapshots_by_phase(prediction: Prediction) -> Iterator[list[Snapshot]]:
+    allocator, sizes = CachingAllocator(), Counter[Role]()
+    snapshots = [(sizes.copy(), 0)]
+    for event in prediction.events:
+        if isinstance(event, Allocation):
+            allocator.allocate(event)
+            sizes[prediction.roles[event]] += event.size_bytes
+        elif isinstance(event, Release):
+            allocator.release(event.allocation)
+            sizes[prediction.roles[event.allocation]] -= event.allocation.size_bytes
+        else:
+            yield snapshots
+            snapshots = []
+        snapshots.append((sizes.copy(), allocator.reserved_bytes))
+
+
+def _sampled(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Return the highest snapshot of each interval, so that no peak is lost, and then the phase's end."""
+    starts = [len(snapshots) * point // (POINTS_PER_PHASE - 1) for point in range(POINTS_PER_PHASE)]
+    intervals = (snapshots[start : max(end, start + 1)] for start, end in pairwise(starts))
+    return [*(max(interval, key=lambda snapshot: snapshot[0].total()) for interval in intervals), snapshots[-1]]
+
+
+def _plotted_mib(size_bytes: int) -> float:
+    return round(size_bytes / MIB, 3)

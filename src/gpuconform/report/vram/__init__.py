@@ -1,1 +1,0 @@
-"""What `gpuconform vram` shows, as a profile for the one renderer."""
