@@ -18,6 +18,7 @@ from gpuconform.results.baselines.latency import smallest_change_us
 from gpuconform.results.baselines.lookup import DeviceBaselines
 from gpuconform.results.baselines.storage import expected_entries, merge_into, read_baseline
 from gpuconform.workloads.ceilings.cases import ceilings
+from gpuconform.workloads.language import cases as language
 from gpuconform.workloads.spiking.checks.cases import timed_networks
 from gpuconform.workloads.vram.phi import case as vram
 from gpuconform.workloads.vram.validation import jobs
@@ -81,9 +82,17 @@ def test_every_entry_is_of_a_current_test_and_few_tests_have_none(stored):
     for meter, job, *rest in (*phases, *shares):
         record("vram", job, *rest, measure=lambda gate, job=job, meter=meter: gate.memory(job, 0, meter))
 
+    kinds = {key.rpartition("/")[0] for key in wanted}
+    for subject, case in itertools.product(language.timed_subjects(*on), language.timed_cases(*on)):
+        if subject.built_in and language.belongs(subject, case) and case.is_taken_by(subject):
+            timed = case.of(subject)
+            record(
+                subject.operator, subject, case, measure=lambda gate, c=timed: gate.latency(c, lambda: Timing((1.0,)))
+            )
+
     hashes = {key: entry.case_hash for key, entry in stored.entries.items()}
     assert hashes == {key: wanted.get(key) for key in hashes}
-    for kind in {key.rpartition("/")[0] for key in wanted}:
+    for kind in kinds:
         assert any(key.startswith(kind) for key in hashes), kind
     assert len(hashes) >= MIN_COVERAGE * len(wanted)
 

@@ -18,7 +18,7 @@ MAX_COPIES = 32
 
 
 class _DrawnInPlace(RandomSource):
-    """Draws normal values on the device, since the host would take longer over a model's weights than the timing."""
+    """Draws normal values and bytes on the device, since the host would take longer than the timing."""
 
     def __init__(self, label: object, device: torch.device) -> None:
         super().__init__(0, label, HOST)
@@ -27,6 +27,12 @@ class _DrawnInPlace(RandomSource):
     def normal(self, shape: Sequence[int], dtype: torch.dtype, deviation: float = 1.0) -> torch.Tensor:
         values = torch.empty(shape, device=self._on_device.device)
         return values.normal_(0, deviation, generator=self._on_device).to(dtype)
+
+    def integers(self, shape: Sequence[int], dtype: torch.dtype, low: int, high: int) -> torch.Tensor:
+        if dtype != torch.uint8:
+            return super().integers(shape, dtype, low, high)
+        values = torch.empty(shape, dtype=dtype, device=self._on_device.device)
+        return values.random_(low, high + 1, generator=self._on_device)
 
 
 def time_case(subject: Subject, case: Any, device: Device) -> Timing:

@@ -49,8 +49,15 @@ class ModelCase:
         return True
 
 
-MANY_ROWS = ModelCase("many-rows", "cross_entropy", {"rows": 2**17, "vocabulary": 8, "reduction": "mean"})
-"""A training batch has more labels than 16 bits can count."""
+_EXPERT = {"m": TOKENS, "k": MODELS[0].hidden, "n": MODELS[0].expert_intermediate}
+OTHER_CASES = (
+    # A training batch has more labels than 16 bits can count.
+    ModelCase("many-rows", "cross_entropy", {"rows": 2**17, "vocabulary": 8, "reduction": "mean"}),
+    # With these, the standard level judges every subject that it times.
+    ModelCase(f"{MODELS[0].id}.expert", "scaled_gemm", {**_EXPERT, "scaling": Scaling.BLOCK}),
+    ModelCase(f"{MODELS[0].id}.expert", "scaled_gemm_mxfp4", _EXPERT),
+    ModelCase(f"{MODELS[0].id}.expert", "scaled_gemm_nvfp4", _EXPERT),
+)
 
 
 @dataclass(frozen=True)
@@ -81,9 +88,13 @@ def timed_subjects(device: Device, level: Level) -> list[Subject]:
 def judged_cases(device: Device, level: Level, models: Sequence[UserModel] = ()) -> list[ModelCase]:
     """`models` are the user's, and are judged at every level."""
     built_in = _distinct(MODELS if level == Level.DEEP else MODELS[: level == Level.STANDARD and device.is_gpu])
-    # Decoding millions of 4-bit weights on the host takes longer than all the probes of those operators.
+    # Decoding a whole layer of 4-bit weights on the host takes longer than all the probes of those operators.
     built_in = [case for case in built_in if level == Level.DEEP or not case.operator.endswith("fp4")]
-    return [*built_in, *[MANY_ROWS] * bool(built_in), *(case for model in models for case in _distinct([model.shape]))]
+    return [
+        *built_in,
+        *(OTHER_CASES if built_in else ()),
+        *(case for model in models for case in _distinct([model.shape])),
+    ]
 
 
 def timed_cases(device: Device, level: Level, models: Sequence[UserModel] = ()) -> list[ModelCase]:
