@@ -42,7 +42,7 @@ def _adapt(body: Callable[[AttentionInputs], Tensor]) -> Callable[..., Tensor]:
     return lambda *arguments, **keywords: body(AttentionInputs(*arguments, **keywords)).to(arguments[0].dtype)
 
 
-mutant = OperatorMutants("attention", torch.float32, _adapt)
+mutant = OperatorMutants("attention", torch.float32, _adapt, cpu_stride=8)
 MUTANTS = mutant.mutants
 
 
@@ -146,7 +146,7 @@ def mask_overflows_in_base_2(i: AttentionInputs) -> Tensor:
     return _correct(i, attn_mask=i.attn_mask.masked_fill((i.attn_mask.float() * 1.44).isinf(), -torch.inf))
 
 
-@mutant(Kind.COMBINATION)
+@mutant(Kind.COMBINATION, keyword="extreme_values")
 def mask_is_only_a_penalty(i: AttentionInputs) -> Tensor:
     return _correct(i, i.scores(masked=-1e4))
 
@@ -236,7 +236,7 @@ def key_gradient_misses_the_last_query(i: AttentionInputs) -> Tensor:
     return _correct(i, i.scores(torch.cat((i.products()[:, :, :-1], cut[:, :, -1:]), 2)))
 
 
-@mutant(Kind.GRADIENT, BF16, differentiable=True)
+@mutant(Kind.GRADIENT, BF16, differentiable=True, keyword="extreme_values")
 def small_gradient_of_one_query_flushed(i: AttentionInputs) -> Tensor:
     output = _correct(i)
     if output.requires_grad and i.query.shape[2] == 1:

@@ -224,7 +224,7 @@ def subnormals_flushed(i: ConvInputs) -> Tensor:
     return _correct(i, x=i.x * (i.x.abs() >= 2.0**-14))
 
 
-@mutant(Kind.ROUNDING, FP16)
+@mutant(Kind.ROUNDING, FP16, keyword="extreme_values or long_sums")
 def long_sums_merged_in_fp16(i: ConvInputs) -> Tensor:
     return torch.stack(_split_k(i)).half().float().sum(0) if i.case.terms > 2048 else _correct(i)
 

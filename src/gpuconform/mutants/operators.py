@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
+from unittest.mock import patch
 
 import torch
 
@@ -14,7 +15,9 @@ from gpuconform.device.precision import fp32_precision
 from gpuconform.mutants.mutant import EVERY_TEST, Kind, Mutant, name_of
 from gpuconform.numerics.arithmetic import Arithmetic
 from gpuconform.operators.decorators import Formula
+from gpuconform.operators.definition import Trial
 from gpuconform.operators.subjects import DEVICE_KINDS, Subject, Variant, only
+from gpuconform.probes.runner import ProbeRunner
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 
@@ -35,13 +38,24 @@ PROBES_OF = {
 }
 """A kind of fault that has probes of its own must be caught by those, and not by chance in another."""
 
+_start_trial = ProbeRunner.unless_known_crash
+
 
 class OperatorMutants:
-    """A decorator that collects the mutants of one operator. `adapt` gives a short body the operator's signature."""
+    """A decorator that collects the mutants of one operator. `adapt` gives a short body the operator's signature.
 
-    def __init__(self, operator: str, dtype: torch.dtype, adapt: Callable[[Any], Callable[..., Any]]) -> None:
+    On the CPU, a sound variant meets every probe, but only every `cpu_stride`-th case of one that has many.
+    """
+
+    def __init__(
+        self,
+        operator: str,
+        dtype: torch.dtype,
+        adapt: Callable[[Any], Callable[..., Any]],
+        cpu_stride: int = SAMPLED.case_stride,
+    ) -> None:
         self.mutants: list[Mutant] = []
-        self._operator, self._dtype, self._adapt = operator, dtype, adapt
+        self._operator, self._dtype, self._adapt, self._cpu_stride = operator, dtype, adapt, cpu_stride
 
     def __call__(
         self,
@@ -49,13 +63,19 @@ class OperatorMutants:
         dtype: torch.dtype | None = None,
         arithmetic: Arithmetic | None = None,
         backend: Literal["cuda"] | None = None,
+        keyword: str | None = None,
         **subject_fields: Any,
     ) -> Callable[[Body], Body]:
+        """`keyword` names the probes that must catch it, in place of those of its kind."""
+        probes = keyword or PROBES_OF.get(kind)
+        sample: dict[str, Any] = {"case_stride": self._cpu_stride, "strength": SAMPLED.strength}
+
         def add(body: Body) -> Body:
             name, described = name_of(body), (dtype or self._dtype, DEVICE_KINDS, arithmetic or Arithmetic())
             subject = Subject(self._operator, name, self._adapt(body), *described, timed=False, **subject_fields)
-            applied, keyword = functools.partial(_as_only_subject, subject), PROBES_OF.get(kind, EVERY_TEST)
-            self.mutants.append(Mutant(self._operator, name, kind, applied, backend, keyword=keyword))
+            applied = functools.partial(_as_only_subject, subject, **(sample if kind is Kind.SOUND else {}))
+            mutant = Mutant(self._operator, name, kind, applied, backend)
+            self.mutants.append(replace(mutant, keyword=probes, test_files=("probes",)) if probes else mutant)
             return body
 
         return add
@@ -96,9 +116,16 @@ class FormulaMutants:
 
 
 @contextmanager
-def _as_only_subject(subject: Subject, device: Device) -> Iterator[None]:
-    with only([subject]), fp32_precision("ieee"):
+def _as_only_subject(subject: Subject, device: Device, **on_cpu: Any) -> Iterator[None]:
+    subject = subject if device.is_gpu else replace(subject, **on_cpu)
+    with only([subject]), fp32_precision("ieee"), patch.object(ProbeRunner, "unless_known_crash", _until_caught):
         yield
+
+
+def _until_caught(runner: ProbeRunner, trial: Trial[Any]) -> Iterator[None]:
+    """Start no more trials once a check has failed. The outcome is known by then, and references are slow."""
+    if all(failure.check == "call" for failure in runner.failures):
+        yield from _start_trial(runner, trial)
 
 
 def as_if_dense(tensor: torch.Tensor) -> torch.Tensor:

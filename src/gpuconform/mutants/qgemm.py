@@ -85,12 +85,12 @@ def one_scale_for_each_tile(x: Tensor, w: Weights) -> Tensor:
     return _correct(x, w, group_index=w.group_index[first_of_tile] if in_order else w.group_index)
 
 
-@mutant(Kind.SCALES)
+@mutant(Kind.SCALES, keyword="long_sums")
 def late_groups_read_as_zero(x: Tensor, w: Weights) -> Tensor:
     return _correct(x[:, :16_384], w, codes=w.codes[:, :16_384], group_index=w.group_index[:16_384])
 
 
-@mutant(Kind.SCALES)
+@mutant(Kind.SCALES, keyword="extreme_values")
 def sign_of_the_scale_lost(x: Tensor, w: Weights) -> Tensor:
     return _correct(x, w, scales=w.scales.abs())
 

@@ -1,8 +1,10 @@
 """Runs the real tests against each mutant of `gpuconform selftest`."""
 
 import contextlib
+import gc
 import io
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +29,7 @@ from gpuconform.runner.kernels import load_subjects
 from gpuconform.runner.suite import run_suite
 
 MAX_PROCESSES, GPU_BYTES_PER_PROCESS = 8, 10 * 2**30
+MANY_MODULES = 50
 TEST_FILES = {"conv": ("probes", "conv"), "qgemm": ("probes", "qgemm"), "attention": ("probes",)}
 """The test files of each operator. Any other workload has one file, named after it."""
 
@@ -47,8 +50,8 @@ class MutantResult:
 
 def run_mutants(mutants: Sequence[Mutant], device: Device, seed: int, processes: int | None) -> Iterator[MutantResult]:
     """Runs the mutants in several processes, and yields each result as soon as it is known."""
-    # Sound variants meet every test and take longest, so they start first.
-    ordered = sorted(mutants, key=lambda mutant: mutant.kind is not Kind.SOUND)
+    # Those that take longest start first. Neighbours that meet the same probe share its references.
+    ordered = sorted(mutants, key=lambda m: (m.kind not in (Kind.SOUND, Kind.SLOW), m.workload, m.keyword))
     parallel = processes or processes_for(device, len(os.sched_getaffinity(0)))
     for alone, count in ((False, parallel), (True, 1)):
         # Ctrl-C kills the workers, which then cannot remove their own temporary files.
@@ -91,6 +94,7 @@ def outcome_of(mutant: Mutant, run: RunRecord) -> tuple[str, str]:
 
 def run_mutant(mutant_id: str, device: Device, seed: int) -> MutantResult:
     mutant, started = MUTANTS[mutant_id], time.monotonic()
+    on_gpu, modules = device.is_gpu, len(sys.modules)
     device = cpu_device() if mutant.backend == "cpu" else device
     # Subjects register on import, which must not happen while a mutant is the only subject.
     load_subjects((), device, Level.STANDARD)
@@ -101,6 +105,9 @@ def run_mutant(mutant_id: str, device: Device, seed: int) -> MutantResult:
             )
         os.environ[plugin.MUTANT_VARIABLE] = mutant_id
         run = _run_tests(mutant, device, seed, Path(folder), "-p", plugin.__name__)
+    # pytest collects garbage after each run, and would scan every library again. A GPU's tensors must stay collectable.
+    if len(sys.modules) > modules + MANY_MODULES and not on_gpu:
+        gc.freeze()
     return MutantResult(mutant_id, *outcome_of(mutant, run), time.monotonic() - started)
 
 
