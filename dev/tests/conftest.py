@@ -8,12 +8,15 @@ import sys
 import textwrap
 from pathlib import Path
 
+import forked_python
 import pytest
 from hypothesis import settings
 
 from gpuconform.device.discovery import Device, Hardware, cpu_device
 
 ROOT = Path(__file__).parents[2]
+# Several subprocesses run at once, and torch's idle threads would spin on the others' cores.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "200", "OMP_NUM_THREADS": "1"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -40,17 +43,21 @@ def h100():
     return Device("cuda", Hardware("NVIDIA H100 80GB HBM3", None, 700), 0, "GPU-0", "sm_90")
 
 
-@pytest.fixture
-def python(tmp_path):
-    """Runs Python in a subprocess that sees no GPU, by default in an empty folder."""
+@pytest.fixture(scope="session")
+def forking_commands():
+    with forked_python.serving(os.environ | NO_GPU) as folder:
+        yield folder
 
-    def run(*arguments, cwd=tmp_path):
-        # Several of these run at once, and torch's idle threads would spin on the others' cores.
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "200", "OMP_NUM_THREADS": "1"}
-        command = [sys.executable, *map(str, arguments)]
-        return subprocess.run(
-            command, cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=600
-        )
+
+@pytest.fixture
+def python(tmp_path, request):
+    """Runs Python in a subprocess that sees no GPU, by default in an empty folder."""
+    fresh = request.node.get_closest_marker("fresh_python")
+    program = sys.executable if fresh else request.getfixturevalue("forking_commands") / "python"
+
+    def run(*arguments, cwd=tmp_path, input=None):
+        command, piped = [program, *map(str, arguments)], {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return subprocess.run(command, cwd=cwd, env=os.environ | NO_GPU, input=input, text=True, timeout=600, **piped)
 
     return run
 

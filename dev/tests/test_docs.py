@@ -26,7 +26,7 @@ from gpuconform.cli.main import main
 ROOT = Path(__file__).parents[2]
 COMMANDS_PAGE = ROOT / "docs/reference/commands.md"
 OPTION = re.compile(r"(?<![\w=-])--?[a-z][a-z-]*")
-INTERPRETERS = {"sh": ["bash", "-e", "-o", "pipefail", "-c"], "python": [sys.executable, "-c"]}
+INTERPRETERS = {"sh": ["bash", "-e", "-o", "pipefail", "-c"], "python": ["python", "-c"]}
 
 
 def project_files(*suffixes):
@@ -169,9 +169,9 @@ def test_every_command_and_option_is_documented(pytest_help):
 
 
 @each_page([page for page in PAGES if any("test" in block.info.split() for block in blocks(page))])
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, forking_commands):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    path = f"{forking_commands}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     printed = ""
     for block in (block for block in blocks(page) if block.type == "fence" and block.info):

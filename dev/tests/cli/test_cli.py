@@ -23,6 +23,7 @@ def paced(*arguments):
 """
 
 
+@pytest.mark.fresh_python
 def test_importing_and_help_need_no_torch(python):
     for arguments in (["--help"], ["run", "--help"], ["baseline", "refresh", "--help"], ["profile", "qgemm", "--help"]):
         result = python("-X", "importtime", "-m", "gpuconform", *arguments)

@@ -41,6 +41,7 @@ def test_a_worker_leaves_ctrl_c_to_its_parent():
         assert worker.call(signal.raise_signal, signal.SIGINT) is None
 
 
+@pytest.mark.fresh_python
 def test_a_busy_worker_ends_with_a_parent_that_is_killed(python):
     script = """
 import os, signal, threading, time

@@ -47,7 +47,7 @@ import contextlib
 cards, uuids = ["NVIDIA L4", {H100!r}], ["GPU-0", "GPU-1"]
 driver.visible_uuids, nvml.gpu_names = lambda: uuids, lambda: cards
 discovery._usable_gpu_count, cuda.require_toolchain = lambda: 2, lambda: None
-discovery._cuda_device = lambda index: discovery.Device("cuda", discovery.Hardware(cards[index]), index, uuids[index])
+discovery.cuda_device = lambda index: discovery.Device("cuda", discovery.Hardware(cards[index]), index, uuids[index])
 torch.cuda.device, torch.cuda.synchronize = lambda device: contextlib.nullcontext(), lambda: None
 from gpuconform.operators.conv2d import subjects
 subjects.register_inductor = lambda: None

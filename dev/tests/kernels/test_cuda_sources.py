@@ -60,7 +60,7 @@ SOURCES = [
 ]
 FILES = {source.name: [variant for variant in SOURCES if variant.name == source.name] for source in SOURCES}
 OLDEST, *LATER = COMPILED_FOR
-unmutated_cubin = functools.cache(compile_cubin)
+cubin_of = functools.cache(compile_cubin)
 FOR_HOPPER = [tile.source(INT4[-1]) for tile in TILES] + [t.source(f) for t, f in zip(TILES, OTHERS, strict=False)]
 FOR_HOPPER += map(implicit.TilePlan.source, implicit.HOPPER_TILES, cycle((torch.float16, torch.bfloat16)))
 STRIPS = [plan for layer in layers_of("vgg19")[:2] for plan in strips.plans(layer, 132)]
@@ -69,7 +69,7 @@ FOR_HOPPER += map(strips.StripPlan.source, STRIPS, cycle((torch.float16, torch.b
 
 @pytest.mark.parametrize("source", [one for one in SOURCES if not needs_ampere(one)], ids=lambda source: source.name)
 def test_all_that_turing_may_launch_compiles_for_it(source):
-    assert compile_cubin(source, OLDEST).startswith(b"\x7fELF")
+    assert cubin_of(source, OLDEST).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("architecture", LATER)
@@ -78,7 +78,7 @@ def test_each_file_compiles_for_each_later_architecture(name, architecture):
     """A file's specializations are dealt out among them, so that each is compiled at least once."""
     variants = FILES[name]
     for source in variants[LATER.index(architecture) % len(variants) :: len(LATER)]:
-        assert compile_cubin(source, architecture).startswith(b"\x7fELF")
+        assert cubin_of(source, architecture).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("source", FOR_HOPPER, ids=lambda source: source.name)
@@ -93,7 +93,7 @@ def test_the_hopper_kernel_compiles_with_its_instructions_overlapped(source):
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: f"{mutation.kernel}-{mutation.name}")
 def test_a_mutated_source_compiles_to_other_code(mutation):
     source = FILES[f"{mutation.kernel}.cu"][-3:][0]
-    assert compile_cubin(mutation.apply(source), "sm_90") != unmutated_cubin(source, "sm_90")
+    assert compile_cubin(mutation.apply(source), "sm_90") != cubin_of(source, "sm_90")
 
 
 def test_no_source_is_left_out(root):

@@ -1,6 +1,5 @@
 """What the adapters to cuDNN and Inductor decide before any kernel runs."""
 
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -28,12 +27,12 @@ def channels_last(tensor):
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
-def test_importing_the_adapters_loads_no_vendor_code():
+def test_importing_the_adapters_loads_no_vendor_code(python):
     script = (
         "import sys; from gpuconform.operators.conv2d.vendors import cudnn_algorithms, cudnn_plans, inductor; "
         "assert not {'cudnn', 'torch._inductor.kernel.conv'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    assert python("-c", script).returncode == 0
 
 
 def test_algorithms_are_numbered_as_in_cudnn():

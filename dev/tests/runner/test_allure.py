@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 CRASHING = """
 def test_crashes(): os._exit(1)
 def test_has_no_baseline(): raise NoBaseline("none")
@@ -39,6 +41,7 @@ def test_a_run_needs_no_allure(small_suite):
     assert small_suite("", "-p", "no:allure_pytest").returncode == 0
 
 
+@pytest.mark.fresh_python
 def test_writing_results_imports_nothing_heavy(python):
     heavy = "{'torch', 'numpy', 'scipy', 'jinja2'}"
     assert (

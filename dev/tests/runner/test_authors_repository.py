@@ -8,12 +8,15 @@ import pytest
 
 from gpuconform.results.record import read_run
 
-KERNELS = """
-import os, time, torch
+KERNELS = "def scaled(x, weight): return x * weight"
+# Only the kernel moves this clock, since a refresh refuses real times from a busy host as noise.
+CLOCKED = """
+import time
+now = [0.0]
+time.perf_counter = lambda: now[0]
 
 def scaled(x, weight):
-    if os.path.exists(os.path.join(os.path.dirname(__file__), "slow")):
-        time.sleep(0.01)
+    now[0] += {seconds}
     return x * weight
 """
 OPERATORS = """
@@ -110,9 +113,10 @@ def test_failures_are_explained_written_out_replayed_and_remembered(run, python,
 
 def test_an_own_case_is_timed_and_gated(run, tmp_path):
     options = [OURS, "--baselines=../baselines", "--device=cpu", "-k", "mine and model"]
-    refreshed = run("baseline", "refresh", *options)
+    (kernels := tmp_path / "repository/project/kernels.py").write_text(CLOCKED.format(seconds=0.001))
+    refreshed = run("baseline", "refresh", "--processes=2", *options)
     assert refreshed.returncode == 0, refreshed.stdout
-    (tmp_path / "repository/project/slow").touch()
+    kernels.write_text(CLOCKED.format(seconds=0.01))
     run("run", *options, "--out=../slowed")
     assert verdicts(tmp_path / "slowed") == {
         "test_own_case_conforms[cpu-scale-mine-fp32-model]": "conforms",

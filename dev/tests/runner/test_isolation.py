@@ -62,8 +62,9 @@ def verdicts(tmp_path):
     return {test.id.partition("::test_")[2]: test for test in read_run(tmp_path / "out" / "results.json").tests}
 
 
+@pytest.mark.fresh_python
 def test_each_mishap_costs_one_test_and_is_named(small_suite, tmp_path):
-    result = small_suite(MISHAPS, "-o", "faulthandler_timeout=8", "--junitxml=junit.xml")
+    result = small_suite(MISHAPS, "-o", "faulthandler_timeout=6", "--junitxml=junit.xml")
     tests = verdicts(tmp_path)
     assert result.returncode == 1
     assert [test.verdict for test in tests.values()] == ["conforms", *["failed"] * 5, "conforms"]
@@ -71,7 +72,7 @@ def test_each_mishap_costs_one_test_and_is_named(small_suite, tmp_path):
     for name, words in (
         ("segfault", "crash: the worker was ended by SIGSEGV"),
         ("quiet_exit", "crash: the worker exited with status 0"),
-        ("hang_with_the_gil", "hang: no answer in 8 s"),
+        ("hang_with_the_gil", "hang: no answer in 6 s"),
         ("out_of_memory", "out of memory: no answer was given"),
         ("poisons", "device-side assert"),
     ):
@@ -96,12 +97,14 @@ def test_each_device_keeps_its_tests_through_a_crash_and_measures_alone(small_su
         assert [a for a in alone for b in log if a is not b and a[2] < b[3] and b[2] < a[3]] == []
 
 
+@pytest.mark.fresh_python
 def test_a_worker_that_dies_while_importing_fails_the_run(small_suite):
     result = small_suite("os._exit(0)")
     assert (result.returncode, "exited with status 0 before any test" in result.stdout) == (1, True)
 
 
 @pytest.mark.parametrize(("sent", "status"), [("SIGINT", 2), ("SIGTERM", 2), ("SIGKILL", -signal.SIGKILL)])
+@pytest.mark.fresh_python
 def test_a_run_that_is_cut_off_leaves_its_own_results_so_far(small_suite, tmp_path, sent, status):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "results.json").write_text("an earlier run's")

@@ -33,7 +33,10 @@ def test_subjects_come_from_a_file_a_module_or_an_entry_point(cli, tmp_path, sou
         (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1.0\n")
         (installed / "entry_points.txt").write_text("[gpuconform.kernels]\ntheirs = module\n")
     option = [] if source == "entry point" else [f"--kernels={source}"]
-    assert cli("run", *option, "-k", "mine and typical", "--out=out").returncode == 0
+    assert (
+        cli("run", *option, "tests/test_probes.py", "-k", "mine and typical", "--level=smoke", "--out=out").returncode
+        == 0
+    )
     judged = [(test.workload, test.parameters["subject"]) for test in read_run(tmp_path / "out/results.json").tests]
     assert judged == [
         ("conv", "mine-fp32"),
@@ -64,7 +67,7 @@ def test_a_file_that_gives_nothing_to_judge_stops_the_run(cli, tmp_path, text, e
 
 def test_the_bug_of_the_example_is_found_shrunk_replayed_and_fixed(cli, root, tmp_path):
     (kernels := tmp_path / "unfolded.py").write_text(text := (root / "examples" / "unfolded.py").read_text())
-    probes = ["run", f"--kernels={kernels}", "--seed=1", "-k", "unfolded and (views or drawn)"]
+    probes = ["run", "tests/test_probes.py", f"--kernels={kernels}", "--seed=1", "-k", "unfolded and (views or drawn)"]
     found = cli(*probes)
     assert "2 failed" in found.stdout
     assert "batch=1 in_channels=1 out_channels=1" in found.stdout
@@ -86,5 +89,5 @@ def test_the_bug_of_the_example_is_found_shrunk_replayed_and_fixed(cli, root, tm
     ],
 )
 def test_a_bad_example_is_bad_input(cli, example):
-    result = cli("run", "-k", "drawn and gemv", f"--example={example}")
+    result = cli("run", "tests/test_probes.py", "-k", "drawn and gemv", f"--example={example}")
     assert (result.returncode, "--example is no example of qgemm" in result.stdout) == (4, True)

@@ -61,21 +61,17 @@ def test_stopping_at_the_first_failure_is_a_failure(small_suite):
     assert small_suite(TESTS, "-x").returncode == 1
 
 
-def test_a_numpy_number_in_a_finding_reaches_the_controller(small_suite, tmp_path):
-    result = small_suite("def test_numpy(check): check(Finding('bound', __import__('numpy').float64(0.5)))")
-    assert (result.returncode, read_run(tmp_path / "out").tests[-1].findings[0].share) == (0, 0.5)
+def test_a_folder_after_a_space_reaches_the_workers_and_a_numpy_number_the_controller(small_suite, tmp_path_factory):
+    out = tmp_path_factory.mktemp("elsewhere") / "new"
+    tests = "def test_numpy(check): check(Finding('bound', __import__('numpy').float64(0.5)))"
+    assert small_suite(tests, "--out", out).returncode == 0
+    assert [test.findings[0].share for test in read_run(out).tests] == [0.25, 0.5]
 
 
 @pytest.mark.parametrize("mode", ["loadgroup", "loadscope", "each"])
 def test_xdists_other_schedulers_are_refused(small_suite, mode):
     result = small_suite("", "-n2", f"--dist={mode}")
     assert (result.returncode, "the suite places tests itself" in result.stdout) == (4, True)
-
-
-def test_a_folder_after_a_space_reaches_the_workers(small_suite, tmp_path_factory):
-    out = tmp_path_factory.mktemp("elsewhere") / "new"
-    assert small_suite("", "--out", out).returncode == 0
-    assert [test.verdict for test in read_run(out).tests] == [Verdict.CONFORMS]
 
 
 def test_the_main_job_without_a_gpu_says_so_in_one_line(python, root):

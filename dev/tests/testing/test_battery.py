@@ -3,8 +3,6 @@
 import inspect
 import re
 import runpy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -74,13 +72,13 @@ def test_under_xdist_only_the_sound_tests_pass(python, tmp_path):
     ],
     ids=["battery", "run"],
 )
-def test_the_debugger_stops_in_the_subject_or_beside_its_output(command, tmp_path):
+def test_the_debugger_stops_in_the_subject_or_beside_its_output(python, command, tmp_path):
     (tmp_path / "test_mine.py").write_text(TESTS.replace("REPRODUCERS", "None"))
     at_each_stop = (
         'p marker, x.dtype\np ("off by", round(float((output - reference).mean())), operands["x"].shape)\nc\n'
     )
-    arguments = [sys.executable, "-m", *command, "--pdb", *(["--level=smoke", "--device=cpu"] * ("run" in command))]
-    printed = subprocess.run(arguments, cwd=tmp_path, input=at_each_stop * 3, text=True, capture_output=True).stdout
+    arguments = ["-m", *command, "--pdb", *(["--level=smoke", "--device=cpu"] * ("run" in command))]
+    printed = python(*arguments, input=at_each_stop * 3).stdout
     assert """("the subject's frame", torch.float32)""" in printed
     assert "('off by', 1, torch.Size([3, 1234]))" in printed
     assert "To write this failure out as a standalone script" in printed

@@ -207,6 +207,7 @@ def test_a_model_that_is_unpredictable_or_endless_gets_one_line(vram, monkeypatc
     assert_refused(vram(GPT2), "limit of 0.1 s of CPU time")
 
 
+@pytest.mark.fresh_python
 def test_reading_a_config_needs_no_torch(python):
     modules = "gpuconform.workloads.vram.command.architecture, gpuconform.workloads.vram.command.card"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
