@@ -58,17 +58,14 @@ def test_run_ignores_the_pytest_files_of_the_current_folder(cli, tmp_path):
     assert [record.id for record in read_run(tmp_path / "out" / "results.json").tests] == [test]
 
 
-def test_a_baseline_from_refresh_to_red(cli, python, tmp_path):
+def test_a_baseline_from_refresh_to_red(cli, tmp_path):
     (tmp_path / "paced.py").write_text(PACED)
     one_layer = "latency and paced and vgg19.conv1_1-batch=1"
     options = ["--level=smoke", "--baselines=mine", "--kernels=paced.py", "-k", one_layer]
-    dry = cli("baseline", "refresh", "--dry-run", "--processes=2", *options)
-    assert dry.returncode == 0
-    assert not (tmp_path / "mine").exists()
+    first = cli("baseline", "refresh", "--processes=2", *options)
+    assert first.returncode == 0, first.stdout
     # The subject's ten tests of numerics run though -k leaves them out, and only once.
-    assert re.findall(r"(\d+) passed", dry.stdout) == ["11", "1"]
-
-    assert cli("baseline", "refresh", "--processes=2", *options).returncode == 0
+    assert re.findall(r"(\d+) passed", first.stdout) == ["11", "1"]
     (path,) = (tmp_path / "mine").glob("*.json")
     (key,) = read_baseline(path).entries
     assert key in cli("baseline", "show", "--baselines=mine").stdout
@@ -82,7 +79,7 @@ def test_a_baseline_from_refresh_to_red(cli, python, tmp_path):
 
     document["entries"][key]["case_hash"] = "outdated"
     path.write_text(json.dumps(document))
-    outdated = cli("run", *options)
+    outdated = cli("run", "-n0", *options)
     assert outdated.returncode == 6
     remedy = shlex.split(re.search(r"record it with: (.*)", outdated.stdout)[1])
     refreshed = cli(*remedy[remedy.index("baseline") :], "--processes=2", "--level=smoke")

@@ -279,6 +279,11 @@ def test_a_worse_value_needs_a_reason_and_the_old_file_is_kept(refresh_with, run
     assert oldest.read_bytes() == before
 
 
+def test_a_dry_run_makes_no_folder(refresh_with, run, tmp_path):
+    result, _ = refresh_with([run({"a": 9.0})] * 3, "--dry-run", f"--baselines={tmp_path / 'new'}")
+    assert (result.exit_code, (tmp_path / "new").exists()) == (0, False)
+
+
 def test_shipping_marks_the_steady_entries(tmp_path, run):
     path = merge_into(tmp_path, *pool([run({"a": 10.0, "b": us}) for us in (9.7, 10.0, 10.3)]))
     assert CliRunner().invoke(main, ["baseline", "ship", str(path)]).exit_code == 0

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import pytest
 from click.testing import CliRunner
 
 from gpuconform.cli.main import main
@@ -65,23 +64,15 @@ def test_a_recorded_failure_is_excused_and_no_other_is(cli, tmp_path):
     assert (tmp_path / "kept" / FILE_NAME).read_bytes() == before
 
 
-@pytest.fixture
-def suspects(small_suite, tmp_path):
-    def run(tests):
-        printed = small_suite(tests).stdout
-        return {t.id.split("::")[1].split("[")[0]: t.suspect for t in read_run(tmp_path / "out").tests}, printed
-
-    return run
-
-
-def test_the_verdict_says_what_each_failure_points_to(suspects):
-    found, printed = suspects("""
+def test_the_verdict_says_what_each_failure_points_to(small_suite, tmp_path):
+    printed = small_suite("""
         def test_ours(check): check(Finding("bound", failure="wrong"))
         @pytest.mark.workload("toy", suspect="library")
         def test_theirs(check): check(Finding("bound", failure="wrong"))
         def test_judge(check): raise JudgeError("broken")
         def test_remark(check): check(Finding("rate", amount=3, remark=True))
-    """)
+    """).stdout
+    found = {test.id.split("::")[1].split("[")[0]: test.suspect for test in read_run(tmp_path / "out").tests}
     expected = {"test_ours": "card", "test_theirs": "library", "test_judge": "suite", "test_remark": "suite"}
     assert found == {"test_sound": None} | expected
     assert "a vendor's library (1 failed" in printed

@@ -33,10 +33,7 @@ def test_subjects_come_from_a_file_a_module_or_an_entry_point(cli, tmp_path, sou
         (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1.0\n")
         (installed / "entry_points.txt").write_text("[gpuconform.kernels]\ntheirs = module\n")
     option = [] if source == "entry point" else [f"--kernels={source}"]
-    assert (
-        cli("run", *option, "tests/test_probes.py", "-k", "mine and typical", "--level=smoke", "--out=out").returncode
-        == 0
-    )
+    assert cli("run", *option, "tests/test_probes.py", "-k", "mine and typical", "--out=out").returncode == 0
     judged = [(test.workload, test.parameters["subject"]) for test in read_run(tmp_path / "out/results.json").tests]
     assert judged == [
         ("conv", "mine-fp32"),
@@ -77,7 +74,7 @@ def test_the_bug_of_the_example_is_found_shrunk_replayed_and_fixed(cli, root, tm
     assert (again.returncode, "batch=1 in_channels=1 out_channels=1" in again.stdout) == (1, True)
 
     kernels.write_text(text.replace("x.as_strided", "x.contiguous().as_strided"))
-    assert cli(*probes).returncode == 0
+    assert cli(*probes, "-n0").returncode == 0
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,7 @@ def serving(environment):
             Path(folder, name).write_text(f'#!/bin/sh\nexec {client} "$@"\n')
             Path(folder, name).chmod(0o700)
         command = [sys.executable, "-P", HERE / "server.py", str(listener.fileno()), f"{folder}/python"]
-        with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]) as server:
+        with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
             # If the server dies, clients must be refused and not left waiting.
             listener.close()
             yield Path(folder)
-            server.kill()

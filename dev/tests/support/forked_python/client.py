@@ -5,13 +5,14 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 
 address, *arguments = sys.argv[1:]
-files = [int(name) for name in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{name}")]
+files = [int(path.name) for path in list(Path("/proc/self/fd").iterdir()) if path.exists()]
 with socket.socket(socket.AF_UNIX) as server:
     server.connect(address)
     socket.send_fds(server, [b"."], files)
-    server.sendall(json.dumps([arguments, dict(os.environ), os.getcwd(), files, os.getppid()]).encode() + b"\n")
+    server.sendall(json.dumps([arguments, dict(os.environ), str(Path.cwd()), files, os.getppid()]).encode() + b"\n")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: server.send(bytes([number])))
     status = int(server.recv(16))

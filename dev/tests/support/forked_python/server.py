@@ -1,5 +1,6 @@
 """Imports the slow packages once, and runs each client's command line in a fork."""
 
+import atexit
 import fcntl
 import gc
 import importlib
@@ -14,8 +15,9 @@ import tempfile
 import threading
 import types
 from contextlib import suppress
+from pathlib import Path
 
-PRELOADED = ("torch", "pytest", "execnet", "click", "pydantic.main", "jinja2", "scipy.stats", "sympy", "pynvml")
+PRELOADED = ("torch", "pytest", "execnet", "click", "pydantic.main", "jinja2", "filelock", "pynvml")
 
 
 def accept_in_a_fork(listener):
@@ -54,6 +56,11 @@ def take_over(files, numbers):
     for file, number in zip(moved, numbers, strict=True):
         os.dup2(file, number)
         os.close(file)
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        stream = os.fdopen(number, "w" if number else "r", errors=getattr(sys, name).errors, closefd=False)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    sys.stderr.reconfigure(line_buffering=True)
 
 
 def run(arguments):
@@ -65,7 +72,7 @@ def run(arguments):
     sys.dont_write_bytecode = "-B" in flags or bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
     sys.stdout.reconfigure(line_buffering="-u" in flags)
     if "-P" not in flags:
-        sys.path.insert(0, os.getcwd() if mode == "-m" else "")
+        sys.path.insert(0, str(Path.cwd()) if mode == "-m" else "")
     sys.argv = [mode, *rest[1:]]
     sys.modules["__main__"] = main = types.ModuleType("__main__")
     if mode == "-m":
@@ -74,13 +81,24 @@ def run(arguments):
         exec(rest[0], vars(main))
 
 
+def end(status):
+    """Exits as Python does, but without taking the modules apart, which is a third of a short run."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
 def python_path():
-    return [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    return [str(Path(folder).absolute()) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
 
 
 def main():
     for name in PRELOADED:
         importlib.import_module(name)
+    # Scans for garbage would copy the shared pages.
     gc.freeze()
     client = accept_in_a_fork(socket.socket(fileno=int(sys.argv[1])))
     files = socket.recv_fds(client, 1, 64)[1]
@@ -97,7 +115,13 @@ def main():
     sys.path[:], sys.executable, tempfile.tempdir = python_path() + installed, sys.argv[2], None
     # The suite's processes end if their parent is not the one that started them.
     os.getppid = lambda: parent
-    run(arguments)
+    try:
+        run(arguments)
+    except SystemExit as stop:
+        if not isinstance(stop.code, int):
+            raise
+        end(stop.code)
+    end(0)
 
 
 main()
