@@ -6,11 +6,10 @@ import sys
 from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
+from commands import run_command
 from packaging.requirements import Requirement
 from replayed_nvml import Library, card
 
-from gpuconform.cli.main import main
 from gpuconform.core.outcomes import FatalError
 from gpuconform.device import cache
 from gpuconform.device.architectures import architecture_of
@@ -144,12 +143,12 @@ def test_the_command_reads_every_card_and_its_json_replays(monkeypatch):
     monkeypatch.setattr(examination, "WATCHED_S", 0)
     monkeypatch.setattr(processes, "_on_the_host", lambda: True)
     Library([card({"rows_failed": 1}, {}, uuid="GPU-1"), card()]).install(monkeypatch.setattr)
-    result = CliRunner().invoke(main, ["doctor", "--json"])
+    result = run_command("doctor", "--json")
     saved = json.loads(result.stdout)
     assert (result.exit_code, saved["exit_code"], list(saved["gpus"])) == (7, 7, ["nvml0", "cuda0"])
 
     Library(saved["gpus"].values()).install(monkeypatch.setattr)
-    lines = CliRunner().invoke(main, ["doctor"]).stdout.splitlines()
+    lines = run_command("doctor").stdout.splitlines()
     assert "Device         cuda0: NVIDIA H100 80GB HBM3, GPU-0, 31 °C, limit 700 W" in lines
     assert "Health         critical: nvml0, spare memory: a faulty row could not be remapped" in lines
     assert lines[-1] == "gpuconform doctor: NOT READY (exit 7); 1 critical"
@@ -190,6 +189,7 @@ def test_a_library_that_hangs_is_given_up(libraries, monkeypatch):
     assert ask(["torch"]) == {"torch": Answer(error="no answer in 0.3 s")}
 
 
+@pytest.mark.fresh_python
 def test_the_doctor_starts_without_pynvml(libraries, cli):
     libraries(pynvml="raise ModuleNotFoundError('no pynvml', name='pynvml')")
     result = cli("doctor")

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
+from commands import run_command
 
 from gpuconform import operators
-from gpuconform.cli.main import main
 from gpuconform.mutants import running
 from gpuconform.mutants.catalogue import MUTANTS
 from gpuconform.mutants.mutant import Kind
@@ -49,11 +48,11 @@ def test_a_survivor_a_false_alarm_and_a_mutant_that_proves_nothing_are_told_apar
 @pytest.mark.parametrize(("outcome", "exit_code"), [("caught", 0), ("SURVIVED", 1), ("FALSE ALARM", 1), ("BROKEN", 1)])
 def test_the_exit_code_follows_the_outcomes(monkeypatch, outcome, exit_code):
     monkeypatch.setattr(running, "run_mutants", lambda mutants, *_: [running.MutantResult(mutants[0].id, outcome, "")])
-    assert CliRunner().invoke(main, ["selftest", "--device=cpu"]).exit_code == exit_code
+    assert run_command("selftest", "--device=cpu").exit_code == exit_code
 
 
 def test_a_keyword_that_matches_nothing_is_no_pass():
-    assert CliRunner().invoke(main, ["selftest", "--device=cpu", "-k", "absent"]).exit_code == 5
+    assert run_command("selftest", "--device=cpu", "-k", "absent").exit_code == 5
 
 
 def test_a_small_card_gets_fewer_processes(cpu, h100):

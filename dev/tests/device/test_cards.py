@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
+from commands import run_command
 
-from gpuconform.cli.main import main
 from gpuconform.core.files import write_json
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
@@ -59,9 +58,7 @@ def refresh(tmp_path, run, monkeypatch):
         monkeypatch.setattr(driver, "visible_uuids", lambda: [card.uuid for card in times_us])
         monkeypatch.setattr(runner, "measure", lambda *_: runs)
         monkeypatch.setattr(runner, "list_measuring_tests", lambda _: [])
-        return CliRunner().invoke(
-            main, ["baseline", "refresh", f"--baselines={tmp_path}", *options], catch_exceptions=False
-        )
+        return run_command("baseline", "refresh", f"--baselines={tmp_path}", *options)
 
     return invoke
 
@@ -85,7 +82,7 @@ def test_an_accepted_time_stays_pinned(cards, refresh, run, tmp_path):
     a = cards[0]
     refresh({a: [100, 100]}, "--pin")
     write_json(tmp_path / "run", run({a: 105}, kernels=("gemm",)))
-    CliRunner().invoke(main, ["baseline", "accept", str(tmp_path / "run"), f"--baselines={tmp_path}", "--reason=new"])
+    run_command("baseline", "accept", tmp_path / "run", f"--baselines={tmp_path}", "--reason=new")
     entry = stored_baseline(tmp_path, a.hardware, a.uuid).entries[KEY]
     assert (entry.value, entry.tolerance, entry.kernels) == (105, 2.1, ("gemm",))
     assert not stored_baseline(tmp_path, a.hardware).entries

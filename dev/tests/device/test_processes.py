@@ -8,16 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from commands import is_running
 
 from gpuconform.device import processes
 from gpuconform.device.processes import Pool, ProcessCrashed, ProcessHung, Worker, run_captured
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def test_a_worker_survives_an_exception_and_is_set_up_again_after_a_crash_or_a_hang(tmp_path):

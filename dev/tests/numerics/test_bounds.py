@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from gpuconform import Arithmetic, Fft, Winograd
+from gpuconform.mutants.operators import truncated
 from gpuconform.numerics.bounds import half_ulp
 from gpuconform.numerics.checks import exact_answer, within_bounds
 from gpuconform.numerics.winograd import matrices
@@ -38,12 +39,8 @@ def rounded_once(x, *rest):
     return wide(x, *rest).to(x.dtype)
 
 
-def truncated(bits):
-    def convolve(x, weight, *rest):
-        x, weight = ((t.view(torch.int32) & -(1 << (24 - bits))).view(torch.float32) for t in (x, weight))
-        return rounded_once(x, weight, *rest)
-
-    return convolve
+def with_bits(bits):
+    return lambda x, weight, *rest: rounded_once(truncated(x, bits), truncated(weight, bits), *rest)
 
 
 def merged_in_fp16(x, weight, bias, *rest):
@@ -78,7 +75,7 @@ def tiled(tile):
         (rounded_once, torch.float32, Arithmetic()),
         (rounded_once, torch.float16, Arithmetic()),
         (rounded_once, torch.bfloat16, Arithmetic()),
-        (truncated(11), torch.float32, Arithmetic("tf32")),
+        (with_bits(11), torch.float32, Arithmetic("tf32")),
         (merged_in_fp16, torch.float16, Arithmetic(sums="16-bit")),
         (bias_added_last, torch.float16, Arithmetic(bias="after-rounding")),
         (tiled(2), torch.float32, Arithmetic(transform=Winograd(2))),
@@ -92,10 +89,10 @@ def test_sound_arithmetic_conforms(cpu, function, dtype, arithmetic):
 @pytest.mark.parametrize(
     ("function", "dtype", "arithmetic", "caught_by"),
     [
-        (truncated(11), torch.float32, Arithmetic(), "RMS bound"),
-        (truncated(17), torch.float32, Arithmetic(), "RMS bound"),
-        (truncated(11), torch.float32, Arithmetic(transform=(Winograd(4, 3), Winograd(9, 5), Fft())), "RMS bound"),
-        (truncated(8), torch.float32, Arithmetic("tf32"), "RMS bound"),
+        (with_bits(11), torch.float32, Arithmetic(), "RMS bound"),
+        (with_bits(17), torch.float32, Arithmetic(), "RMS bound"),
+        (with_bits(11), torch.float32, Arithmetic(transform=(Winograd(4, 3), Winograd(9, 5), Fft())), "RMS bound"),
+        (with_bits(8), torch.float32, Arithmetic("tf32"), "RMS bound"),
         (merged_in_fp16, torch.float16, Arithmetic(), "RMS bound"),
         (merged_in_fp16, torch.float16, Arithmetic(), "exact answer"),
         (rounded_toward_zero, torch.float16, Arithmetic(), "exact answer"),

@@ -38,10 +38,13 @@ def failures(runner, layouts):
     return [finding.failure for finding in findings if finding.failure]
 
 
-def constant(runner, *names):
+def bounds_on_constant(runner, *names, **changes):
+    """Say whether each bound fails when these operands are constant along the sum, and the reference has `changes`."""
     trial = runner.random(CASES[runner.operator.name]).forward_only()
     changed = {name: lay_out(trial.operands[name], ALONG_THE_SUM).contiguous() for name in names}
-    return replace(trial, operands=trial.operands | changed)
+    trial = replace(trial, operands=trial.operands | changed)
+    got, reference = runner.call(trial, trial.operands)[OUTPUT], runner.references(trial)[OUTPUT]
+    return [bool(finding.failure) for finding in within_bounds(got, replace(reference, **changes), runner.subject)]
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -59,26 +62,20 @@ def test_no_order_fails_on_operands_that_repeat(cpu, operator, order):
 @pytest.mark.parametrize(("operator", "names"), [("qgemm", ["x"]), ("conv", ["x", "weight"])])
 def test_a_budget_for_independent_errors_would_raise_a_false_alarm(cpu, operator, names):
     runner = bench_for(cpu, operator)
-    trial = constant(runner, *names)
-    got, reference = runner.call(trial, trial.operands)[OUTPUT], runner.references(trial)[OUTPUT]
-    assert not any(finding.failure for finding in within_bounds(got, reference, runner.subject))
-    assert any(f.failure for f in within_bounds(got, replace(reference, dependence=INDEPENDENT), runner.subject))
+    assert not any(bounds_on_constant(runner, *names))
+    assert any(bounds_on_constant(runner, *names, dependence=INDEPENDENT))
 
 
 @pytest.mark.parametrize("operator", CASES)
 def test_tf32_is_still_caught_on_an_operand_that_repeats(cpu, operator):
     runner = bench_for(cpu, operator, lambda a, b: in_order(truncated(a, 11), truncated(b, 11)))
-    trial = constant(runner, FACTORS[operator][0])
-    got, reference = runner.call(trial, trial.operands)[OUTPUT], runner.references(trial)[OUTPUT]
-    assert all(finding.failure for finding in within_bounds(got, reference, runner.subject))
+    assert all(bounds_on_constant(runner, FACTORS[operator][0]))
 
 
 @pytest.mark.parametrize("operator", CASES)
 def test_truncating_tensor_cores_conform_on_operands_that_repeat(cpu, operator):
     runner = bench_for(cpu, operator, truncating, torch.float16)
-    trial = constant(runner, *FACTORS[operator][:2])
-    got, reference = runner.call(trial, trial.operands)[OUTPUT], runner.references(trial)[OUTPUT]
-    assert not any(f.failure for f in within_bounds(got, replace(reference, for_gpu=True), runner.subject))
+    assert not any(bounds_on_constant(runner, *FACTORS[operator][:2], for_gpu=True))
 
 
 def test_random_operands_keep_the_budget_of_independent_errors(cpu):

@@ -29,6 +29,10 @@ def conv(x, weight, bias, *options):
     return functional.conv2d(x.double(), weight.double(), None if bias is None else bias.double(), *options).float()
 
 
+def refuses(*_):
+    raise ValueError("no")
+
+
 @pytest.fixture
 def bench_of(cpu):
     def make(function, operator="conv", level=Level.STANDARD, **fields):
@@ -69,9 +73,6 @@ def test_refusing_a_layout_conforms_and_a_device_error_does_not(bench_of, error,
 
 
 def test_refusing_everything_is_no_pass(bench_of):
-    def refuses(*_):
-        raise ValueError("no")
-
     assert "raised ValueError" in failures(bench_of(refuses).run(shapes.views))
     with pytest.raises(NotRun, match="mine-fp32: never"):
         bench_of(conv, supports=lambda case: "never").run(shapes.views)
@@ -114,9 +115,6 @@ def test_an_error_of_the_judge_is_neither_a_refusal_nor_the_subjects(bench_of, m
 
 
 def test_refusals_alone_are_no_check(bench_of):
-    def refuses(*_):
-        raise ValueError("no")
-
     def probe(runner):
         trial = runner.random(GENERAL)
         with runner.catching(may_refuse=True):

@@ -7,10 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from click.testing import CliRunner
+from commands import run_command
 
 from gpuconform.cli import profile as profile_cli
-from gpuconform.cli.main import main
 from gpuconform.device.discovery import Device
 from gpuconform.measure import timer
 from gpuconform.profile import runner
@@ -72,9 +71,7 @@ def profile(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "png", lambda image: image.title.encode())
 
     def command(workload, *arguments):
-        result = CliRunner().invoke(
-            main, ["profile", workload, "--device=cpu", "--out=.", *arguments], catch_exceptions=False
-        )
+        result = run_command("profile", workload, "--device=cpu", "--out=.", *arguments)
         ran = SimpleNamespace(exit_code=result.exit_code, stdout=result.stdout, stderr=result.stderr)
         if (path := tmp_path / "profile.json").exists():
             ran.document = json.loads(path.read_bytes())

@@ -1,12 +1,10 @@
 """Fixtures that write a page with the real command, and open it in Chromium."""
 
 import pytest
-from click.testing import CliRunner
+from commands import run_command
 from playwright.sync_api import sync_playwright
 from records import saved
 from system_programs import require
-
-from gpuconform.cli.main import main
 
 
 def pytest_itemcollected(item):
@@ -39,7 +37,7 @@ def tab(browser):
 @pytest.fixture
 def report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda *arguments: CliRunner().invoke(main, ["report", *map(str, arguments)], catch_exceptions=False)
+    return lambda *arguments: run_command("report", *arguments)
 
 
 @pytest.fixture

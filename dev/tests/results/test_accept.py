@@ -6,9 +6,8 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
+from commands import run_command
 
-from gpuconform.cli.main import main
 from gpuconform.core.files import write_json
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Verdict
@@ -69,8 +68,8 @@ def path(tmp_path):
 def accept(tmp_path, path):
     def invoke(results, *options, reason="a new heuristic", name="results.json"):
         write_json(tmp_path / name, results)
-        arguments = ["baseline", "accept", str(tmp_path / name), f"--baselines={path.parent}", f"--reason={reason}"]
-        return CliRunner().invoke(main, [*arguments, *options], catch_exceptions=False)
+        options = (f"--baselines={path.parent}", f"--reason={reason}", *options)
+        return run_command("baseline", "accept", tmp_path / name, *options)
 
     return invoke
 
@@ -206,7 +205,7 @@ def test_each_reason_for_one_run_is_kept_and_shown_as_text(accept, path):
     stored = read_baseline(path)
     reasons = {key: stored.provenance[entry.provenance].reason for key, entry in stored.entries.items()}
     assert reasons == {FFT: "[red]one\x1b[2J", DIRECT: "two"}
-    assert "reason: [red]one\\x1b[2J" in CliRunner().invoke(main, ["baseline", "show", str(path)]).output
+    assert "reason: [red]one\\x1b[2J" in run_command("baseline", "show", path).output
 
 
 def test_the_shipped_entries_stay_as_they_are(accept, path, root):

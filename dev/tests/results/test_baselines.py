@@ -6,9 +6,8 @@ import re
 from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
+from commands import run_command
 
-from gpuconform.cli.main import main
 from gpuconform.core import files, reading
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
@@ -180,8 +179,8 @@ def refresh(tmp_path, run, monkeypatch):
     monkeypatch.setattr(runner, "list_measuring_tests", lambda _: LIVE)
 
     def invoke(*options):
-        arguments = ["baseline", "refresh", f"--baselines={tmp_path}", "-k", "small", "--level=smoke", *options]
-        return CliRunner().invoke(main, arguments, catch_exceptions=False), read_baseline(path)
+        result = run_command("baseline", "refresh", f"--baselines={tmp_path}", "-k", "small", "--level=smoke", *options)
+        return result, read_baseline(path)
 
     return invoke
 
@@ -229,8 +228,7 @@ def refresh_with(path, monkeypatch):
     def invoke(runs, *options):
         monkeypatch.setattr(runner, "measure", lambda *_: runs)
         monkeypatch.setattr(runner, "list_measuring_tests", lambda _: [])
-        arguments = ["baseline", "refresh", f"--baselines={path.parent}", *options]
-        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        result = run_command("baseline", "refresh", f"--baselines={path.parent}", *options)
         return result, {key: entry.value for key, entry in read_baseline(path).entries.items()}
 
     return invoke
@@ -286,7 +284,7 @@ def test_a_dry_run_makes_no_folder(refresh_with, run, tmp_path):
 
 def test_shipping_marks_the_steady_entries(tmp_path, run):
     path = merge_into(tmp_path, *pool([run({"a": 10.0, "b": us}) for us in (9.7, 10.0, 10.3)]))
-    assert CliRunner().invoke(main, ["baseline", "ship", str(path)]).exit_code == 0
+    assert run_command("baseline", "ship", path).exit_code == 0
     stored = read_baseline(path)
     assert (list(stored.entries), stored.provenance["first"].shipped) == (["a"], True)
 

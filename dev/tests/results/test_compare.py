@@ -4,10 +4,9 @@ import math
 from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
+from commands import run_command
 from markdown_it import MarkdownIt
 
-from gpuconform.cli.main import main
 from gpuconform.core.files import write_json
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import ExitCode, Verdict
@@ -57,8 +56,7 @@ def compare(tmp_path):
     def invoke(old, new, *options):
         write_json(tmp_path / "old.json", old)
         write_json(tmp_path / "results.json", new)
-        arguments = ["compare", str(tmp_path / "old.json"), str(tmp_path), *options]
-        return CliRunner().invoke(main, arguments, catch_exceptions=False)
+        return run_command("compare", tmp_path / "old.json", tmp_path, *options)
 
     return invoke
 
@@ -174,7 +172,7 @@ def test_a_file_of_the_size_that_17_gpus_leave_is_read_as_a_merge_reads_it(compa
     compare(run(timed(100)), run(timed(100), started="2030-01-01"))
     with (tmp_path / "results.json").open("ab") as file:
         file.write(b" " * 70 * MIB)
-    assert CliRunner().invoke(main, ["compare", str(tmp_path / "old.json"), str(tmp_path)]).exit_code == 0
+    assert run_command("compare", tmp_path / "old.json", tmp_path).exit_code == 0
     assert summarize(tmp_path / "results.json").header.started == "2030-01-01"
 
 
@@ -258,5 +256,5 @@ def test_bad_input_names_its_cause(compare, tmp_path):
     assert (twice.exit_code, "appears twice" in twice.output) == (4, True)
     (tmp_path / "old.json").write_text("{")
     for name, message in (("old.json", "corrupt or truncated"), ("absent", "cannot be read")):
-        result = CliRunner().invoke(main, ["compare", str(tmp_path / name), str(tmp_path)])
+        result = run_command("compare", tmp_path / name, tmp_path)
         assert (result.exit_code, f"{name}: {message}" in result.output) == (4, True)

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from click.testing import CliRunner
+from commands import run_command
 
-from gpuconform.cli.main import main
 from gpuconform.core.files import write_json
 from gpuconform.core.finding import CRASH, Finding
 from gpuconform.results.known_faults.matching import FILE_NAME, SubjectFaults, key_of_test, read_known_faults
@@ -22,8 +21,7 @@ RUN = ("run", "--device=cpu", "--kernels=mine.py", "--level=smoke", "-n0", "-k",
 
 
 def add(tmp_path, *options):
-    arguments = ["known-fault", "add", str(tmp_path / "out"), f"--baselines={tmp_path / 'kept'}", *options]
-    return CliRunner().invoke(main, arguments)
+    return run_command("known-fault", "add", tmp_path / "out", f"--baselines={tmp_path / 'kept'}", *options)
 
 
 def test_a_recorded_failure_is_excused_and_no_other_is(cli, tmp_path):

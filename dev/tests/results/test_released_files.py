@@ -13,9 +13,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
+from commands import run_command
 
-from gpuconform.cli.main import main
 from gpuconform.core.files import write_json
 from gpuconform.core.levels import Level
 from gpuconform.fleet import summary
@@ -111,5 +110,5 @@ def test_its_baseline_still_gates(us, passes):
 )
 def test_commands_take_them(tmp_path, monkeypatch, command, exit_code, message):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy"))
-    result = CliRunner().invoke(main, command.split(), catch_exceptions=False)
+    result = run_command(*command.split())
     assert (result.exit_code, message in result.output) == (exit_code, True), result.output

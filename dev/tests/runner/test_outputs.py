@@ -6,14 +6,13 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
+from commands import is_running, run_command
 
-from gpuconform.cli.main import main
 from gpuconform.core.files import write_json
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.report.export.allure import begin_results, write_results
@@ -124,7 +123,7 @@ def test_every_report_says_what_a_failure_points_to(tmp_path, request, on, suspe
     run = RunRecord("1", "2030-01-01T00:00:00Z", 1, "smoke", 0, (device,), {}, "", ExitCode.FAILED, (failed,))
     write_results(begin_results(tmp_path, clean=False), run)
     write_json(tmp_path / "results.json", run)
-    assert CliRunner().invoke(main, ["report", str(tmp_path), f"--out={tmp_path}/page.html"]).exit_code == 0
+    assert run_command("report", tmp_path, f"--out={tmp_path}/page.html").exit_code == 0
     (allure,) = tmp_path.glob("*-result.json")
     for text in (junit_xml(run).decode(), allure.read_text(), (tmp_path / "page.html").read_text()):
         assert re.search(rf"This points to [^.]*{words}\.", text)
@@ -133,12 +132,6 @@ def test_every_report_says_what_a_failure_points_to(tmp_path, request, on, suspe
 def test_a_soak_needs_a_gpu_unless_the_cpu_is_named(small_suite):
     ended = small_suite("", "--soak=1s")
     assert (ended.returncode, "--soak needs a GPU" in ended.stdout) == (5, True)
-
-
-def is_running(pid):
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
-from click.testing import CliRunner
+from commands import run_command
 
-from gpuconform.cli.main import main
 from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import Verdict
 from gpuconform.device.discovery import Device, Hardware
@@ -48,4 +47,4 @@ def with_tests(run, *indices, selection=None):
 
 
 def command(*arguments):
-    return CliRunner().invoke(main, ["fleet", *map(str, arguments)], catch_exceptions=False)
+    return run_command("fleet", *arguments)

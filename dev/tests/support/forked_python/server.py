@@ -64,21 +64,23 @@ def take_over(files, numbers):
 
 
 def run(arguments):
-    """Does what Python would with this command line. Any but -m or -c, after -P, -B or -u, is left to Python."""
+    """Does what Python would with this command line. Options other than -P, -B, -u, -m and -c are left to it."""
     flags = {argument for argument in arguments[:2] if argument in ("-P", "-B", "-u")}
     mode, *rest = arguments[len(flags) :]
-    if mode not in ("-m", "-c"):
+    if mode.startswith("-") and mode not in ("-m", "-c"):
         os.execv(sys.orig_argv[0], [sys.orig_argv[0], *arguments])
     sys.dont_write_bytecode = "-B" in flags or bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
     sys.stdout.reconfigure(line_buffering="-u" in flags)
     if "-P" not in flags:
-        sys.path.insert(0, str(Path.cwd()) if mode == "-m" else "")
-    sys.argv = [mode, *rest[1:]]
+        sys.path.insert(0, {"-m": str(Path.cwd()), "-c": ""}.get(mode, str(Path(mode).resolve().parent)))
+    sys.argv = [mode, *rest[mode.startswith("-") :]]
     sys.modules["__main__"] = main = types.ModuleType("__main__")
     if mode == "-m":
         runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
-    else:
+    elif mode == "-c":
         exec(rest[0], vars(main))
+    else:
+        runpy.run_path(mode, run_name="__main__")
 
 
 def end(status):

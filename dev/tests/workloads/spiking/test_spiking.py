@@ -1,6 +1,5 @@
 """The parts of the spiking model that the published values and the trace do not reach, and the comparison."""
 
-import functools
 from dataclasses import replace
 
 import numpy as np
@@ -47,6 +46,10 @@ class Faulty(HostEngine):
 
 def faulty(*fault):
     return lambda *arguments: Faulty(*arguments, *fault)
+
+
+def with_all(network, part, **changes):
+    return replace(network, **{part: tuple(replace(one, **changes) for one in getattr(network, part))})
 
 
 def inhibition_from(layers, e_ext):
@@ -160,12 +163,6 @@ def test_a_fault_that_does_not_repeat_still_fails():
     assert "comes and goes" in finding.failure
 
 
-def test_two_silent_networks_are_no_pass():
-    network = bench(25)
-    muted = replace(network, projections=tuple(replace(p, absolute=0) for p in network.projections))
-    assert "silent" in bit_identical(muted, HostEngine, functools.partial(HostEngine, threads=1), seed=0)[1].failure
-
-
 def test_the_trace_and_the_published_values_notice_a_fault():
     assert any(finding.failure for finding in reproduce_trace(faulty("wt_from_dwt", 4, "w", None, 9)))
     (finding,) = EXPERIMENTS[2].reproduce(faulty("cycle", 50, "neurons", "ge", 4, 1 << 7))
@@ -189,8 +186,7 @@ def test_a_wrong_sum_is_noticed_by_the_gather():
 
 
 def test_a_silent_sender_is_no_pass_of_the_gather():
-    network = bench(16)
-    muted = replace(network, projections=tuple(replace(p, absolute=0) for p in network.projections))
+    muted = with_all(bench(16), "projections", absolute=0)
     assert "nothing was sent" in scatter_equals_gather(muted, HostEngine, seed=0)[0].failure
 
 
@@ -219,16 +215,16 @@ def test_a_network_whose_state_is_not_finite_proves_nothing(bad):
     )
 
 
-def test_a_network_that_does_not_learn_proves_nothing():
-    network = bench(25)
-    frozen = replace(network, projections=tuple(replace(p, lrate=0) for p in network.projections))
-    assert bit_identical(frozen, HostEngine, HostEngine, seed=0)[1].failure.startswith("no weight changed")
-
-
-def test_a_network_that_has_lost_its_inhibition_proves_nothing():
-    network = bench(25)
-    layers = tuple(replace(layer, inhibition=Inhibition(on=False)) for layer in network.layers)
-    assert "runs away" in bit_identical(replace(network, layers=layers), HostEngine, HostEngine, seed=0)[1].failure
+@pytest.mark.parametrize(
+    ("part", "changes", "words"),
+    [
+        ("projections", {"absolute": 0}, "silent"),
+        ("projections", {"lrate": 0}, "no weight changed"),
+        ("layers", {"inhibition": Inhibition(on=False)}, "runs away"),
+    ],
+)
+def test_a_network_that_is_silent_frozen_or_uninhibited_proves_nothing(part, changes, words):
+    assert words in bit_identical(with_all(bench(25), part, **changes), HostEngine, HostEngine, seed=0)[1].failure
 
 
 @pytest.mark.parametrize("network", [bench(25), pooled(72)], ids=lambda network: network.id)

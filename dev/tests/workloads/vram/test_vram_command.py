@@ -7,9 +7,8 @@ import re
 from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
+from commands import run_command
 
-from gpuconform.cli.main import main
 from gpuconform.cli.vram_context import outside_bytes
 from gpuconform.core.outcomes import BusyOrThrottled, ExitCode, FatalError
 from gpuconform.profile.section import Line, Timeline
@@ -36,7 +35,7 @@ NO_SEARCH = "--card=1MiB"
 def vram(tmp_path):
     def run(config, *arguments):
         (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
-        return CliRunner().invoke(main, ["vram", str(tmp_path), "--length=24", *arguments])
+        return run_command("vram", tmp_path, "--length=24", *arguments)
 
     return run
 
