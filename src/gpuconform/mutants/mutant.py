@@ -60,6 +60,9 @@ class Mutant:
     keyword: str = EVERY_TEST
     """The `-k` expression that selects its tests."""
 
+    cpu_sample: str | None = None
+    """On the CPU, its tests must match this `-k` expression too."""
+
     needs_baseline: bool = False
     """Whether the tests first record their figures without it."""
 

@@ -38,6 +38,12 @@ PROBES_OF = {
 }
 """A kind of fault that has probes of its own must be caught by those, and not by chance in another."""
 
+CPU_SAMPLE_OF = {
+    "conv": "test_probes or batch=1",
+    "qgemm": "test_probes or vicuna7b.down or gpt2xl or ragged or reordered",
+}
+"""Beside every probe, a sound variant meets only these layers of real models on the CPU."""
+
 _start_trial = ProbeRunner.unless_known_crash
 
 
@@ -67,14 +73,15 @@ class OperatorMutants:
         **subject_fields: Any,
     ) -> Callable[[Body], Body]:
         """`keyword` names the probes that must catch it, in place of those of its kind."""
-        probes = keyword or PROBES_OF.get(kind)
-        sample: dict[str, Any] = {"case_stride": self._cpu_stride, "strength": SAMPLED.strength}
+        probes, is_sound = keyword or PROBES_OF.get(kind), kind is Kind.SOUND
+        sample: dict[str, Any] = {"case_stride": self._cpu_stride, "strength": SAMPLED.strength} if is_sound else {}
+        layers = CPU_SAMPLE_OF.get(self._operator) if is_sound else None
 
         def add(body: Body) -> Body:
             name, described = name_of(body), (dtype or self._dtype, DEVICE_KINDS, arithmetic or Arithmetic())
             subject = Subject(self._operator, name, self._adapt(body), *described, timed=False, **subject_fields)
-            applied = functools.partial(_as_only_subject, subject, **(sample if kind is Kind.SOUND else {}))
-            mutant = Mutant(self._operator, name, kind, applied, backend)
+            applied = functools.partial(_as_only_subject, subject, **sample)
+            mutant = Mutant(self._operator, name, kind, applied, backend, cpu_sample=layers)
             self.mutants.append(replace(mutant, keyword=probes, test_files=("probes",)) if probes else mutant)
             return body
 

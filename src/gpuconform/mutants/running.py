@@ -116,7 +116,13 @@ def _run_tests(mutant: Mutant, device: Device, seed: int, baselines: Path, *more
         f"tests/test_{name}.py" for name in mutant.test_files or TEST_FILES.get(mutant.workload, (mutant.workload,))
     ]
     where = [f"--device={device.kind}", *([f"--gpus={device.index}"] if device.is_gpu else [])]
-    what = [f"-k={mutant.keyword}", f"--level={mutant.level}", f"--seed={seed}", f"--baselines={baselines}"]
+    keyword = f"({mutant.keyword}) and ({mutant.cpu_sample})" if mutant.cpu_sample else mutant.keyword
+    what = [
+        f"-k={mutant.keyword if device.is_gpu else keyword}",
+        f"--level={mutant.level}",
+        f"--seed={seed}",
+        f"--baselines={baselines}",
+    ]
     what += mutant.options
     results, printed = baselines / "run" / FILE_NAME, io.StringIO()
     with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
