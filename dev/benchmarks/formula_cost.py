@@ -53,5 +53,5 @@ if __name__ == "__main__":
         ours = best_s(gpuconform.assert_conforms, torchs, rms_norm, *operands, 1e-6)
         print(f"gradients={gradients}: float64 {peer:.2f} s, assert_conforms {ours:.2f} s, {ours / peer:.0f} times")
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "pytest", "-q", "-c", "dev/tests/pytest.ini", __file__], check=True)
+    subprocess.run([sys.executable, "-m", "pytest", "-q", "-c", "dev/pytest.ini", __file__], check=True)
     print(f"the battery, with gradients and pytest's start: {time.perf_counter() - start:.1f} s")

@@ -79,6 +79,27 @@ def test_a_step_without_a_budget_is_refused_by_name(formula, cause):
         assert_conforms(formula, formula, operand())
 
 
+@pytest.mark.parametrize("scale", [2**-12, 1, 16])
+def test_the_gradient_of_a_softmax_may_pass_through_its_maximum_or_not(scale):
+    def shifted(x):
+        return x - x.amax(-1, keepdim=True)
+
+    x = (torch.randn(65, 200, generator=torch.Generator().manual_seed(0)) * scale).requires_grad_()
+    for written_out, torchs in (
+        (lambda x: (e := shifted(x).exp()) / e.sum(-1, keepdim=True), lambda x: x.softmax(-1)),
+        (lambda x: (s := shifted(x)) - s.exp().sum(-1, keepdim=True).log(), lambda x: x.log_softmax(-1)),
+    ):
+        for subject, formula in ((written_out, torchs), (torchs, written_out), (torchs, torchs)):
+            assert_conforms(subject, formula, x)
+
+
+def test_a_long_filter_is_judged_with_its_gradients():
+    x, weight = operand().view(1, 2, 480).requires_grad_(), operand().view(1, 2, 480)[..., 50:350].requires_grad_()
+    assert_conforms(functional.conv1d, functional.conv1d, x, weight, padding=2, stride=3)
+    with pytest.raises(AssertionError, match="bound"):
+        assert_conforms(lambda x, weight: functional.conv1d(x, weight) * 1.0001, functional.conv1d, x, weight)
+
+
 def test_a_kernel_may_land_on_either_side_of_a_quantizations_tie():
     def formula(x):
         return (x / 3).round() * 3

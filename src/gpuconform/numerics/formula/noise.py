@@ -30,6 +30,7 @@ from gpuconform.numerics.reference import MIN_RUNS, Reference, Spread
 FLOAT64_ROUNDOFF = 2.0**-50
 """A float64 step gets eight roundoffs, since the reference rounds as much as the subject does."""
 
+PURE_ERROR = 2.0**16
 TIE_BREAKER = 2.0**-40
 NORMAL_NUMBERS = 2**20
 KEY_BITS = 16
@@ -43,6 +44,8 @@ class _Noise:
     limit: Tensor
     keys: Tensor
     exact: Tensor | None
+    pure_error_above: Tensor | None = None
+    """For a sum: a result above this is so far from the exact one that it is all error."""
 
 
 @dataclass(frozen=True)
@@ -115,9 +118,8 @@ class Sampler:
             result = exact_step(program, step, args, kwargs)
             if step in rounding and (value := _only(result)).numel():
                 limit, keys = _error_of(step, args, kwargs, value, arithmetic, on_gpu, narrowest)
-                noises[step] = _Noise(
-                    limit, keys, value if step in first_noisy and step.result.base not in program.mutated else None
-                )
+                reused = value if step in first_noisy and step.result.base not in program.mutated else None
+                noises[step] = _Noise(limit, keys, reused, value.abs() * PURE_ERROR if step.name == "sum" else None)
             return result
 
         fixed = {slot.index for step in repeated for slot in step.inputs if slot.base not in varying}
@@ -150,10 +152,14 @@ class _NoiseSource:
 
     Equal values round alike, so their errors add up in step. Unequal paths to one value do not, so they may fail to
     cancel. Every other run therefore draws its noise by value, and the others by position.
+
+    A sum that is zero in exact arithmetic, such as the gradient of a softmax's maximum, may cancel the errors of other
+    steps. A kernel may leave it out, so half of the runs turn its sign.
     """
 
     def __init__(self, normal: Tensor, number: int) -> None:
         self._normal, self._offsets, self.by_value = normal, random.Random(number), number % 2 == 0
+        self.flips_zero_sums = number % 4 >= 2
 
     def independent(self, shape: torch.Size) -> Tensor:
         return self._window(shape.numel()).view(shape)
@@ -180,7 +186,10 @@ def _noisy_step(
     if noise.exact is not None or step.kind is Kind.ROUND:
         value = torch.addcmul(args[0] if noise.exact is None else noise.exact, noise.limit, source.for_step(noise))
     else:
-        value = _only(exact_step(program, step, args, kwargs)).addcmul_(noise.limit, source.for_step(noise))
+        value = _only(exact_step(program, step, args, kwargs))
+        if source.flips_zero_sums and noise.pure_error_above is not None:
+            value = torch.where(value.abs() > noise.pure_error_above, -value, value)
+        value.addcmul_(noise.limit, source.for_step(noise))
     return value if len(step.results) == 1 else [value if slot else None for slot in step.results]
 
 

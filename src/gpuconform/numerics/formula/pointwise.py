@@ -29,9 +29,8 @@ class Accuracy:
 
 def _addends(result: Tensor, first: Any, second: Any, *_: Any) -> Tensor:
     """A kernel may regroup a sum or scale its addends first, as in x·s − m·s. Each addend is then rounded once more."""
-    return torch.hypot(*(torch.as_tensor(a, dtype=result.dtype, device=result.device) for a in (first, second))).mul_(
-        result != 0
-    )
+    addends = (torch.as_tensor(one, dtype=result.dtype, device=result.device) for one in (first, second))
+    return torch.hypot(*addends).mul_(result != 0)
 
 
 def _exp(result: Tensor, x: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ from torch.nn import functional
 from gpuconform.numerics.dependence import SummedAxis
 from gpuconform.numerics.formula.steps import per_axis
 
+MAX_LOOPED_TAPS = 256
+
 
 @dataclass(frozen=True)
 class Product:
@@ -49,6 +51,8 @@ class Convolution:
         return tuple((side + 2 * p - d * (taps - 1) - 1) // s + 1 for side, taps, s, p, d in axes)
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self._has_many_taps(x):
+            return torch.convolution(x, weight, None, *self._geometry)
         filters = weight.unflatten(0, (self.groups, -1))
         y = x.new_zeros(len(x), *filters.shape[:2], math.prod(self.out_size))
         for tap, window in self.windows(self.padded(x)):
@@ -56,6 +60,8 @@ class Convolution:
         return y.view(len(x), -1, *self.out_size)
 
     def x_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:
+        if self._has_many_taps(weight):
+            return self._torchs_gradient(0, upstream, upstream.new_zeros(self.x_shape), weight)
         filters, padded = weight.unflatten(0, (self.groups, -1)), self.padded(upstream.new_zeros(self.x_shape))
         for tap, window in self.windows(padded):
             window += (filters[..., *tap].mT @ self._by_group(upstream)).view(window.shape)
@@ -63,6 +69,8 @@ class Convolution:
         return padded[..., *inside]
 
     def weight_gradient(self, upstream: Tensor, x: Tensor) -> Tensor:
+        if self._has_many_taps(x):
+            return self._torchs_gradient(1, upstream, x, x.new_zeros(self.weight_shape))
         taps = [(self._by_group(upstream) @ window.flatten(3).mT).sum(0) for _, window in self.windows(self.padded(x))]
         return torch.stack(taps, -1).view(*self.weight_shape)
 
@@ -75,6 +83,19 @@ class Convolution:
         for tap in itertools.product(*map(range, self.weight_shape[2:])):
             axes = zip(tap, self.dilation, self.stride, self.out_size, strict=True)
             yield tap, grouped[..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)]
+
+    def _has_many_taps(self, operand: Tensor) -> bool:
+        """On the host, torch's own float64 convolution is then far quicker than a loop over the taps."""
+        return operand.is_cpu and math.prod(self.weight_shape[2:]) > MAX_LOOPED_TAPS
+
+    @property
+    def _geometry(self) -> tuple[Any, ...]:
+        return self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
+
+    def _torchs_gradient(self, position: int, *tensors: Tensor) -> Tensor:
+        wanted = [position == i for i in range(3)]
+        gradient: Tensor = torch.ops.aten.convolution_backward(*tensors, None, *self._geometry, wanted)[position]
+        return gradient
 
     def _by_group(self, upstream: Tensor) -> Tensor:
         return upstream.flatten(2).unflatten(1, (self.groups, -1))  # type: ignore[no-any-return]

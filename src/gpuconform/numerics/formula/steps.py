@@ -102,7 +102,24 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
 def _softmax_backward(upstream: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """On a GPU, torch rounds the products to the dtype before it sums them."""
     products = _widened(upstream * y)
-    return (products - y * products.sum(dim, keepdim=True)).to(dtype)
+    return _through_the_maximum(products - y * products.sum(dim, keepdim=True), _widened(y), dim).to(dtype)
+
+
+def _log_softmax_backward(upstream: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    upstream, probabilities = _widened(upstream), _widened(y).exp()
+    gradient = upstream - probabilities * upstream.sum(dim, keepdim=True)
+    return _through_the_maximum(gradient, probabilities, dim).to(dtype)
+
+
+def _through_the_maximum(gradient: Tensor, probabilities: Tensor, dim: int) -> Tensor:
+    """Autograd on a softmax that is written out gives the largest input the row's total too: zero, but for its errors.
+
+    The power picks that input without a comparison, which would count as a jump.
+    """
+    if not gradient.numel():
+        return gradient
+    largest = (probabilities / probabilities.amax(dim, keepdim=True)).clamp_max(1).pow(4).pow(4).pow(4)
+    return gradient - largest * gradient.sum(dim, keepdim=True)
 
 
 def _scaled(add: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -235,9 +252,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "dot": lambda x, y: (x[None] @ y[:, None])[0, 0],
     "mv": lambda x, y: (x @ y[:, None])[:, 0],
     "logaddexp": lambda x, y: torch.stack(torch.broadcast_tensors(x, y)).logsumexp(0),
-    "_log_softmax_backward_data": lambda dy, y, dim, dtype: (
-        _widened(dy) - _widened(y).exp() * _widened(dy).sum(dim, keepdim=True)
-    ).to(dtype),
+    "_log_softmax_backward_data": _log_softmax_backward,
     "_softmax_backward_data": _softmax_backward,
 }
 """These take precedence over torch's own decompositions. One that returns NotImplemented leaves the step as it is."""
