@@ -9,7 +9,7 @@ from torch.nn import functional
 import gpuconform
 from gpuconform import Axis, Index, Operand, assert_conforms
 from gpuconform.core.outcomes import NotRun
-from gpuconform.operators import subjects
+from gpuconform.operators import layer_norm, subjects
 from gpuconform.operators.catalogue import operator_of
 from gpuconform.probes import shapes
 from gpuconform.probes.runner import ProbeRunner
@@ -91,6 +91,13 @@ def test_the_gradient_of_a_softmax_may_pass_through_its_maximum_or_not(scale):
     ):
         for subject, formula in ((written_out, torchs), (torchs, written_out), (torchs, torchs)):
             assert_conforms(subject, formula, x)
+
+
+def test_a_backward_pass_may_multiply_before_it_takes_the_mean_off():
+    """torch's layer norm does so on the CPU. With two columns, the formula's own errors nearly cancel."""
+    x = 1.3 + 0.03 * torch.randn(4096, 2, generator=torch.Generator().manual_seed(0))
+    operands = x.requires_grad_(), torch.ones(2), torch.zeros(2), 1e-5
+    assert_conforms(lambda x, *rest: functional.layer_norm(x, [2], *rest), layer_norm, *operands)
 
 
 def test_a_long_filter_is_judged_with_its_gradients():

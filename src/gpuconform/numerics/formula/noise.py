@@ -112,12 +112,17 @@ class Sampler:
                 varying.update(slot.base for slot in step.results if slot)
                 first_noisy.update([] if varies else [step])
         noises: dict[Step, _Noise] = {}
+        sums_of_two: dict[Slot, Tensor] = {}
         narrowest = min((slot.dtype for slot in program.operands), key=_width)
 
         def measure(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = exact_step(program, step, args, kwargs)
             if step in rounding and (value := _only(result)).numel():
                 limit, keys = _error_of(step, args, kwargs, value, arithmetic, on_gpu, narrowest)
+                if step.name == "mul":
+                    limit = _distributed(limit, step, args, sums_of_two)
+                elif step.name in ("add", "sub", "rsub"):
+                    sums_of_two[step.result] = limit
                 reused = value if step in first_noisy and step.result.base not in program.mutated else None
                 noises[step] = _Noise(limit, keys, reused, value.abs() * PURE_ERROR if step.name == "sum" else None)
             return result
@@ -236,6 +241,14 @@ def _error_of(
         return words.mul_(-0x61C88647).bitwise_right_shift_(32 - KEY_BITS).bitwise_and_(2**KEY_BITS - 1)
 
     return by_blocks(limit, value, *given), by_blocks(key, value, dtype=torch.int32).reshape(-1)
+
+
+def _distributed(limit: Tensor, step: Step, args: tuple[Any, ...], sums_of_two: Mapping[Slot, Tensor]) -> Tensor:
+    """A kernel may take (x − m)·g as x·g − m·g. Each such product then has the difference's error anew."""
+    for factor, other in zip(step.args, reversed(args), strict=True):
+        if isinstance(factor, Slot) and factor in sums_of_two and isinstance(other, Tensor):
+            limit = torch.hypot(limit, (sums_of_two[factor] * other).nan_to_num_(0, 0, 0)).copysign_(limit)
+    return limit
 
 
 def _on_tensor_cores(
