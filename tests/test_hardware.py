@@ -13,9 +13,9 @@ from gpuconform.workloads.hardware.tensor_cores import matches_the_model
 pytestmark = pytest.mark.workload("hardware")
 
 
-@pytest.mark.over(operands=tensor_cases)
-def test_tensor_cores_match_the_model_bit_for_bit(operands, device, seed, check):
-    check(matches_the_model(operands, device.torch, seed))
+@pytest.mark.over(instruction=tensor_cases)
+def test_tensor_cores_match_the_model_bit_for_bit(instruction, device, seed, check):
+    check(matches_the_model(instruction, device.torch, seed))
 
 
 @pytest.mark.over(operation=scalar_cases)

@@ -110,10 +110,13 @@ def test_every_quantized_product_fits_or_is_not_applicable(architecture, h100):
 
 @each_kind
 def test_the_soaks_product_fits(architecture):
-    a = torch.empty(128, 64)
+    a = torch.empty(128, 64, dtype=torch.float16)
     with launches_on(architecture) as launched:
-        CudaKernels(HOST).multiply(a, a, a, torch.empty(1, 1))
-    assert launched == ["products.cu"]
+        kernels = CudaKernels(HOST)
+        for instruction in kernels.instructions:
+            kernels.multiply(instruction, a, a, a, torch.empty(1, 1))
+    assert launched == ["products.cu"] * (1 + architecture.has_wgmma)
+    assert len(kernels.formats) == {"Turing": 2, "Ampere": 4}.get(architecture.family, 6)
 
 
 def test_what_turing_lacks_is_not_applicable(h100):
@@ -124,8 +127,8 @@ def test_what_turing_lacks_is_not_applicable(h100):
             vendor.int4(weights)
         with pytest.raises(NotApplicable, match="bf16"):
             correctly_rounded(to_bf16, HOST, 0)
-        with pytest.raises(NotApplicable, match="this GPU is sm_75"):
-            matches_the_model(tensor_cases(h100, Level.DEEP)[0], HOST, 0)
+        with pytest.raises(NotApplicable, match=r"sm_75 has no mma\.sync for bf16"):
+            matches_the_model(tensor_cases(h100, Level.DEEP)[1], HOST, 0)
 
 
 def test_the_selftest_leaves_out_faults_in_what_a_card_cannot_run(h100):
@@ -133,12 +136,12 @@ def test_the_selftest_leaves_out_faults_in_what_a_card_cannot_run(h100):
         card = replace(h100, **changes)
         return {one.name for one in MUTANTS.values() if one.backend != "vulkan" and not one.is_run_with(card)}
 
-    tensor_cores = {"mma.cu-one-multiprocessor-flips-a-bit"}
+    wgmma = {"mma.cu-one-warp-flips-a-bit-in-fp8-wgmma"}
     assert left_out() == set()
     fp8 = {"torch-claims-fp32-sums", "fast-torch-claims-fp32-sums"}
-    assert left_out(architecture="sm_89") == tensor_cores
-    assert left_out(architecture="sm_80") == tensor_cores | fp8
-    assert left_out(architecture=UNKNOWN.name) == tensor_cores | fp8 | {"matrix-fp16-at-half-speed"}
+    assert left_out(architecture="sm_89") == wgmma
+    assert left_out(architecture="sm_80") == wgmma | fp8
+    assert left_out(architecture=UNKNOWN.name) == wgmma | fp8 | {"matrix-fp16-at-half-speed"}
     on_turing = {name.partition("-")[0] for name in left_out(architecture="sm_75") - fp8}
     assert on_turing == {"mma.cu", "gemm.cu", "ieee.cu"}
     instance = replace(h100.hardware, mig_profile="1g.10gb")

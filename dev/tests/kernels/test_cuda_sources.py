@@ -11,7 +11,9 @@ import torch
 from cuda.core import Program, ProgramOptions
 from kinds_of_card import COMPILED_FOR, needs_ampere
 
+from gpuconform.device.architectures import architecture_named
 from gpuconform.device.cuda import Source, compile_cubin
+from gpuconform.device.tensor_cores import FORMATS, MMA_SYNC, WGMMA
 from gpuconform.kernels.conv.spatial import channels_last, direct, direct_tiled, im2col, implicit, strips
 from gpuconform.kernels.conv.transforms import fft, fused_fft, winograd, winograd_tuned
 from gpuconform.kernels.decode import sources as decoder
@@ -24,8 +26,8 @@ from gpuconform.mutants.cuda_sources import MUTATIONS
 from gpuconform.operators.conv2d.layers import layers_of
 from gpuconform.profile.qgemm.peers import floor_source
 from gpuconform.workloads.ceilings import work as ceilings
-from gpuconform.workloads.hardware.sources import all_sources
-from gpuconform.workloads.soak.kernels import patterns_source, products_source
+from gpuconform.workloads.hardware.sources import atomics_source, ieee_source, mma_source
+from gpuconform.workloads.soak.kernels import outputs_source, patterns_source, products_source
 from gpuconform.workloads.spiking.engines import cuda_source
 from gpuconform.workloads.spiking.schedule import model_program
 
@@ -51,18 +53,19 @@ SOURCES = [
         for m, format_ in zip(cycle((1, 16, 128)), OTHERS + INT4)
     ),
     cuda_source(model_program()),
-    *all_sources(),
+    ieee_source(),
+    atomics_source(),
     *decoder.all_sources(),
     ceilings.source(),
     patterns_source(),
-    products_source(stages=2),
-    products_source(),
+    outputs_source(),
 ]
 FILES = {source.name: [variant for variant in SOURCES if variant.name == source.name] for source in SOURCES}
 OLDEST, *LATER = COMPILED_FOR
 cubin_of = functools.cache(compile_cubin)
 FOR_HOPPER = [tile.source(INT4[-1]) for tile in TILES] + [t.source(f) for t, f in zip(TILES, OTHERS, strict=False)]
 FOR_HOPPER += map(implicit.TilePlan.source, implicit.HOPPER_TILES, cycle((torch.float16, torch.bfloat16)))
+FOR_HOPPER += [products_source(WGMMA, format_) for format_ in FORMATS] + [mma_source(WGMMA, FORMATS[3])]
 STRIPS = [plan for layer in layers_of("vgg19")[:2] for plan in strips.plans(layer, 132)]
 FOR_HOPPER += map(strips.StripPlan.source, STRIPS, cycle((torch.float16, torch.bfloat16)))
 
@@ -81,6 +84,15 @@ def test_each_file_compiles_for_each_later_architecture(name, architecture):
         assert cubin_of(source, architecture).startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("architecture", COMPILED_FOR)
+def test_mma_sync_compiles_in_each_format_that_an_architecture_has(architecture):
+    """The soak's product shares the instruction, so it is compiled in one format."""
+    formats = [format_ for format_ in FORMATS if format_.exists_on(architecture_named(architecture))]
+    product = products_source(MMA_SYNC, formats[COMPILED_FOR.index(architecture) % len(formats) - 1], stages=2)
+    for source in (product, *(mma_source(MMA_SYNC, format_) for format_ in formats)):
+        assert cubin_of(source, architecture).startswith(b"\x7fELF")
+
+
 @pytest.mark.parametrize("source", FOR_HOPPER, ids=lambda source: source.name)
 def test_the_hopper_kernel_compiles_with_its_instructions_overlapped(source):
     """The compiler only mentions it in its log when it makes each wgmma wait for the one before."""
@@ -92,8 +104,9 @@ def test_the_hopper_kernel_compiles_with_its_instructions_overlapped(source):
 
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: f"{mutation.kernel}-{mutation.name}")
 def test_a_mutated_source_compiles_to_other_code(mutation):
-    source = FILES[f"{mutation.kernel}.cu"][-3:][0]
-    assert compile_cubin(mutation.apply(source), "sm_90") != cubin_of(source, "sm_90")
+    source = mma_source(WGMMA, FORMATS[3]) if mutation.kernel == "mma" else FILES[f"{mutation.kernel}.cu"][-3:][0]
+    target = source.target or "sm_90"
+    assert compile_cubin(mutation.apply(source), target) != cubin_of(source, target)
 
 
 def test_no_source_is_left_out(root):

@@ -180,5 +180,5 @@ def test_a_ceiling_fails_on_an_output_that_is_not_finite(cpu, monkeypatch, bad):
 def test_the_soak_fails_on_an_output_that_is_not_finite(monkeypatch, bad):
     products = Products(replace(ON_THE_CPU, shape=ProductShape(128, 128, 64, 61, 68)), CpuKernels(), 0)
     sound = products.multiply
-    monkeypatch.setattr(products, "multiply", lambda ours: (sound(ours), products.y[3, 5].fill_(bad)))
-    assert "row 3, column 5" in products.checked(1, ours=False).failure
+    monkeypatch.setattr(products, "multiply", lambda instruction: (sound(instruction), products.y[3, 5].fill_(bad)))
+    assert "row 3, column 5" in products.checked(1, None).failure

@@ -10,17 +10,15 @@ import pytest
 import torch
 
 from gpuconform.core.levels import Level
-from gpuconform.core.outcomes import Inconclusive, NotApplicable
+from gpuconform.core.outcomes import Inconclusive
 from gpuconform.device.cuda import THREADS_PER_BLOCK
-from gpuconform.workloads.hardware import atomics, hopper_mma
+from gpuconform.workloads.hardware import atomics
 from gpuconform.workloads.hardware.bit_patterns import generator, random_bits, specials
 from gpuconform.workloads.hardware.cases import atomic_cases, scalar_cases, tensor_cases
-from gpuconform.workloads.hardware.every_multiprocessor import MAX_LAUNCHES, TALLY, check_every_multiprocessor
+from gpuconform.workloads.hardware.every_multiprocessor import MAX_LAUNCHES, TALLY, compare_with_host, run_everywhere
 from gpuconform.workloads.hardware.formats import FP16, FP32, FP64
-from gpuconform.workloads.hardware.mma_operands import FAMILIES
 from gpuconform.workloads.hardware.operations import OPERATIONS
 from gpuconform.workloads.hardware.sources import ieee_source
-from gpuconform.workloads.hardware.tensor_cores import TensorCase, matches_the_model
 
 BY_ID = {operation.id: operation for operation in OPERATIONS}
 TWO = Fraction(2)
@@ -47,9 +45,9 @@ def exponent_of(value, format_):
     return max(guess - (TWO**guess > size), 1 - format_.bias)
 
 
-def rounded(value, format_, to_integer=round):
+def rounded(value, format_):
     step = TWO ** (exponent_of(value, format_) - format_.fraction_bits)
-    result = to_integer(value / step) * step
+    result = round(value / step) * step
     return float(result) if abs(result) < TWO ** (format_.bias + 1) else math.inf if value > 0 else -math.inf
 
 
@@ -104,26 +102,6 @@ def test_operands_expose_an_fma_that_rounds_twice(random):
     assert (twice.reference(operands) != fma.reference(operands)).any()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_tensor_model_agrees_with_fractions(family, random):
-    drawn = FAMILIES[family](random, 1)
-    sums = FP32.decode(hopper_mma.chained(drawn.a, drawn.b, drawn.start))[0]
-    a, b = FP16.decode(drawn.a)[0], FP16.decode(drawn.b)[0]
-    for step, row, column in np.ndindex(2, 16, 8):
-        pairs = zip(map(Fraction, a[step, row]), map(Fraction, b[step, column]), strict=True)
-        c = Fraction(sums[step, row, column])
-        terms = [(x * y, exponent_of(x, FP16) + exponent_of(y, FP16)) for x, y in pairs] + [(c, exponent_of(c, FP32))]
-        unit = TWO ** (max((exponent for term, exponent in terms if term), default=0) - 25)
-        total = sum(math.trunc(term / unit) for term, _ in terms) * unit
-        assert sums[step + 1, row, column] == rounded(total, FP32, math.trunc)
-
-
-def test_other_gpus_have_no_tensor_model(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
-    with pytest.raises(NotApplicable, match="this GPU is sm_86"):
-        matches_the_model(TensorCase("ordinary", 1), torch.device("cpu"), 0)
-
-
 @pytest.fixture
 def checked(monkeypatch):
     """Checks two multiprocessors whose blocks land on `sms`, one list a launch, and have their tallies edited."""
@@ -136,9 +114,8 @@ def checked(monkeypatch):
             edit(tallies)
 
         expected = np.arange(THREADS_PER_BLOCK)
-        return check_every_multiprocessor(
-            "bits", SimpleNamespace(launch=launch), "", (), expected, 1, "at {}".format, torch.device("cpu")
-        )
+        tallies = run_everywhere(SimpleNamespace(launch=launch), "", (), expected, torch.device("cpu"))
+        return compare_with_host("bits", tallies, expected, 1, "at {}".format)
 
     return run
 
@@ -151,7 +128,7 @@ def test_the_kernel_is_launched_until_every_multiprocessor_is_seen(checked):
 
 def test_a_wrong_result_is_named_with_its_multiprocessor(checked):
     def spoil(tallies):
-        tallies[-1] = (9, 0, 1, 255, 0xFE)
+        tallies[-1] = (9, 0, 1, 255, 0xFE, 1)
 
     failure = checked([[0, 9]], spoil).failure
     assert "multiprocessor 9, index 255: expected 000000ff, got 000000fe; at 255" in failure

@@ -92,6 +92,13 @@ def compile_cubin(source: Source, architecture: str) -> bytes:
     return bytes(Program(source.text, "c++", options).compile("cubin").code)
 
 
+def compiler_version() -> tuple[int, int]:
+    from cuda.bindings import nvrtc
+
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
+
+
 def by_value(members: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """Pack members of one type as a C structure, to be a kernel's argument. CuPy passes one record by value."""
     return members.view(np.dtype([(f"member{i}", members.dtype) for i in range(len(members))]))

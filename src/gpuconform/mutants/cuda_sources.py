@@ -12,7 +12,6 @@ from gpuconform.device.cuda import Source, compile_cubin
 from gpuconform.device.discovery import Device
 from gpuconform.mutants.mutant import Kind, Mutant
 from gpuconform.operators.subjects import only, registered
-from gpuconform.workloads.hardware import hopper_mma
 
 WORKLOADS = dict.fromkeys(("direct", "im2col", "fft", "winograd"), "conv") | dict.fromkeys(("gemv", "gemm"), "qgemm")
 WORKLOADS |= dict.fromkeys(("ieee", "atomics", "mma"), "hardware") | {"spiking": "spiking"}
@@ -38,8 +37,8 @@ class Mutation:
     def is_run_on(self, device: Device) -> bool:
         """Says whether any test runs the changed code on this GPU."""
         architecture = architecture_named(device.architecture or "")
-        if self.kernel == "mma":
-            return architecture.name == hopper_mma.ARCHITECTURE
+        if "WGMMA" in self.new:
+            return architecture.has_wgmma
         if self.kernel == "gemm":
             return architecture.has_mma_k16
         return architecture.has_bf16 or "bf16" not in self.old
@@ -128,8 +127,15 @@ MUTATIONS = (
         "mma",
         "one-multiprocessor-flips-a-bit",
         Kind.CORRUPTION,
-        "__float_as_uint(sums[i])",
-        "__float_as_uint(sums[i]) ^ unsigned(multiprocessor() == 7 && step == 5)",
+        "compare(sums[i]",
+        "compare(sums[i] ^ unsigned(multiprocessor() == 7 && product == 5)",
+    ),
+    Mutation(
+        "mma",
+        "one-warp-flips-a-bit-in-fp8-wgmma",
+        Kind.CORRUPTION,
+        "compare(sums[i]",
+        "compare(sums[i] ^ (WGMMA && FORMAT == AS_E4M3 && multiprocessor() == 7 && threadIdx.x == 70 && i == 61) << 10",
     ),
 )
 

@@ -10,7 +10,11 @@ from gpuconform.numerics.exact import FP32_EXACT_INTEGERS
 HOST = torch.device("cpu")
 WIDEST_SHIFT = 4
 SCALE = 2**-3
-"""Both operands are multiplied by this, so that the sums also fit fp16."""
+"""Operands of 16 bits or more are multiplied by this, so that the sums also fit fp16."""
+FP8_EXACT_INTEGERS = 2**14
+"""The fp8 accumulators of Ada and Hopper keep 14 bits."""
+FP8_DEVIATIONS = 10
+"""By Hoeffding's inequality, a partial sum passes this many standard deviations with a chance below 1e-21."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class ProductShape:
 
 @dataclass(frozen=True)
 class KnownProduct:
-    """The rows that repeat, and in `table` the fp32 product of each pair of them."""
+    """The rows that repeat, and in `table` the product of each pair of them: in int32 for int8, and else in fp32."""
 
     shape: ProductShape
     a_rows: torch.Tensor
@@ -54,6 +58,7 @@ def known_product(shape: ProductShape, limits: tuple[int, int], dtype: torch.dty
     """Build a product on the host, from integers up to `limits` in size.
 
     The sizes of a sum's terms add up to less than 2²⁴, so it is exact in fp32 in any order, also if it is truncated.
+    In fp8, every partial sum also stays below 2¹⁴, because the terms have random signs.
     Each column of a is scaled by a power of two and that of b by its inverse, which moves the exponents and no term.
     """
     draws, periods = RandomSource(seed, ("known product", limits), HOST), (shape.a_period, shape.b_period)
@@ -61,10 +66,19 @@ def known_product(shape: ProductShape, limits: tuple[int, int], dtype: torch.dty
         draws.integers((rows, shape.k), torch.float64, -top, top) for rows, top in zip(periods, limits, strict=True)
     )
     # By Cauchy and Schwarz, the product of two rows' lengths bounds the sum of their terms' sizes.
-    if a.norm(dim=1).max() * b.norm(dim=1).max() >= FP32_EXACT_INTEGERS:
-        raise ValueError(f"sums of {shape.k} terms with factors up to {limits} may not be exact in fp32")
+    largest, exact, scale = a.norm(dim=1).max() * b.norm(dim=1).max(), FP32_EXACT_INTEGERS, SCALE
+    if dtype == torch.int8:
+        exact = 2**31
+    elif dtype.itemsize == 1:
+        # The same inequality bounds the sum of the terms' squares, which is the variance of their sum.
+        deviation = (a.square().norm(dim=1).max() * b.square().norm(dim=1).max()).sqrt()
+        largest, exact, scale = FP8_DEVIATIONS * deviation, FP8_EXACT_INTEGERS, 1
+    if largest >= exact:
+        raise ValueError(f"sums of {shape.k} terms with factors up to {limits} may not be exact for {dtype}")
+    if dtype == torch.int8:
+        return KnownProduct(shape, a.to(dtype), b.to(dtype), (a @ b.T).int())
     powers = torch.exp2(draws.integers((shape.k,), torch.float64, -WIDEST_SHIFT, WIDEST_SHIFT))
-    a, b = a * powers * SCALE, b / powers * SCALE
+    a, b = a * powers * scale, b / powers * scale
     return KnownProduct(shape, a.to(dtype), b.to(dtype), (a @ b.T).float())
 
 

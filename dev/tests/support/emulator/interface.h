@@ -21,7 +21,7 @@ struct Operands {
   void* const* out;
   const Word* in;
   int outputs;
-  bool bf16;
+  enum Type { F16, BF16, TF32, E4M3, E5M2, S8 } type;
 };
 
 extern "C" {
@@ -44,5 +44,5 @@ void ptx_wgmma(Operands), ptx_commit_wgmma(Operands), ptx_wait_for_wgmma(Operand
 void ptx_narrow2(Operands), ptx_stmatrix_x2(Operands), ptx_stmatrix_x4(Operands), ptx_elect(Operands);
 void ptx_sync_warpgroup(Operands), ptx_start_barrier(Operands), ptx_arrive(Operands), ptx_arrive_expecting(Operands);
 void ptx_try_wait(Operands), ptx_copy_box(Operands), ptx_copy_pixels(Operands), ptx_store_box(Operands);
-void ptx_wait_for_stores(Operands), ptx_mma_k8(Operands);
+void ptx_wait_for_stores(Operands), ptx_mma_k8(Operands), ptx_mma_m8(Operands);
 }

@@ -35,18 +35,18 @@ void ptx_unknown(Operands) { fail("an instruction that translate.py does not lis
 // Each block counts as a multiprocessor of its own.
 void ptx_multiprocessor(Operands o) { out<unsigned>(o, 0) = indices_.block.x; }
 void ptx_widen(Operands o) { out<float>(o, 0) = decode(o.in[0], false); }
-void ptx_narrow(Operands o) { out<unsigned short>(o, 0) = encode(reinterpret_cast<const float&>(o.in[0]), o.bf16); }
+void ptx_narrow(Operands o) { out<unsigned short>(o, 0) = encode(reinterpret_cast<const float&>(o.in[0]), o.type); }
 void ptx_mask_and_set(Operands o) { out<unsigned>(o, 0) = o.in[0] & o.in[1] | o.in[2]; }
 
 void ptx_narrow2(Operands o) {
-  const auto half = [&](int i) { return encode(reinterpret_cast<const float&>(o.in[i]), o.bf16); };
+  const auto half = [&](int i) { return encode(reinterpret_cast<const float&>(o.in[i]), o.type); };
   out<unsigned>(o, 0) = half(0) | half(1) << 16;
 }
 
 void ptx_fma2(Operands o) {
   const auto half = [&](int shift) {
-    const auto at = [&](int i) { return double(decode(o.in[i] >> shift, o.bf16)); };
-    return encode(at(0) * at(1) + at(2), o.bf16) << shift;
+    const auto at = [&](int i) { return double(decode(o.in[i] >> shift, o.type)); };
+    return encode(at(0) * at(1) + at(2), o.type) << shift;
   };
   out<unsigned>(o, 0) = half(0) | half(16);
 }
@@ -104,22 +104,46 @@ static void store_transposed(const Operands& o, int matrices) {
 void ptx_stmatrix_x2(Operands o) { store_transposed(o, 2); }
 void ptx_stmatrix_x4(Operands o) { store_transposed(o, 4); }
 
-void ptx_mma(Operands o) {
-  const auto& all = exchange(o.in[0] | o.in[2] << 32, o.in[1] | o.in[3] << 32, o.in[4] | o.in[5] << 32);
-  for (int i = 0; i < 4; ++i) {
-    double sum = out<float>(o, i);
-    for (int k = 0; k < 16; ++k) {
-      const Word a = all[lane() / 4 * 4 + k / 4][i / 2], b = all[(lane() % 4 * 2 + i % 2) * 4 + k / 4][2];
-      sum += double(decode(a >> k % 4 * 16, o.bf16)) * decode(b >> k % 4 * 16, o.bf16);
-    }
-    out<float>(o, i) = sum;
+static int bytes_of(Operands::Type type) { return type == Operands::TF32 ? 4 : type >= Operands::E4M3 ? 1 : 2; }
+
+// Widens the 32 bytes of a row that one instruction takes.
+static void decode_row(const void* row, Operands::Type type, float (&values)[32]) {
+  for (int k = 0; k < 32 / bytes_of(type); ++k) {
+    const unsigned char byte = static_cast<const unsigned char*>(row)[k];
+    if (type == Operands::S8) values[k] = static_cast<signed char>(byte);
+    else if (type == Operands::E5M2) values[k] = decode(byte << 8, false);
+    else if (type == Operands::E4M3) values[k] = decode(byte >> 7 << 15 | (byte & 127) << 7, false) * 256;
+    else if (type == Operands::TF32) reinterpret_cast<unsigned&>(values[k]) = ((const unsigned*)row)[k] >> 13 << 13;
+    else values[k] = decode(static_cast<const unsigned short*>(row)[k], type == Operands::BF16);
   }
 }
 
-// Its fragments are those of the first eight terms of the longer instruction.
+static void accumulate(void* sum, const float* a, const float* b, Operands::Type type) {
+  const double total = std::inner_product(a, a + 32 / bytes_of(type), b, 0.0, std::plus(), std::multiplies<double>());
+  if (type == Operands::S8) *static_cast<unsigned*>(sum) += int(total);
+  else *static_cast<float*>(sum) += total;
+}
+
+void ptx_mma(Operands o) {
+  const auto& all = exchange(o.in[0] | o.in[2] << 32, o.in[1] | o.in[3] << 32, o.in[4] | o.in[5] << 32);
+  const auto read = [&](int row, int post, float (&values)[32]) {
+    const Word words[] = {all[row * 4][post], all[row * 4 + 1][post], all[row * 4 + 2][post], all[row * 4 + 3][post]};
+    decode_row(words, o.type, values);
+  };
+  float rows[2][32], columns[2][32];
+  for (int i = 0; i < 2; ++i) read(lane() / 4, i, rows[i]), read(lane() % 4 * 2 + i, 2, columns[i]);
+  for (int i = 0; i < o.outputs; ++i) accumulate(o.out[i], rows[i / 2], columns[i % 2], o.type);
+}
+
+// Turing's instructions have the fragments of the first 16 bytes of the longer one, and for int8 of its first 8 rows.
 void ptx_mma_k8(Operands o) {
   const Word in[] = {o.in[0], o.in[1], 0, 0, o.in[2], 0};
-  ptx_mma({o.out, in, o.outputs, o.bf16});
+  ptx_mma({o.out, in, o.outputs, o.type});
+}
+
+void ptx_mma_m8(Operands o) {
+  const Word in[] = {o.in[0], 0, 0, 0, o.in[1], 0};
+  ptx_mma({o.out, in, o.outputs, o.type});
 }
 
 static Word fenced[MAX_THREADS];
@@ -138,11 +162,12 @@ struct Wgmma {
   float* sums;
   int count;
   Word a, b;
-  bool bf16;
+  Operands::Type type;
 
   static unsigned place(Word descriptor, int row, int half) {
     // A descriptor keeps 18 bits of an address, and here dynamic shared memory reaches further.
-    const unsigned start = ((descriptor & 0x3fff) * 16 - DYNAMIC_START) % (1 << 18) + DYNAMIC_START;
+    const unsigned lowest = dynamic_span.holds(dynamic_span.start, 1) ? DYNAMIC_START : 0;
+    const unsigned start = ((descriptor & 0x3fff) * 16 - lowest) % (1 << 18) + lowest;
     const unsigned eight = start + row / 8 * (descriptor >> 32 & 0x3fff) * 16;
     if (descriptor >> 62) return swizzled(eight + row % 8 * 128 + half * 16);
     return eight + row % 8 * 16 + half * (descriptor >> 16 & 0x3fff) * 16;
@@ -155,29 +180,25 @@ struct Wgmma {
     touch_row(a, thread() / 32 % 4 * 16 + lane() % 16);
     for (int row = lane(); row < 2 * count; row += 32) touch_row(b, row);
   }
-  void read_row(Word descriptor, int row, float (&values)[16]) const {
-    for (int half = 0; half < 2; ++half) {
-      const auto* bits = reinterpret_cast<unsigned short*>(shared_at(place(descriptor, row, half), 16));
-      for (int k = 0; k < 8; ++k) values[half * 8 + k] = decode(bits[k], bf16);
-    }
+  void read_row(Word descriptor, int row, float (&values)[32]) const {
+    Word words[4];
+    for (int half = 0; half < 2; ++half) memcpy(words + 2 * half, shared_at(place(descriptor, row, half), 16), 16);
+    decode_row(words, type, values);
   }
   void finish() const {
     touch_operands();
-    float rows[2][16], column[16];
+    float rows[2][32], column[32];
     for (int r = 0; r < 2; ++r) read_row(a, thread() / 32 % 4 * 16 + lane() / 4 + r * 8, rows[r]);
     for (int c = 0; c < count / 2; ++c) {
       read_row(b, c / 2 * 8 + lane() % 4 * 2 + c % 2, column);
-      for (int r = 0; r < 2; ++r) {
-        float& sum = sums[c / 2 * 4 + r * 2 + c % 2];
-        sum = std::inner_product(column, column + 16, rows[r], double(sum), std::plus(), std::multiplies<double>());
-      }
+      for (int r = 0; r < 2; ++r) accumulate(&sums[c / 2 * 4 + r * 2 + c % 2], column, rows[r], type);
     }
   }
 };
 static Pending<Wgmma> products[MAX_THREADS];
 
 void ptx_wgmma(Operands o) {
-  const Wgmma product = {&out<float>(o, 0), o.outputs, o.in[0], o.in[1], o.bf16};
+  const Wgmma product = {&out<float>(o, 0), o.outputs, o.in[0], o.in[1], o.type};
   product.touch_operands();
   products[thread()].start(product);
 }

@@ -16,10 +16,11 @@ PTX = {
     r"cp\.async\.wait_group %0;": "wait_for_groups",
     r"cp\.async\.wait_all;": "wait_for_copies",
     r"ldmatrix\.sync\.aligned\.m8n8\.x4\.shared\.b16 .*": "ldmatrix",
-    r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\..*": "mma",
+    r"mma\.sync\.aligned\.m16n8k(16\.row\.col\.f32|8\.row\.col\.f32\.tf32|32)\..*": "mma",
+    r"mma\.sync\.aligned\.m8n8k16\.row\.col\.s32\.s8\..*": "mma_m8",
     r"mma\.sync\.aligned\.m16n8k8\.row\.col\.f32\.f16\..*": "mma_k8",
     r"fence\.proxy\.async\.shared::cta;": "proxy_fence",
-    r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\..*\}, %\d+, %\d+, 1, 1, 1, 0, 0;": "wgmma",
+    r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k\d+\..*\}, %\d+, %\d+, 1(, 1, 1(, 0, 0)?)?;": "wgmma",
     r"wgmma\.commit_group\..*": "commit_wgmma",
     r"wgmma\.wait_group\..*": "wait_for_wgmma",
     r"cvt\.rn\.b?f16x2\.f32 %0, %2, %1;": "narrow2",
@@ -85,5 +86,6 @@ def _call(template, outputs, inputs):
         return "(void)0"
     places = "".join(f"&{re.sub(STRING, '', operand, count=1)}, " for operand in outputs)
     values = "".join(f"bits_of{re.sub(STRING, '', operand, count=1)}, " for operand in inputs)
-    operands = f"{{out_, in_, {len(outputs)}, {int('bf16' in instruction)}}}"
+    types = re.findall(r"bf16|tf32|e4m3|e5m2|s8", instruction) or ["f16"]
+    operands = f"{{out_, in_, {len(outputs)}, Operands::{types[0].upper()}}}"
     return f"({{ void* const out_[] = {{{places}0}}; const Word in_[] = {{{values}0}}; ptx_{name}({operands}); }})"

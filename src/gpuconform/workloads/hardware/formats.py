@@ -11,11 +11,13 @@ Reals = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class FloatFormat:
-    """An IEEE 754 format. Its bit patterns lie in the low bits of an int64, and its values are exact in float64."""
+    """A format like IEEE 754's. Its bits lie at the low end of an int64, and its values are exact in float64."""
 
     name: str
     exponent_bits: int
     fraction_bits: int
+    has_infinity: bool = True
+    """e4m3 has none. It uses its last exponent for numbers too, apart from one NaN, and is only ever decoded."""
 
     @property
     def width(self) -> int:
@@ -34,6 +36,10 @@ class FloatFormat:
         """Returns the mask of all bits but the sign. As a bit pattern it is a NaN, the one that stands for all."""
         return (1 << (self.width - 1)) - 1
 
+    @property
+    def largest(self) -> int:
+        return (self.infinity if self.has_infinity else self.magnitude) - 1
+
     def signed(self, magnitudes: Bits, negative: Bits | NDArray[np.bool_]) -> Bits:
         return magnitudes | (negative.astype(np.int64) << (self.width - 1))
 
@@ -46,8 +52,9 @@ class FloatFormat:
     def decode(self, bits: Bits) -> Reals:
         negative, exponent, significand = self.split(bits)
         size = bits & self.magnitude
-        finite = np.ldexp(significand.astype(np.float64), np.minimum(exponent, self.bias) - self.fraction_bits)
-        values = np.where(size < self.infinity, finite, np.where(size == self.infinity, np.inf, np.nan))
+        is_finite = size <= self.largest
+        finite = np.ldexp(significand.astype(np.float64), exponent * is_finite - self.fraction_bits)
+        values = np.where(is_finite, finite, np.where(size == self.infinity, np.inf, np.nan))
         return np.where(negative, -values, values)
 
     def encode(self, values: Reals) -> Bits:
@@ -63,6 +70,9 @@ class FloatFormat:
 
 FP16 = FloatFormat("fp16", 5, 10)
 BF16 = FloatFormat("bf16", 8, 7)
+TF32 = FloatFormat("tf32", 8, 10)
+E4M3 = FloatFormat("e4m3", 4, 3, has_infinity=False)
+E5M2 = FloatFormat("e5m2", 5, 2)
 FP32 = FloatFormat("fp32", 8, 23)
 FP64 = FloatFormat("fp64", 11, 52)
 

@@ -9,7 +9,7 @@ from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import NotApplicable
 from gpuconform.device.cuda import architecture_on
 from gpuconform.workloads.hardware.bit_patterns import generator
-from gpuconform.workloads.hardware.every_multiprocessor import check_every_multiprocessor
+from gpuconform.workloads.hardware.every_multiprocessor import compare_with_host, run_everywhere
 from gpuconform.workloads.hardware.formats import BF16, in_hex
 from gpuconform.workloads.hardware.operations import ScalarOperation
 from gpuconform.workloads.hardware.sources import ieee_source
@@ -45,4 +45,5 @@ def correctly_rounded(case: ScalarCase, device: torch.device, seed: int) -> Find
     rows = upload(np.pad(operands, ((0, OPERAND_ROWS - operation.arity), (0, 0))), np.int64, device)
     nan_test = (operation.target.magnitude, operation.target.infinity) if operation.target else (0, 0)
     arguments = (rows, expected.size, *nan_test)
-    return check_every_multiprocessor("IEEE bits", ieee_source(), case.kernel, arguments, expected, 1, describe, device)
+    tallies = run_everywhere(ieee_source(), case.kernel, arguments, expected, device)
+    return compare_with_host("IEEE bits", tallies, expected, 1, describe)

@@ -1,35 +1,62 @@
-// Chains of mma.m16n8k16 with fp16 operands and fp32 accumulators.
+// `count` independent products by mma.sync, or by wgmma if the constant WGMMA is set. count is a multiple of four.
 //
-// a is [chains, steps, 16 rows, 16] and b is [chains, steps, 8 columns, 16], both read as pairs of fp16. start is
-// [chains, 16, 8], and expected is [chains, steps, 16, 8]: the accumulators after each instruction.
+// a is [count, 16 rows, 32 bytes] and b is [count, 8 columns, 32 bytes]. c and expected are [count, 16, 8].
 //
-// Every warp of every block runs all the chains. A block's warps are spread over the four tensor cores of its
-// multiprocessor. Each lane holds four accumulators, compares them after every step, and stores one tally.
+// Every warp of every block computes all the products, and a block's warps are spread over the four tensor cores of
+// its multiprocessor. wgmma has 64 rows and 128 columns, so there a and b are repeated. Lanes with the same number
+// get the same results. Each compares its own, and stores one tally.
 
+#include "../../device/tensor_cores.cuh"
 #include "tally.cuh"
 
-extern "C" __global__ void chains_of_mma(Tally* tallies, const unsigned* expected, const unsigned* a,
-                                         const unsigned* b, const float* start, Offset chains, Offset steps) {
-  // Lane 4g + q holds pairs q and q + 4 of rows g and g + 8 of a, the same pairs of column g of b, and columns
-  // 2q and 2q + 1 of rows g and g + 8 of the sums.
-  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-  const int owned[4] = {8 * g + 2 * q, 8 * g + 2 * q + 1, 8 * g + 2 * q + 64, 8 * g + 2 * q + 65};
+constexpr int SUMS = WGMMA ? 64 : 4;
 
-  Tally tally;
-  for (Offset chain = 0; chain < chains; ++chain) {
-    float sums[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = start[chain * 128 + owned[i]];
-    for (Offset step = chain * steps; step < (chain + 1) * steps; ++step) {
-      const unsigned *row = a + step * 128 + 8 * g + q, *column = b + step * 64 + 8 * g + q;
-      asm volatile(
-          "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-          : "r"(row[0]), "r"(row[64]), "r"(row[4]), "r"(row[68]), "r"(column[0]), "r"(column[4]));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) tally.compare(__float_as_uint(sums[i]), expected, step * 128 + owned[i]);
-      __syncwarp();  // Lanes may diverge in the comparison, and the instruction needs them all.
+// Where one of a lane's sums lies in c and in expected.
+__device__ inline Offset place_of(Offset product, int sum) {
+  return product * 128 + sum % 4 / 2 * 64 + threadIdx.x % 32 * 2 + sum % 2;
+}
+
+// Fills `rows` swizzled rows with the operands of four products, which repeat after `period` rows.
+__device__ inline void stage(char* to, int rows, const uint4* from, int period) {
+  for (int i = threadIdx.x; i < rows * 8; i += blockDim.x) {
+    const int row = i / 8, vector = i % 8;
+    *reinterpret_cast<uint4*>(to + swizzled_offset(row, vector)) =
+        from[(vector / 2 * period + row % period) * 2 + vector % 2];
+  }
+}
+
+template <int N>
+__device__ inline void multiply(unsigned (&sums)[N], const uint4* a, const uint4* b, Offset product) {
+  if constexpr (WGMMA) {
+    __shared__ __align__(1024) char staged[(64 + 128) * SWIZZLED_ROW_BYTES];
+    char* const columns = staged + 64 * SWIZZLED_ROW_BYTES;
+    if (product % 4 == 0) {
+      __syncthreads();
+      stage(staged, 64, a + product * 32, 16);
+      stage(columns, 128, b + product * 16, 8);
+      show_writes_to_async_units();
+      __syncthreads();
     }
+    wgmma_and_wait<1>(sums, address_of(staged), address_of(columns), product % 4);
+  } else {
+    const int word = threadIdx.x % 32 / 4 * 8 + threadIdx.x % 4;
+    const unsigned* const row = reinterpret_cast<const unsigned*>(a + product * 32) + word;
+    const unsigned* const column = reinterpret_cast<const unsigned*>(b + product * 16) + word;
+    mma_sync(sums, {row[0], row[64], row[4], row[68]}, column[0], column[4]);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+products(Tally* tallies, const unsigned* expected, const uint4* a, const uint4* b, const unsigned* c, Offset count) {
+  Tally tally;
+  for (Offset product = 0; product < count; ++product) {
+    unsigned sums[SUMS];
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) sums[i] = c[place_of(product, i)];
+    multiply(sums, a, b, product);
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) tally.compare(sums[i], expected, place_of(product, i));
+    __syncwarp();  // Lanes may diverge in the comparison, and the instruction needs them all.
   }
   tally.store(tallies);
 }

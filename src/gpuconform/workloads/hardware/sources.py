@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from gpuconform.device.cuda import Source, read_source
+from gpuconform.device.tensor_cores import OperandFormat, specialized_source
 
 FOLDER = Path(__file__).parent
 CELLS = 4
 ROUNDS = 4
 
 
-def mma_source() -> Source:
-    return read_source(FOLDER / "mma.cu")
+def mma_source(instruction: str, format_: OperandFormat) -> Source:
+    return specialized_source(FOLDER / "mma.cu", instruction, format_)
 
 
 def ieee_source() -> Source:
@@ -19,7 +20,3 @@ def ieee_source() -> Source:
 
 def atomics_source() -> Source:
     return read_source(FOLDER / "atomics.cu", CELLS=CELLS, ROUNDS=ROUNDS)
-
-
-def all_sources() -> list[Source]:
-    return [mma_source(), ieee_source(), atomics_source()]

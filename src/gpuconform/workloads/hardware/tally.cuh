@@ -8,8 +8,11 @@ using Offset = long long;
 // Right results are counted as well as wrong ones, so that a kernel which skips its work cannot pass.
 struct Tally {
   unsigned sm = multiprocessor(), right = 0, wrong = 0, first_index = 0, first_bits = 0;
+  // It covers every result, right or wrong, so that threads can also be compared with each other.
+  unsigned digest = 0;
 
   __device__ void compare(unsigned bits, const unsigned* expected, Offset index) {
+    digest = (digest ^ digest >> 15 ^ bits) * 0x9e3779b1u;
     if (bits == expected[index]) {
       ++right;
     } else if (wrong++ == 0) {

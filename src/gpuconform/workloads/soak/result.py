@@ -6,6 +6,9 @@ from gpuconform.core.finding import Finding
 from gpuconform.workloads.soak import memory, products
 from gpuconform.workloads.soak.case import SoakCase
 
+COMPARED_FORMAT = "fp16"
+"""Every GPU has it, so its rate is the one that is compared with the bare library's, and between runs."""
+
 
 @dataclass
 class ActivityTotals:
@@ -30,6 +33,8 @@ class SoakResult:
     by_our_kernel: ActivityTotals = field(default_factory=ActivityTotals)
     unchecked: ActivityTotals = field(default_factory=ActivityTotals)
     memory: ActivityTotals = field(default_factory=ActivityTotals)
+    by_format: dict[str, ActivityTotals] = field(default_factory=dict)
+    """The checked products once more, by the name of their format."""
     failure: Finding | None = None
 
     @property
@@ -42,14 +47,13 @@ class SoakResult:
 
     @property
     def is_complete(self) -> bool:
-        return not self.failure and all(
-            totals.count for totals in (self.by_library, self.by_our_kernel, self.unchecked, self.memory)
-        )
+        kinds = (self.by_library, self.by_our_kernel, self.unchecked, self.memory, *self.by_format.values())
+        return not self.failure and all(totals.count for totals in kinds)
 
-    @property
-    def product_us(self) -> float:
-        """Returns the total time per checked product, the memory's turns included."""
-        return self.time_s / self.products * 1e6
+    def product_us(self, format_name: str = COMPARED_FORMAT) -> float:
+        """Returns the time per checked product, with its part of the memory's turns."""
+        totals = self.by_format[format_name]
+        return totals.time_s / totals.count * self.time_s / (self.time_s - self.memory.time_s) * 1e6
 
     def findings(self) -> list[Finding]:
         amounts: dict[str, float] = {
@@ -63,29 +67,31 @@ class SoakResult:
         if self.is_complete:
             verdicts = [Finding(products.CHECK), Finding(memory.CHECK)]
             amounts |= {
-                "TFLOP/s sustained": self._sustained_rate,
+                "TFLOP/s sustained": self._sustained_rate(),
                 "TFLOP/s of the bare library": self._unchecked_rate,
-                "part of the bare library's rate": self._sustained_rate / self._unchecked_rate,
+                "part of the bare library's rate": self._sustained_rate() / self._unchecked_rate,
                 "GB/s of patterns": 2 * self.tested_bytes * self.memory.count / self.memory.time_s / 1e9,
             }
+            others = [name for name in self.by_format if name != COMPARED_FORMAT]
+            amounts |= {f"TFLOP/s sustained in {name}": self._sustained_rate(name) for name in others}
         else:
             verdicts = [self.failure or Finding("work done", failure="the soak ended before it had done each kind")]
         return [*verdicts, *(Finding(name, amount=amount, remark=True) for name, amount in amounts.items())]
 
     def __str__(self) -> str:
-        work = f"{self.products:,} products ({self.by_our_kernel.count:,} by our own kernel) and "
+        work = f"{self.products:,} products in {', '.join(self.by_format)} "
+        work += f"({self.by_our_kernel.count:,} by our own kernels) and "
         work += f"{self.memory.count:,} passes over {self.tested_bytes / 2**20:,.0f} MiB "
         work += f"were right in {self.time_s:,.1f} s"
         if not self.is_complete:
             return f"before it failed, {work}"
-        rate, unchecked = self._sustained_rate, self._unchecked_rate
+        rate, unchecked = self._sustained_rate(), self._unchecked_rate
         digits = 1 if rate >= 10 else 3
         against = f"{rate / unchecked:.0%} of {self.library}'s {unchecked:,.{digits}f} with no check"
-        return f"{work}; {rate:,.{digits}f} TFLOP/s sustained, {against}"
+        return f"{work}; {rate:,.{digits}f} TFLOP/s sustained in {COMPARED_FORMAT}, {against}"
 
-    @property
-    def _sustained_rate(self) -> float:
-        return self.case.shape.operations / self.product_us / 1e6
+    def _sustained_rate(self, format_name: str = COMPARED_FORMAT) -> float:
+        return self.case.shape.operations / self.product_us(format_name) / 1e6
 
     @property
     def _unchecked_rate(self) -> float:
