@@ -36,7 +36,7 @@ for mutant, kind, keyword in (
 def test_the_cpu_alone_has_50_faults_over_all_workloads_and_each_kind_has_one():
     faults = [mutant for mutant in MUTANTS.values() if mutant.kind is not Kind.SOUND and mutant.backend != "cuda"]
     assert len(faults) >= 50
-    workloads = {"conv", "qgemm", "attention", "spiking", "vram", "soak", *operators.__all__}
+    workloads = {"conv", "qgemm", "attention", "spiking", "vram", "soak", "collectives", *operators.__all__}
     assert {mutant.workload for mutant in faults} == workloads
     assert {mutant.kind for mutant in MUTANTS.values()} == set(Kind)
 

@@ -209,8 +209,55 @@ def test_a_count_whose_start_is_unknown_has_not_risen(recorded):
 def test_a_card_that_supports_nothing_is_unknown_on_every_topic(recorded):
     recording = recorded(card(all_sensors("NotSupported") | {"events": "NotSupported"}, {}))
     assert {line.partition(":")[0] for line in finding_lines(recording)} == {
-        f"unknown {t}" for t in judgement.RULES if t != "MIG"
+        f"unknown {t}" for t in judgement.RULES if t not in ("MIG", "NVLink")
     }
+
+
+def links(states, counters=("replays", "recoveries", "flit_crc")):
+    """Makes the readings of links with no errors, from a digit for each state, or a dash for an absent link."""
+    numbers = [-1 if state == "-" else int(state) for state in states]
+    return {"nvlink_states": numbers} | {f"nvlink_{name}": [0] * len(states) for name in counters}
+
+
+HGX, BLACKWELL = links("1" * 18), links("12" * 9, ("receive_errors", "recovery_events", "symbol_errors"))
+ON_LINK_5 = [0] * 5 + [3] + [0] * 12
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ([{}, {}], None),
+        ([HGX, {}], None),
+        ([BLACKWELL, {"nvlink_states": [2] * 18}], None),
+        ([links("1"), {}], None),
+        ([HGX | {"nvlink_replays": ON_LINK_5}, {}], None),
+        ([HGX | {"nvlink_replays": ON_LINK_5}, HGX], None),
+        ([links("0" * 18), HGX | {"nvlink_recoveries": ON_LINK_5}], None),
+        ([links("0" * 12), {}], "note NVLink: none of its 12 links is active"),
+        ([links("111100" * 3), {}], "note NVLink: 12 of its 18 links are active"),
+        ([links("1111" + "0" * 8), {}], "note NVLink: 4 of its 12 links are active"),
+        ([links("1110" + "1" * 14), {}], "critical NVLink: only 17 of its 18 links are active; down: link 3"),
+        ([links("111-" + "1" * 14), {}], "critical NVLink: only 17 of its 18 links are active; down: link 3"),
+        ([links("1" * 17 + "-"), {}], "critical NVLink: only 17 of its 18 links are active; down: link 17"),
+        ([links("00" + "1" * 10), {}], "critical NVLink: only 10 of its 12 links are active; down: links 0, 1"),
+        ([links("011100" + "111100" * 2), {}], "critical NVLink: only 11 of its 18"),
+        ([links("1101"), {}], "warning NVLink: only 3 of its 4"),
+        ([HGX, links("1" * 12 + "0" * 6)], "critical NVLink: links 12, 13, 14, 15, 16, 17 went down during the run"),
+        ([HGX, links("-" * 18)], "critical NVLink: links 0, 1, 2"),
+        ([HGX, {"nvlink_recoveries": ON_LINK_5}], "critical NVLink: recoveries rose by 3 on link 5"),
+        ([HGX, {"nvlink_replays": ON_LINK_5}], "warning NVLink: replays rose by 3 on link 5"),
+        ([HGX, {"nvlink_flit_crc": ON_LINK_5}], "warning NVLink: CRC errors in flow control rose by 3 on link 5"),
+        ([BLACKWELL, {"nvlink_recovery_events": ON_LINK_5}], "critical NVLink: recoveries rose by 3 on link 5"),
+        ([BLACKWELL, {"nvlink_symbol_errors": ON_LINK_5}], "warning NVLink: symbol errors rose by 3 on link 5"),
+        ([links("1" * 18, counters=()), {}], "unknown NVLink: the links' error counts could not be read"),
+        ([HGX, {"nvlink_replays": "Unknown"}], "unknown NVLink: the links' error counts could not be read in full"),
+        ([{"nvlink_states": "NoPermission"}, {}], "unknown NVLink: the links' state could not be read: NoPermission"),
+        ([links("1110" + "1" * 14) | {"mig_enabled": 1}, {}], "note MIG"),
+    ],
+)
+def test_nvlinks_that_are_down_or_count_errors_show_and_unwired_ones_are_no_alarm(changes, expected, recorded):
+    lines = finding_lines(recorded(card(*changes)))
+    assert [line[: len(expected or "")] for line in lines] == ([expected] if expected else []), lines
 
 
 def test_a_narrow_slot_is_not_a_bad_link(recorded, tmp_path):

@@ -43,6 +43,14 @@ MEMBERS = {
 COUNTERS = ("software_thermal", "hardware_thermal", "power_brake")
 # The first counter's id, as the nvidia-ml-py of each driver's number has it.
 FIRST_COUNTER = {"570.172.08": None, "575.51.03": 251, "580.65.06": 251, "580.82.07": 269, "580.178.04": 269}
+# By nvmlNvLinkErrorCounter_t, and by field id.
+LINK_COUNTERS = ["nvlink_replays", "nvlink_recoveries", "nvlink_flit_crc", "nvlink_data_crc"]
+LINK_FIELDS = {
+    nv.NVML_FI_DEV_NVLINK_GET_STATE: "nvlink_states",
+    nv.NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS: "nvlink_receive_errors",
+    nv.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS: "nvlink_recovery_events",
+    nv.NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS: "nvlink_symbol_errors",
+}
 PAGES = ["pages_corrected", "pages_uncorrected"]
 
 
@@ -83,6 +91,13 @@ class Gpu:
         if isinstance(known[-1], str):
             raise error(known[-1])
         return known[-1]
+
+    def read_link(self, sensor, link):
+        if link >= len(values := self.read(sensor)):
+            raise error("InvalidArgument")
+        if values[link] < 0:
+            raise error("NotSupported")
+        return values[link]
 
 
 class Library:
@@ -176,6 +191,15 @@ def _get(gpu, name, *arguments):
             text.value = gpu.recording[name.lower()].encode()
         case "PciInfo_v3", info:
             info.busId = BUS_ID
+        case "NvLinkState", link, active:
+            active.value = gpu.read_link("nvlink_states", link) == nv.NVML_NVLINK_STATE_ACTIVE
+        case "NvLinkErrorCounter", link, counter, count:
+            count.value = gpu.read_link(LINK_COUNTERS[counter], link)
+        case "FieldValues", _, fields if fields[0].fieldId in LINK_FIELDS:
+            try:
+                fields[0].value.ullVal = gpu.read_link(LINK_FIELDS[fields[0].fieldId], fields[0].scopeId)
+            except nv.NVMLError as refusal:
+                fields[0].nvmlReturn = refusal.value
         case "FieldValues", _, fields:
             try:
                 # Any other field is one of power smoothing's, whose values change too.

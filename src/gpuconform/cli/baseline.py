@@ -33,6 +33,7 @@ def baseline() -> None:
 @options.baselines
 @click.option("--kernels", metavar="FILE_OR_MODULE", multiple=True, help="Measure the subjects it registers too.")
 @click.option("--model", "models", metavar="PATH", multiple=True, help="Measure the shapes of this config.json too.")
+@click.option("--ranks", metavar="N", help="How many ranks measure the collectives, as in a run.")
 @click.option(
     "--processes", type=click.IntRange(2, 100), help=f"How many measure: {PROCESSES}, or {PINNED_PROCESSES} with --pin."
 )
@@ -50,6 +51,7 @@ def refresh(
     baselines: Path | None,
     kernels: tuple[str, ...],
     models: tuple[str, ...],
+    ranks: str | None,
     processes: int | None,
     pin: bool,
     add_cards: bool,
@@ -80,7 +82,7 @@ def refresh(
     if not dry_run:
         make_folder(folders[-1])
     suite = _as_arguments(("--device", device), ("--gpus", gpus), *(("--kernels", source) for source in kernels))
-    suite += [f"--model={path}" for path in models]
+    suite += [f"--model={path}" for path in models] + _as_arguments(("--ranks", ranks))
     selection = _as_arguments(("--level", level), ("--baselines", baselines), ("-k", keyword))
     runs = measure(suite + selection, processes or (PINNED_PROCESSES if pin else PROCESSES))
     # Minutes of measuring are kept even if the tests cannot be listed.
@@ -116,7 +118,9 @@ def refresh(
         orphaned, unloaded = orphaned_entries(stored, tests) if tests else ({}, {})
         print_entries(f"Orphaned, since no test measures them{'' if prune else '; --prune removes them'}:", orphaned)
         advice = "" if prune_unloaded else "; they stay unless you pass --prune-unloaded"
-        print_entries(f"Of subjects that are not loaded, such as those of --kernels{advice}:", unloaded)
+        print_entries(
+            f"Of subjects that are not loaded, such as those of --kernels, or of other --gpus{advice}:", unloaded
+        )
         removed = (orphaned if prune else {}) | (unloaded if prune_unloaded else {})
         if dry_run:
             click.echo(f"Dry run: {len(new.entries)} entries measured, nothing written.")

@@ -88,6 +88,14 @@ def host_link(device: Device, lanes_in_use: int | None, reached_gb_per_s: float)
     return min([pcie_link(gt_per_s, lanes), *ports], key=lambda link: link.gb_per_s)
 
 
+def slot_link(uuid: str) -> Link | None:
+    """Return the PCIe link that a GPU should have. Where a virtual machine hides the slot, its present lanes count."""
+    gt_per_s, address = GT_PER_S.get(nvml.board_value("MaxPcieLinkGeneration", uuid) or 0), nvml.pci_address(uuid)
+    ports = _ports_at(address, gt_per_s) if gt_per_s and address and "hypervisor" not in CPU_INFO.read_text() else []
+    lanes = nvml.board_value("MaxPcieLinkWidth" if ports else "CurrPcieLinkWidth", uuid)
+    return min([pcie_link(gt_per_s, lanes), *ports], key=lambda link: link.gb_per_s) if gt_per_s and lanes else None
+
+
 def pcie_link(gt_per_s: float, lanes: int) -> Link:
     """Describe a PCIe link. Its line code takes 2 bits of 10 up to generation 2, then 2 of 130, and none in 6."""
     efficiency = 8 / 10 if gt_per_s < 8 else 128 / 130 if gt_per_s < 64 else 1
@@ -95,9 +103,12 @@ def pcie_link(gt_per_s: float, lanes: int) -> Link:
 
 
 def _ports_above(device: Device, gt_per_s: float) -> list[Link]:
-    """List the fastest link of each port between the card and the host, as far as sysfs shows them."""
     parts = (_attribute(f"PCI_{part}_ID", device) for part in ("DOMAIN", "BUS", "DEVICE"))
-    address = "{:04x}:{:02x}:{:02x}.0".format(*parts)
+    return _ports_at("{:04x}:{:02x}:{:02x}.0".format(*parts), gt_per_s)
+
+
+def _ports_at(address: str, gt_per_s: float) -> list[Link]:
+    """List the fastest link of each port between the card and the host, as far as sysfs shows them."""
     links = []
     for port in (PCI_DEVICES / address).resolve().parents:
         # Folders that are no port lack the files, and a port without a link reads "Unknown".

@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
@@ -19,6 +20,13 @@ pynvml = _LazyPynvml()
 
 # Bits of nvmlClocksEventReasons. The software power cap is left out: any large GEMM on a healthy card meets it.
 SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "thermal slowdown", 0x40: "thermal slowdown", 0x80: "power brake"}
+
+MAX_NVLINKS = 36
+NVLINK_ABSENT, NVLINK_INACTIVE = -1, 0
+"""The states of a link that is not up. NVML has three more: active, asleep, and active with its traffic stopped."""
+
+NVLINK_STATE_FIELD, NVLINK_TO_SWITCH = 165, 2
+"""These are NVML_FI_DEV_NVLINK_GET_STATE and NVML_NVLINK_DEVICE_TYPE_SWITCH."""
 
 
 def gpu_count() -> int:
@@ -77,6 +85,50 @@ def c2c_links(uuid: str) -> tuple[int, int] | None:
     return (numbers[0], numbers[1]) if len(numbers) == len(fields) else None
 
 
+def nvlink_states(board: Any) -> list[int]:
+    """List the state of each NVLink of a board's handle, up to the last that it has. NVML's errors are raised."""
+    states = []
+    for link in range(MAX_NVLINKS):
+        try:
+            states.append(pynvml.nvmlDeviceGetNvLinkState(board, link) or _idle_nvlink_state(board, link))
+        except pynvml.NVMLError as error:
+            if error.value not in (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT):
+                raise
+            states.append(NVLINK_ABSENT)
+    while states and states[-1] == NVLINK_ABSENT:
+        states.pop()
+    return states
+
+
+def has_nvswitch(uuid: str) -> bool:
+    """Whether a link that is up leads to an NVSwitch."""
+    states = _read(lambda: nvlink_states(_board(uuid))) or []
+    up = (link for link, state in enumerate(states) if state > NVLINK_INACTIVE)
+    return any(board_value("NvLinkRemoteDeviceType", uuid, link) == NVLINK_TO_SWITCH for link in up)
+
+
+def are_nvlinked(uuid: str, other: str) -> bool:
+    status = _read(
+        lambda: pynvml.nvmlDeviceGetP2PStatus(_board(uuid), _board(other), pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    )
+    return bool(status == pynvml.NVML_P2P_STATUS_OK)
+
+
+def common_ancestor(uuid: str, other: str) -> int | None:
+    """Return how far up the PCIe tree the paths of two GPUs meet, as an nvmlGpuTopologyLevel_t."""
+    return _read(lambda: pynvml.nvmlDeviceGetTopologyCommonAncestor(_board(uuid), _board(other)))
+
+
+def pci_address(uuid: str) -> str | None:
+    """Return the GPU's address as sysfs spells it."""
+    info = _read(lambda: pynvml.nvmlDeviceGetPciInfo(_board(uuid)))
+    return f"{info.domain:04x}:{info.bus:02x}:{info.device:02x}.0" if info else None
+
+
+def model(uuid: str) -> str | None:
+    return _read(lambda: pynvml.nvmlDeviceGetName(_board(uuid)))
+
+
 def used_bytes(uuid: str) -> int | None:
     """Return the memory that all processes use."""
     return _read(lambda: _memory(uuid).used)
@@ -101,6 +153,15 @@ def slowdown(uuid: str) -> str | None:
     """Name what is holding the clocks down at this moment, if NVML knows of anything."""
     mask = _read(lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(_board(uuid))) or 0
     return ", ".join(sorted({name for bit, name in SLOWDOWNS.items() if mask & bit})) or None
+
+
+def _idle_nvlink_state(board: Any, link: int) -> int:
+    """Tell a link that sleeps to save power from one that is down, which only this field can."""
+    with suppress(pynvml.NVMLError):
+        (answer,) = pynvml.nvmlDeviceGetFieldValues(board, [(NVLINK_STATE_FIELD, link)])
+        if not answer.nvmlReturn:
+            return int(answer.value.uiVal)
+    return NVLINK_INACTIVE
 
 
 def _instances_or_whole(board: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Running a function or a command in another process. No other module starts one.
+"""Running a function or a command in another process. Only `ranks` also starts any.
 
 `Worker` calls functions in a new interpreter. `Pool` and `in_fresh_process` are made of workers.
 `run_captured` and `run_child` run commands.
@@ -52,14 +52,19 @@ class Worker:
 
     Each new process runs `setup` first. An `isolated` one prints nothing and imports only what is installed, whereas
     others share this process's output and `sys.path`. A process ends at the latest with the thread that started it.
+    It inherits the open files in `descriptors`.
     """
 
     def __init__(
-        self, setup: Callable[[], object] | None = None, variables: Variables | None = None, isolated: bool = False
+        self,
+        setup: Callable[[], object] | None = None,
+        variables: Variables | None = None,
+        isolated: bool = False,
+        descriptors: Sequence[int] = (),
     ) -> None:
         merged = {**os.environ, **(variables or {})}
         self.environment = {name: value for name, value in merged.items() if value is not None}
-        self._setup, self._isolated = setup, isolated
+        self._setup, self._isolated, self._descriptors = setup, isolated, descriptors
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -82,7 +87,7 @@ class Worker:
                     # -P keeps the current folder off sys.path.
                     [sys.executable, "-P", "-c", f"{path}from {__name__} import _serve; _serve({theirs.fileno()})"],
                     env=as_child(self.environment),
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[theirs.fileno(), *self._descriptors],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -142,10 +147,10 @@ def _serve(descriptor: int) -> None:
         setup()
     with suppress(EOFError, ConnectionError):
         while True:
-            pipe.send_bytes(_reply_to(pipe.recv_bytes()))
+            pipe.send_bytes(reply_to(pipe.recv_bytes()))
 
 
-def _reply_to(request: bytes) -> bytes:
+def reply_to(request: bytes) -> bytes:
     try:
         function, arguments = pickle.loads(request)
         return pickle.dumps((None, function(*arguments)))
@@ -224,7 +229,7 @@ def in_fresh_process_with(variables: Variables, function: Callable[..., T], *arg
 def start_spares(count: int, modules: Sequence[str]) -> None:
     """Start fresh processes ahead of need, since importing `modules` can take longer than a measurement."""
     for _ in range(count):
-        _spares.append(Worker(partial(_preload, modules)))
+        _spares.append(Worker(partial(preload, modules)))
         _spares[-1].start()
 
 
@@ -233,7 +238,7 @@ def end_spares() -> None:
         _spares.pop().close()
 
 
-def _preload(modules: Sequence[str]) -> None:
+def preload(modules: Sequence[str]) -> None:
     for module in modules:
         # An import that fails here fails again in the call, which reports it.
         with suppress(Exception):
@@ -287,6 +292,13 @@ def follow_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
         if str(os.getppid()) != parent:
             signal.raise_signal(signal.SIGTERM)
+
+
+def describe_exit(ended: os.waitid_result) -> str:
+    if ended.si_code == os.CLD_EXITED:
+        return f"exited with status {ended.si_status}"
+    hint = ", as when the host is out of memory" if ended.si_status == signal.SIGKILL else ""
+    return f"was ended by {signal.Signals(ended.si_status).name}{hint}"
 
 
 @contextmanager

@@ -1,14 +1,16 @@
 """Checking that the runs of a fleet cover the same tests, and date from about the same time."""
 
 import shlex
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from gpuconform.core.outcomes import ExitCode
 from gpuconform.fleet.device_results import DeviceResult
 from gpuconform.fleet.findings import FleetFinding
-from gpuconform.fleet.summary import unpack_names
-from gpuconform.results.record import short_id
+from gpuconform.fleet.summary import names_of_links, unpack_names
+from gpuconform.results.record import OF_ALL_DEVICES, short_id
 
 
 def missing_tests(results: Sequence[DeviceResult]) -> Iterator[FleetFinding]:
@@ -26,6 +28,41 @@ def missing_values(results: Sequence[DeviceResult]) -> Iterator[FleetFinding]:
     lacking = _lacking_names(results, lambda r: (r.summary.digests.names, r.summary.times_us.names))
     for result, count, first, total in lacking:
         message = f"lacks {count:,} of the {total:,} outputs and times of its kind, as {short_id(first)}"
+        yield result.finding("peers", ExitCode.NOT_JUDGED, message)
+
+
+def missing_links(results: Sequence[DeviceResult]) -> Iterator[FleetFinding]:
+    """Find runs that lack tests of links which others with as many devices ran. Each run has them under one device."""
+    counts, firsts = Counter(result.path for result in results), {result.path: result for result in reversed(results)}
+    ran: dict[Path, set[str]] = defaultdict(set)
+    by_count: dict[int, set[str]] = defaultdict(set)
+    for result in results:
+        names = names_of_links(result.summary.passed) + names_of_links(result.summary.other_tests)
+        # What follows the number of ranks names the slots, in which servers may differ.
+        ran[result.path].update(name.rpartition("ranks")[0] for name in names)
+        by_count[counts[result.path]] |= ran[result.path]
+    for path, result in firsts.items():
+        lacking = by_count[counts[path]] - ran[path]
+        if len(lacking) > sum(tests for verdict, tests in result.summary.verdicts.counts.items() if verdict.unjudged):
+            message = f"lacks {len(lacking):,} tests of the links between its GPUs that other nodes ran"
+            yield result.finding("peers", ExitCode.NOT_JUDGED, message)
+
+
+def other_links(results: Sequence[DeviceResult]) -> Iterator[FleetFinding]:
+    """Find nodes whose GPUs sit in the same slots as their peers', but are linked otherwise, as by a missing bridge."""
+    timed = [
+        (result, name.partition(" ")) for result in results for name in names_of_links(result.summary.times_us.names)
+    ]
+    hashes: dict[str, Counter[str]] = defaultdict(Counter)
+    for _, (key, _, case_hash) in timed:
+        hashes[key][case_hash] += 1
+    odd = {
+        result.path: result
+        for result, (key, _, case_hash) in timed
+        if 2 * hashes[key][case_hash] <= hashes[key].total()
+    }
+    for result in odd.values():
+        message = "NVLink joins other pairs of its GPUs than on other nodes; compare `nvidia-smi topo -m`"
         yield result.finding("peers", ExitCode.NOT_JUDGED, message)
 
 
@@ -58,6 +95,7 @@ def _lacking_names(
     """Yield each result that lacks names which others have, with how many, the first, and the number of all names."""
     distinct = set(map(lists_of, results))
     everything = {name for lists in distinct for packed in lists for name in unpack_names(packed)}
+    everything = {name for name in everything if not OF_ALL_DEVICES.search(name)}
     gaps = {}
     for lists in distinct:
         if lacking := everything.difference(*map(unpack_names, lists)):

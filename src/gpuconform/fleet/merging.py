@@ -13,7 +13,7 @@ from gpuconform.fleet.findings import MAX_AGE_DAYS, FleetFinding, FleetReport, K
 from gpuconform.fleet.gathering import gather
 from gpuconform.fleet.hostlist import PLAIN_NAME, NodeNames
 from gpuconform.fleet.speed import speed_outliers
-from gpuconform.fleet.summary import RunSummary, VerdictCounts
+from gpuconform.fleet.summary import RunSummary, VerdictCounts, names_of_links
 from gpuconform.results.record import FILE_NAME, exit_code_of
 
 # The first of these that any finding has is the merge's exit code.
@@ -112,6 +112,7 @@ def _compare(results: Sequence[DeviceResult], findings: list[FleetFinding]) -> l
             speed_findings, times = speed_outliers(same_kind, len(results))
             findings += [*bit_findings, *speed_findings, *failures.software_failures(same_kind, description)]
             findings += [*failures.known_fault_outliers(same_kind), *coverage.missing_tests(same_kind)]
+            findings += [*coverage.missing_links(same_kind), *coverage.other_links(same_kind)]
             findings += coverage.narrowed_kind(same_kind, description, selections)
             doubted = {finding.path for finding in findings if finding.exit_code}
             findings += coverage.missing_values([result for result in same_kind if str(result.path) not in doubted])
@@ -128,9 +129,12 @@ def _run_findings(node: str, path: Path, summarized: RunSummary) -> Iterator[Fle
     uuids: dict[str | None, str | None] = {summary.device.id: summary.device.uuid for summary in devices}
     problems: list[tuple[str | None, ExitCode, str]] = []
     problems += ((None, *found) for found in _bad_verdicts(summarized.without_device))
+    # A run of the links alone has judged every device, though all its records are the first one's.
+    linked = any(names_of_links(one.passed) or names_of_links(one.other_tests) for one in devices)
     for summary in devices:
         problems += ((summary.device.id, *found) for found in _bad_verdicts(summary.verdicts))
-        if exit_code_of(summary.verdicts.counts) is ExitCode.NOTHING_CHECKED and not summary.software_failures:
+        judged = linked or summary.software_failures
+        if exit_code_of(summary.verdicts.counts) is ExitCode.NOTHING_CHECKED and not judged:
             problems.append((summary.device.id, ExitCode.NOT_JUDGED, "no test was judged"))
     critical = any(health.severity == "critical" for health in run.health)
     shown = {exit_code for _, exit_code, _ in problems} | ({ExitCode.UNFIT} if critical else set())

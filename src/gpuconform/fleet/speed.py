@@ -17,7 +17,7 @@ from gpuconform.results.baselines.latency import FALSE_ALARM_RATE, MODEL_FLOOR
 WHOLE_CARD_FLOOR = 0.08
 """The least tolerance of a card's median over its tests. In that, healthy cards differ by about 5%."""
 
-TRANSFERS = ("ceilings/latency/host-to-device ", "ceilings/latency/device-to-host ")
+TRANSFERS = ("ceilings/latency/host-to-device ", "ceilings/latency/device-to-host ", "collectives/latency/")
 TRANSFER_FLOOR = 0.5
 """The least tolerance of a transfer's time. Healthy hosts differ by 26%, and a link at half speed doubles it."""
 

@@ -22,7 +22,14 @@ from gpuconform.core.files import write_bytes
 from gpuconform.core.outcomes import FatalError, Suspect, Verdict
 from gpuconform.core.reading import MAX_FILE_BYTES, read_bytes, require_regular_file
 from gpuconform.device.discovery import Device
-from gpuconform.results.record import CheckRecord, RunRecord, id_without_device, read_run_in_bulk, short_id
+from gpuconform.results.record import (
+    OF_ALL_DEVICES,
+    CheckRecord,
+    RunRecord,
+    id_without_device,
+    read_run_in_bulk,
+    short_id,
+)
 
 FILE_NAME = "results.summary.json"
 FORMAT_VERSION = 3
@@ -41,6 +48,12 @@ def _pack_names(names: tuple[str, ...]) -> bytes:
 @functools.lru_cache(maxsize=64)
 def unpack_names(packed: bytes) -> list[str]:
     return _NAMES.validate_json(zlib.decompressobj().decompress(packed, MAX_FILE_BYTES))
+
+
+@functools.lru_cache(maxsize=64)
+def names_of_links(packed: bytes) -> list[str]:
+    """List the names of tests or times that span all devices of a run."""
+    return list(filter(OF_ALL_DEVICES.search, unpack_names(packed)))
 
 
 @functools.lru_cache(maxsize=256)

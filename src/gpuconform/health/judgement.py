@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from gpuconform.health import conditions, memory_errors, xids
+from gpuconform.health import conditions, memory_errors, nvlink, xids
 from gpuconform.health.advice import REBOOT, RESET, Symptom
 from gpuconform.health.recording import Recording
 from gpuconform.results.record import HealthFinding
@@ -18,6 +18,7 @@ RULES: dict[str, Callable[[Recording], Iterator[Symptom]]] = {
     "temperature": conditions.temperature,
     "power": conditions.power,
     "PCIe": conditions.pcie,
+    "NVLink": nvlink.nvlink,
     "processes": conditions.processes,
     "MIG": conditions.mig,
 }

@@ -29,7 +29,10 @@ class Recording:
         return [value for sample in self.samples if isinstance(value := sample.get(sensor), int)]
 
     def listed(self, sensor: str) -> list[int]:
-        return [one for sample in self.samples if isinstance(value := sample.get(sensor), list) for one in value]
+        return [one for value in self.lists(sensor) for one in value]
+
+    def lists(self, sensor: str) -> list[list[int]]:
+        return [value for sample in self.samples if isinstance(value := sample.get(sensor), list)]
 
     def last(self, sensor: str) -> int | None:
         return next(reversed(self.numbers(sensor)), None)

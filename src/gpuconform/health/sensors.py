@@ -7,6 +7,7 @@ from typing import Any
 
 import pynvml as nv
 
+from gpuconform.device import nvml
 from gpuconform.device.discovery import PCI_DEVICES
 from gpuconform.health import processes
 from gpuconform.health.recording import Reading, Recording, Sample
@@ -54,6 +55,16 @@ OTHER_SENSORS: Sensors = {
     "display_active": lambda gpu: nv.nvmlDeviceGetDisplayActive(gpu),
     "recovery_action": lambda gpu: _field(gpu, RECOVERY_ACTION_FIELD).uiVal,
 }
+# Each takes a link's number too. The last three are fields of NVLink 5, which has none of the counters before them.
+NVLINK_COUNTERS: dict[str, Callable[[Any, int], Any]] = {
+    "nvlink_replays": lambda gpu, link: _link_errors(gpu, link, nv.NVML_NVLINK_ERROR_DL_REPLAY),
+    "nvlink_recoveries": lambda gpu, link: _link_errors(gpu, link, nv.NVML_NVLINK_ERROR_DL_RECOVERY),
+    "nvlink_flit_crc": lambda gpu, link: _link_errors(gpu, link, nv.NVML_NVLINK_ERROR_DL_CRC_FLIT),
+    "nvlink_data_crc": lambda gpu, link: _link_errors(gpu, link, nv.NVML_NVLINK_ERROR_DL_CRC_DATA),
+    "nvlink_receive_errors": lambda gpu, link: _field(gpu, (208, link)).ullVal,
+    "nvlink_recovery_events": lambda gpu, link: _field(gpu, (215, link)).ullVal,
+    "nvlink_symbol_errors": lambda gpu, link: _field(gpu, (221, link)).ullVal,
+}
 
 
 class Recorder:
@@ -78,6 +89,7 @@ class Recorder:
         sample: Sample = {name: _read(sensor, self._board) for name, sensor in sensors.items()}
         if everything:
             sample["used_bytes"] = _read(lambda gpu: nv.nvmlDeviceGetMemoryInfo(gpu, nv.nvmlMemory_v2).used, self._gpu)
+            sample |= self._nvlinks()
         pids = _read(lambda gpu: [one.pid for one in nv.nvmlDeviceGetComputeRunningProcesses(gpu)], self._gpu)
         others = partial(processes.others_among, at_the_start=not self._recording.samples)
         sample |= {"pids": pids, "other_pids": _read(others, pids) if isinstance(pids, list) else pids}
@@ -87,6 +99,13 @@ class Recorder:
         if self._events is not None:
             with suppress(nv.NVMLError):
                 nv.nvmlEventSetFree(self._events)
+
+    def _nvlinks(self) -> Sample:
+        states = _read(nvml.nvlink_states, self._board)
+        if not isinstance(states, list) or max(states, default=0) <= nvml.NVLINK_INACTIVE:
+            return {"nvlink_states": states}
+        counts = {name: _read(partial(_per_link, one, states), self._board) for name, one in NVLINK_COUNTERS.items()}
+        return {"nvlink_states": states, **counts}
 
     def _xids(self) -> Sample:
         if self._events_error:
@@ -144,6 +163,16 @@ def _ecc_errors(gpu: Any, kind: int) -> Any:
     return nv.nvmlDeviceGetTotalEccErrors(gpu, kind, nv.NVML_VOLATILE_ECC)
 
 
+def _link_errors(gpu: Any, link: int, counter: int) -> Any:
+    return nv.nvmlDeviceGetNvLinkErrorCounter(gpu, link, counter)
+
+
+def _per_link(counter: Callable[[Any, int], Any], states: list[int], gpu: Any) -> list[int]:
+    """Read a counter of each link. One that is not up, or has no value, gets -1."""
+    counts = (counter(gpu, link) if state > nvml.NVLINK_INACTIVE else -1 for link, state in enumerate(states))
+    return [-1 if count in NO_VALUE else count for count in counts]
+
+
 def _pages(gpu: Any, cause: int) -> int:
     return len(nv.nvmlDeviceGetRetiredPages(gpu, cause))
 
@@ -159,7 +188,7 @@ def _slowdown_counter(gpu: Any, offset: int) -> Any:
     return "NotSupported" if first is None else _field(gpu, first + offset).ullVal
 
 
-def _field(gpu: Any, field: int) -> Any:
+def _field(gpu: Any, field: int | tuple[int, int]) -> Any:
     (answer,) = nv.nvmlDeviceGetFieldValues(gpu, [field])
     if answer.nvmlReturn:
         raise nv.NVMLError(answer.nvmlReturn)

@@ -3,6 +3,7 @@
 from gpuconform.mutants import (
     attention,
     ceilings,
+    collectives,
     conv,
     cuda_sources,
     qgemm,
@@ -33,6 +34,7 @@ MODULES = (
     vram_prediction,
     soak,
     ceilings,
+    collectives,
     cuda_sources,
 )
 

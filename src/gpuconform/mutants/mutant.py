@@ -41,6 +41,8 @@ class Kind(StrEnum):
     HIDDEN = "hidden memory"
     SLOW = "slow"
     CORRUPTION = "corruption"
+    DEATH = "process dies"
+    HANG = "hang"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """results.json: one record for each test. Every report and baseline is made from this alone."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -22,6 +23,9 @@ SCHEMA = pydantic.ConfigDict(extra="forbid", ser_json_inf_nan="strings")
 Unit = Literal["us", "bytes"]
 Comparison = Literal["same", "faster", "slower", "smaller", "larger", "inconclusive"]
 Severity = Literal["unknown", "note", "warning", "critical"]
+OF_ALL_DEVICES = re.compile(r"-\d+ranks\b")
+"""This marks the ids and the keys of tests that span a run's devices. Their records are those of the first device."""
+
 WORSE, BETTER = ("slower", "larger"), ("faster", "smaller")
 
 

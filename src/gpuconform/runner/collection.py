@@ -42,7 +42,10 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
     # Subjects vary fastest, so that all of them meet a case while its reference is still cached.
     nesting = sorted(sources, key=lambda name: name == "subject")
     rows, backends = [], _backends(metafunc.definition)
-    for device in (device for device in settings.devices if device.kind in backends):
+    devices = [device for device in settings.devices if device.kind in backends]
+    if uses_all_devices(metafunc.definition):
+        devices = [device for device in devices if device.index == settings.all_devices[0].index][:1]
+    for device in devices:
         for values in itertools.product(*(_values(sources[name], device, settings) for name in nesting)):
             chosen = dict(zip(nesting, values, strict=True))
             if not all(condition(**chosen) for condition in conditions):
@@ -76,6 +79,11 @@ def claim_of(item: pytest.Item) -> Claim | None:
     return marker.args[0] if marker else None
 
 
+def uses_all_devices(item: pytest.Item) -> bool:
+    """Whether the test needs every device of the run to itself. It then comes last, and counts as the first one's."""
+    return item.get_closest_marker("all_devices") is not None
+
+
 def is_measurement(item: pytest.Item) -> bool:
     return "gate" in getattr(item, "fixturenames", ())
 
@@ -90,8 +98,11 @@ def arguments_of(item: pytest.Item) -> dict[str, Any]:
 
 
 def input_options(item: pytest.Item) -> list[str]:
-    """List the workloads' options that a replay of this test needs."""
-    return list(item.config.hook.pytest_gpuconform_replay_option(item=item))
+    """List the options that a replay of this test needs: those of workloads, and the GPUs if it uses several."""
+    options = list(item.config.hook.pytest_gpuconform_replay_option(item=item))
+    if uses_all_devices(item) and len(gpus := [ref for ref in item.config.stash[SETTINGS].all_devices if ref.uuid]) > 1:
+        options.append(f"--gpus={','.join(str(gpu.index) for gpu in gpus)}")
+    return options
 
 
 def for_keyword(text: str) -> str:
@@ -131,6 +142,10 @@ class CollectedTests:
     """What a refresh needs to find the tests that measure."""
 
 
+def _needs_its_device_alone(item: pytest.Item) -> bool:
+    return is_measurement(item) or uses_all_devices(item) or item.get_closest_marker("alone") is not None
+
+
 def collected_tests(session: pytest.Session) -> CollectedTests:
     settings, tests = session.config.stash[SETTINGS], []
     for item in session.items:
@@ -139,7 +154,7 @@ def collected_tests(session: pytest.Session) -> CollectedTests:
             # A worker that crashes sends no record, so its suspect comes from this one.
             reason = "collected, but never run"
             tests.append(CheckRecord(item.nodeid, Verdict.NOT_RUN, *about, reason, suspect=claim.suspect))
-    alone = frozenset(item.nodeid for item in session.items if is_measurement(item) or item.get_closest_marker("alone"))
+    alone = frozenset(item.nodeid for item in session.items if _needs_its_device_alone(item))
     # The verdict must not name a backend on which no test was selected.
     kinds = {claim.device.kind for claim in map(claim_of, session.items) if claim} or {settings.devices[0].kind}
     devices = tuple(device for device in settings.devices if device.kind in kinds)

@@ -66,7 +66,7 @@ def _configure_main_process(config: pytest.Config) -> None:
         option.tx = []
         with importing("torch"):
             devices = discovery.find_devices(backend, option.gpus)
-        _prepare_tests(config, replace(settings, is_primary=serial), devices)
+        _prepare_tests(config, replace(settings, is_primary=serial, all_devices=tuple(refs)), devices)
 
 
 def _configure_worker(config: pytest.Config) -> None:
@@ -74,7 +74,7 @@ def _configure_worker(config: pytest.Config) -> None:
     config.pluginmanager.register(worker, WORKER)
     try:
         settings = read_settings(config, writes_results=False)
-        settings = replace(settings, is_primary=worker.is_primary, device_slots=worker.device_slots)
+        settings = replace(settings, is_primary=worker.is_primary, all_devices=worker.devices)
         with importing("torch"):
             device = discovery.device_in_worker(worker.device)
         _prepare_tests(config, settings, [device])
@@ -108,6 +108,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         # Without workers, the recorder would still take these tests, and end the run as one that left them unjudged.
         items.clear()
         pytest.exit(str(error), error.exit_code)
+    items.sort(key=collection.uses_all_devices)
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

@@ -13,7 +13,7 @@ from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, Verdict
 from gpuconform.device.processes import as_child, run_captured
 from gpuconform.measure.readings import Timing
 from gpuconform.results.record import FILE_NAME, CheckRecord, read_run
-from gpuconform.runner.collection import claim_of, input_options, is_latency
+from gpuconform.runner.collection import claim_of, input_options, is_latency, uses_all_devices
 from gpuconform.runner.settings import SETTINGS
 
 PROCESSES = 2
@@ -27,7 +27,8 @@ class Remeasurer:
     def __init__(self, session: pytest.Session) -> None:
         self._timed = list(filter(is_latency, session.items))
         self._records: dict[tuple[int, str], CheckRecord] = {}
-        self.tests = len(self._timed) * session.config.stash[SETTINGS].device_slots
+        in_worker = hasattr(session.config, "workerinput")
+        self.tests = len(self._timed) * (len(session.config.stash[SETTINGS].all_devices) if in_worker else 1)
         """The number of timed tests in the whole run."""
 
     def processes_for(self, item: pytest.Item, progress: Callable[[str], None]) -> list[Callable[[], Timing]]:
@@ -52,7 +53,7 @@ def _file_and_device(item: pytest.Item) -> object:
 
 
 def _run_fresh(items: Sequence[pytest.Item]) -> dict[str, CheckRecord]:
-    """Time the tests in a new process. That sees one CUDA device, as cuda0. Vulkan's devices cannot be hidden."""
+    """Time the tests in a new process. That sees only their CUDA devices, from cuda0 on. Vulkan's cannot be hidden."""
     config, claim = items[0].config, claim_of(items[0])
     assert claim is not None
     settings, device = config.stash[SETTINGS], claim.device
@@ -60,8 +61,9 @@ def _run_fresh(items: Sequence[pytest.Item]) -> dict[str, CheckRecord]:
     named = device.id if vulkan else f"{device.kind}{'0' * device.is_gpu}"
     ids = [item.nodeid.replace(f"[{device.id}", f"[{named}", 1) for item in items]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    uuids = [ref.uuid or "" for ref in (settings.all_devices if uses_all_devices(items[0]) else [device])]
     if device.uuid:
-        environment["CUDA_VISIBLE_DEVICES"] = device.uuid
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
     with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
         command = [sys.executable, "-m", "pytest", "-c", str(config.inipath), f"--rootdir={config.rootpath}", "-qsx"]
         command += [f"-p{plugin}" for plugin in ("no:cacheprovider", *config.option.plugins)]
@@ -71,6 +73,7 @@ def _run_fresh(items: Sequence[pytest.Item]) -> dict[str, CheckRecord]:
             *([f"--gpus={device.index}"] if vulkan and device.is_gpu else []),
             *(f"--kernels={k}" for k in settings.kernels if not vulkan),
             *dict.fromkeys(option for item in items for option in input_options(item)),
+            *(["--gpus=all"] if device.uuid and len(uuids) > 1 else []),
         ]
         command += ["--recording=measurements", f"--baselines={folder}", f"--out={folder}"]
         command += [str(config.rootpath / test) for test in ids]

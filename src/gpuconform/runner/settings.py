@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from gpuconform.core.levels import Level
-from gpuconform.device.discovery import DEVICE_CHOICES, Device, vulkan_device_of
+from gpuconform.device.discovery import DEVICE_CHOICES, Device, DeviceRef, vulkan_device_of
 from gpuconform.device.stack import stack_of
 from gpuconform.device.vulkan import NoVulkan
 from gpuconform.results.baselines.lookup import DeviceBaselines
@@ -44,8 +44,8 @@ class Settings:
     known_faults: dict[str, dict[str, KnownFault]] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
     """What the workloads have read from their own options, by name."""
-    device_slots: int = 1
-    """How many devices the run spreads over its workers. Each worker collects the tests of one."""
+    all_devices: tuple[DeviceRef, ...] = ()
+    """The devices of the whole run. A worker collects the tests of only one."""
     is_primary: bool = False
     """Whether this process makes its devices' measurements."""
 
@@ -53,7 +53,9 @@ class Settings:
         self, test_id: str, device: Device, input_options: Sequence[str] = (), more: Sequence[str] = ()
     ) -> str:
         options = [*self._options(device), *(["--require-baseline"] if self.require_baseline else []), *input_options]
-        return command("run", test_id, *options, f"--level={self.level}", f"--seed={self.seed}", *more)
+        return command(
+            "run", test_id, *_with_one_gpus_option(options), f"--level={self.level}", f"--seed={self.seed}", *more
+        )
 
     def refresh_command(self, *devices: Device, keyword: str | None = None, input_options: Sequence[str] = ()) -> str:
         """Join one command for each backend. CUDA's is last, since `--pin` may be appended."""
@@ -66,7 +68,7 @@ class Settings:
             ]
             for kind in kinds
         )
-        return " && ".join(command("baseline", "refresh", *given, *which) for given in options)
+        return " && ".join(command("baseline", "refresh", *_with_one_gpus_option(given), *which) for given in options)
 
     def _options(self, *devices: Device) -> list[str]:
         indexes = ",".join(str(device.index) for device in devices)
@@ -75,6 +77,12 @@ class Settings:
         # No subject runs on Vulkan, so the option would be refused there.
         options += [f"--kernels={source}" for source in self.kernels if devices[0].kind != "vulkan"]
         return options + ([f"--baselines={self.baselines}"] if self.baselines else [])
+
+
+def _with_one_gpus_option(options: Sequence[str]) -> list[str]:
+    """Keep the last `--gpus`, which a test of all devices brings along."""
+    overridden = [position for position, option in enumerate(options) if option.startswith("--gpus=")][:-1]
+    return [option for position, option in enumerate(options) if position not in overridden]
 
 
 SETTINGS = pytest.StashKey[Settings]()

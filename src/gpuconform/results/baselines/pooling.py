@@ -10,7 +10,7 @@ from gpuconform.operators.subjects import DTYPE_NAMES
 from gpuconform.results.baselines.entries import ByCard, entry_of
 from gpuconform.results.baselines.gate import MEASURED_ON_HOST
 from gpuconform.results.baselines.storage import Baseline, Entry, Provenance
-from gpuconform.results.record import CheckRecord, Measurement, RunRecord
+from gpuconform.results.record import OF_ALL_DEVICES, CheckRecord, Measurement, RunRecord
 
 MAX_TESTS_NAMED = 5
 PRECISIONS = {*DTYPE_NAMES.values(), "tf32"}
@@ -79,7 +79,7 @@ def pool(
 
 
 def orphaned_entries(stored: Baseline, tests: Sequence[MeasuringTest]) -> tuple[dict[str, Entry], dict[str, Entry]]:
-    """Split the entries that no test measures into sure orphans, and those that may be of a user's unloaded files."""
+    """Split the entries that no test measures into sure orphans, and those of a user's unloaded files or other GPUs."""
     live = {(test.workload, test.case) for test in tests}
     subjects = {(test.workload, test.subject) for test in tests}
     orphaned: dict[str, Entry] = {}
@@ -88,7 +88,8 @@ def orphaned_entries(stored: Baseline, tests: Sequence[MeasuringTest]) -> tuple[
         workload, case = key.partition("/")[0], key.split("/", 2)[-1]
         if (workload, case) not in live:
             certain = stored.provenance[entry.provenance].built_in_only or (workload, _subject_of(case)) in subjects
-            (orphaned if certain and USERS_MODEL not in case else unloaded)[key] = entry
+            needs_options = USERS_MODEL in case or OF_ALL_DEVICES.search(case)
+            (orphaned if certain and not needs_options else unloaded)[key] = entry
     return orphaned, unloaded
 
 

@@ -5,7 +5,6 @@ The controller imports neither torch nor a user's kernels. It learns devices and
 
 import math
 import os
-import signal
 import tempfile
 import time
 from collections.abc import Generator, Sequence
@@ -19,6 +18,7 @@ import pytest
 from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device import nvml
 from gpuconform.device.discovery import DeviceRef
+from gpuconform.device.processes import describe_exit
 from gpuconform.runner.collection import CollectedTests
 from gpuconform.runner.outputs import WORKER_VARIABLE
 from gpuconform.runner.recorder import RunRecorder
@@ -37,8 +37,10 @@ def wants_workers(config: pytest.Config) -> bool:
     """Say whether to use workers. A debugger, or output that is not captured, needs the tests in this process."""
     option = config.option
     interactive = option.usepdb or option.trace or option.capture == "no"
+    # A test's id names one GPU, so the workers of the others would not find it.
+    replays = "," in (option.gpus or "") and any("[" in argument.partition("::")[2] for argument in config.args)
     workers = config.getoption("numprocesses", default=0)
-    return bool(workers) or (workers is None and not interactive)
+    return bool(workers) or (workers is None and not interactive and not replays)
 
 
 def default_workers(config: pytest.Config, refs: Sequence[DeviceRef]) -> int:
@@ -70,6 +72,9 @@ class ControllerPlugin:
         self._collected: dict[Node, CollectedTests] = {}
         self._started: dict[str, float] = {}
         self._finished: set[str] = set()
+        self._barrier = Barrier(Path(self._folder.name), len(refs))
+        self._running: set[Node] = set()
+        self._restarts_left = int(option.maxworkerrestart)
 
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         for number, spec in enumerate(specs):
@@ -82,10 +87,11 @@ class ControllerPlugin:
 
     def pytest_configure_node(self, node: Node) -> None:
         ref, status_path = self._refs[self._slot_of(node)], str(self._status_path(node))
+        self._running.add(node)
         node.workerinput[INPUT_KEY] = {
             "device": astuple(ref),
             "is_primary": self._is_primary(node),
-            "device_slots": len(self._refs),
+            "devices": list(map(astuple, self._refs)),
             "status_path": status_path,
         }
 
@@ -120,6 +126,12 @@ class ControllerPlugin:
             raise FatalError(
                 f"the worker for {device} {self._describe_exit(node)} before any test: {error}", ExitCode.FAILED
             )
+        self._running.discard(node)
+        self._restarts_left -= bool(error)
+        is_replaced = error and self._restarts_left >= 0
+        if not is_replaced and not any(map(self._slot_of, self._running)):
+            with suppress(OSError):
+                self._barrier.hand_over()
 
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
         limit_s, now = hang_limit_s(self._config), time.monotonic()
@@ -134,7 +146,7 @@ class ControllerPlugin:
     def pytest_keyboard_interrupt(self) -> None:
         """SIGTERM reaches only this process, and xdist would let a long test go on for some seconds."""
         with suppress(OSError):
-            Barrier(Path(self._folder.name), len(self._refs)).end()
+            self._barrier.end()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -173,11 +185,8 @@ class ControllerPlugin:
                 ended = os.waitid(os.P_PID, status.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             except ChildProcessError:
                 break
-            if ended and ended.si_code == os.CLD_EXITED:
-                return f"exited with status {ended.si_status}"
             if ended:
-                hint = ", as when the host is out of memory" if ended.si_status == signal.SIGKILL else ""
-                return f"was ended by {signal.Signals(ended.si_status).name}{hint}"
+                return describe_exit(ended)
             time.sleep(0.02)
         return "died"
 

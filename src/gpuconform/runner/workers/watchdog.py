@@ -1,4 +1,4 @@
-"""Support for a test that runs for hours: a limit between its heartbeats, and a barrier across the run's devices."""
+"""A limit between the heartbeats of a test that runs for hours, and a barrier across the run's devices."""
 
 import faulthandler
 import os
@@ -23,6 +23,17 @@ class Barrier:
 
     def end(self) -> None:
         (self.folder / "ended").touch()
+
+    def hand_over(self) -> None:
+        """Say that only the first device still has workers, which may now use all devices."""
+        (self.folder / "handed-over").touch()
+
+    def wait_for_hand_over(self) -> None:
+        """Wait with no limit, since each test of the other devices has its own."""
+        while self.devices > 1 and not (self.folder / "handed-over").exists():
+            if self.has_ended or not self.folder.exists():
+                raise KeyboardInterrupt
+            time.sleep(POLL_S)
 
     @property
     def all_have_arrived(self) -> bool:

@@ -14,7 +14,7 @@ import pytest
 from gpuconform.core.files import write_atomically
 from gpuconform.device.discovery import DeviceRef
 from gpuconform.device.processes import end_spares
-from gpuconform.runner.collection import CollectedTests, collected_tests
+from gpuconform.runner.collection import CollectedTests, collected_tests, uses_all_devices
 from gpuconform.runner.workers.watchdog import Barrier
 
 INPUT_KEY = "gpuconform"
@@ -54,9 +54,9 @@ class WorkerPlugin:
         given: dict[str, Any] = vars(config)["workerinput"][INPUT_KEY]
         self.device = DeviceRef(*given["device"])
         self.is_primary: bool = given["is_primary"]
-        self.device_slots: int = given["device_slots"]
+        self.devices = tuple(DeviceRef(*device) for device in given["devices"])
         self.status_path, self._status = Path(given["status_path"]), WorkerStatus(os.getpid())
-        self.barrier = Barrier(self.status_path.parent, self.device_slots)
+        self.barrier = Barrier(self.status_path.parent, len(self.devices))
         self._update_status()
         # pytest watches each test for a hang, but not the imports before them.
         if limit_s := hang_limit_s(config):
@@ -70,6 +70,13 @@ class WorkerPlugin:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         faulthandler.cancel_dump_traceback_later()
         self._update_status(collected=collected_tests(session))
+
+    # Outermost, so that the wait counts neither as a hang nor as the test's time.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if uses_all_devices(item):
+            self.barrier.wait_for_hand_over()
+        return (yield)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception):
