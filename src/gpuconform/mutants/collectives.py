@@ -93,4 +93,4 @@ def rank_corrupts_one_word(exchange: Exchange, source: Tensor) -> None:
 @mutant(Kind.SLOW, "among_its_peers", "GB/s: rank 1 to rank 2 at")
 def pair_is_slow(exchange: Exchange, source: Tensor) -> None:
     if exchange.pair == (FAULTY_RANK, 2):
-        time.sleep(0.05)
+        time.sleep(0.08)

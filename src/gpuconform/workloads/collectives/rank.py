@@ -55,7 +55,7 @@ def join(rank: int, count: int, store_path: str, on_gpus: bool) -> None:
     # With a device, NCCL connects now. A copy between two ranks could otherwise not be the first call.
     dist.init_process_group(
         "nccl" if on_gpus else "gloo",
-        store=dist.FileStore(store_path, count),
+        store=dist.FileStore(store_path, count),  # type: ignore[attr-defined]
         rank=rank,
         world_size=count,
         timeout=LIBRARY_TIMEOUT,
