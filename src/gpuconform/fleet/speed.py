@@ -13,11 +13,12 @@ from gpuconform.fleet.device_results import DeviceResult, value_table
 from gpuconform.fleet.findings import FleetFinding
 from gpuconform.results.baselines.entries import MAD_TO_STDEV
 from gpuconform.results.baselines.latency import FALSE_ALARM_RATE, MODEL_FLOOR
+from gpuconform.results.record import OF_ALL_DEVICES
 
 WHOLE_CARD_FLOOR = 0.08
 """The least tolerance of a card's median over its tests. In that, healthy cards differ by about 5%."""
 
-TRANSFERS = ("ceilings/latency/host-to-device ", "ceilings/latency/device-to-host ", "collectives/latency/")
+TRANSFERS = ("ceilings/latency/host-to-device ", "ceilings/latency/device-to-host ")
 TRANSFER_FLOOR = 0.5
 """The least tolerance of a transfer's time. Healthy hosts differ by 26%, and a link at half speed doubles it."""
 
@@ -57,7 +58,8 @@ def speed_outliers(results: Sequence[DeviceResult], fleet_size: int) -> tuple[li
     # Half of the chance of a false alarm goes to single tests, and half to whole cards.
     chance = FALSE_ALARM_RATE / 2 / fleet_size
     logs = np.log(np.where(table.present, table.values, np.nan))
-    floors = np.array([TRANSFER_FLOOR if name.startswith(TRANSFERS) else MODEL_FLOOR for name in table.names])
+    of_the_host = [name.startswith(TRANSFERS) or bool(OF_ALL_DEVICES.search(name)) for name in table.names]
+    floors = np.where(of_the_host, TRANSFER_FLOOR, MODEL_FLOOR)
     tests = _outliers(logs, table.votes, floors, chance / len(table.names))
     enough = table.present.sum(axis=1) >= MIN_TESTS_FOR_WHOLE_CARD
     overall = np.where(enough[:, None], _low_median(tests.excess.T)[:, None], np.nan)
