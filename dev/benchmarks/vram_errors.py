@@ -49,7 +49,7 @@ COLUMNS = {
 def main(out: Path, kind: str, keyword: str) -> None:
     """OUT gets errors.jsonl, errors.md, and the traces of each job whose prediction is not exact."""
     (device,) = find_devices(kind)
-    if not (chosen := [job for job in jobs(device, Level.DEEP) if keyword in job.id]):
+    if not (chosen := [job for job in jobs(device, Level.DEEP) if keyword in job.id and not job.techniques]):
         raise click.UsageError(f"no job has {keyword!r} in its id")
     out.mkdir(parents=True, exist_ok=True)
     rows = []

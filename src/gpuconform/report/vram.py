@@ -4,16 +4,19 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, replace
 from itertools import pairwise
+from typing import Any
 
 from gpuconform.profile.plan import Profile
 from gpuconform.profile.section import Line, Statement, Table, Timeline
 from gpuconform.workloads.vram.command.card import MIB
-from gpuconform.workloads.vram.command.estimate import BatchFit, Estimate
+from gpuconform.workloads.vram.command.estimate import Estimate
+from gpuconform.workloads.vram.command.fit import Fit, ServingRoom
 from gpuconform.workloads.vram.command.formula_comparison import COUNTED, MISSED, FormulaComparison, FormulaCount
 from gpuconform.workloads.vram.job import Optimizer
-from gpuconform.workloads.vram.prediction.allocator import CachingAllocator
+from gpuconform.workloads.vram.prediction.allocator import CachingAllocator, placement_for
 from gpuconform.workloads.vram.prediction.predict import Prediction, Role
 from gpuconform.workloads.vram.prediction.trace import Allocation, Release
+from gpuconform.workloads.vram.techniques.generation import CacheLayout
 
 CREDIT = (
     "Bekman is the term-by-term estimate in Stas Bekman's notebook. "
@@ -29,13 +32,13 @@ Snapshot = tuple[Counter[Role], int]
 
 
 def profile_of(estimate: Estimate) -> Profile:
-    job = estimate.job
-    training = job["optimizer"] != Optimizer.NONE
-    purpose = f"training with {job['optimizer']}" if training else "inference"
-    tokens = f"batch {job['batch']} × {job['length']} tokens"
-    title = f"{job['model']}: {purpose}, {tokens}, {job['dtype']}, {job['attention']} attention"
-    preamble = [title, f"{estimate.parameters:,} parameters. Predicted for {estimate.predicted_for}, in MiB."]
-    preamble += ["For inference, pass --optimizer=none."] if training else []
+    """Put the answer first, and the figures behind it after."""
+    job, title = estimate.job, _title(estimate.job)
+    answers = [Statement(*pair) for pair in _answers(estimate.fit, job)] if estimate.fit else []
+    preamble = [f"{answer.heading}: {answer.text}" for answer in answers] + [""] * bool(answers)
+    preamble += [title, f"Program: {estimate.program}"]
+    preamble += [f"{estimate.parameters:,} parameters. Predicted for {estimate.predicted_for}, in MiB."]
+    preamble += ["For inference, pass --optimizer=none."] if job["optimizer"] != Optimizer.NONE else []
     tables = [_roles(estimate), _phases(estimate), *([_saved_tensors(estimate.formulas)] if estimate.formulas else [])]
     statements = [Statement(*pair) for pair in (*_formula_conclusions(estimate), *_conclusions(estimate))]
     return Profile(f"{title}, predicted for {estimate.predicted_for}", preamble, tables, statements, asdict(estimate))
@@ -43,7 +46,9 @@ def profile_of(estimate: Estimate) -> Profile:
 
 def with_timeline(profile: Profile, estimate: Estimate, prediction: Prediction) -> Profile:
     """Add what only the files and the page show."""
-    statements = [*profile.statements, *(_largest_errors(estimate.formulas) if estimate.formulas else ())]
+    answers = [Statement(*pair) for pair in _answers(estimate.fit, estimate.job)] if estimate.fit else []
+    statements = [*answers, Statement("Program", estimate.program), *profile.statements]
+    statements += [*(_largest_errors(estimate.formulas) if estimate.formulas else ())]
     timeline = _timeline(profile.title, estimate, prediction)
     return replace(profile, statements=statements, images={"timeline": timeline})
 
@@ -57,8 +62,10 @@ def _conclusions(estimate: Estimate) -> Iterator[tuple[str, str]]:
         yield "Reserved", f"{_mib(estimate.reserved_bytes)} MiB by torch's allocator, given all the room it asks for."
         outside = f"{_mib(estimate.outside_bytes)} MiB of context and libraries, which is an H100's measured figure"
         yield "NVML would show", f"{_mib(estimate.nvml_bytes)} MiB, with {outside} and no prediction."
-    if estimate.fit:
-        yield "Largest batch", _fit(estimate.fit, estimate.job["batch"])
+    if estimate.kv_cache:
+        yield "KV cache", _cache(estimate.kv_cache)
+    if estimate.fit and estimate.fit.serving:
+        yield "Serving engine", _serving(estimate.fit.serving, estimate.job["length"] + estimate.job["new_tokens"])
     if measured := [(phase.predicted, phase.measured) for phase in estimate.phases if phase.measured]:
         difference = max(abs(real.requested_bytes - ours.requested_bytes) for ours, real in measured)
         highest = max(real.peak_bytes for _, real in measured)
@@ -73,7 +80,7 @@ def _conclusions(estimate: Estimate) -> Iterator[tuple[str, str]]:
 def _formula_conclusions(estimate: Estimate) -> Iterator[tuple[str, str]]:
     if not (compared := estimate.formulas):
         if estimate.job["optimizer"] != Optimizer.NONE:
-            yield "Formulas", "The published ones do not apply: this is no stack of equal transformer layers."
+            yield "Formulas", "The published ones apply only to plain training of equal transformer layers."
         return
     yield "Activations", f"{_mib(compared.all_layers_bytes)} MiB in the {compared.layers} layers. {CREDIT}"
     for name, formula in compared.formulas.items():
@@ -101,15 +108,65 @@ def _largest_errors(compared: FormulaComparison) -> Iterator[Statement]:
             yield Statement(f"{name}, largest errors in a layer", "; ".join(listed) + ".")
 
 
-def _fit(fit: BatchFit, batch: int) -> str:
+def _title(job: dict[str, Any]) -> str:
+    tokens = f"batch {job['batch']} × {job['length']} tokens"
+    if job["optimizer"] != Optimizer.NONE:
+        purpose = f"training with {job['optimizer']}, {tokens}"
+    else:
+        purpose = f"generation, {tokens} and {job['new_tokens']} new" if job["new_tokens"] else f"one pass, {tokens}"
+    techniques = (
+        job["quantization"],
+        job["lora"] and f"LoRA of rank {job['lora']}",
+        job["checkpointing"] and "gradient checkpointing",
+        job["fsdp"] > 1 and f"FSDP over {job['fsdp']}",
+        job["tensor_parallel"] > 1 and f"tensor parallel over {job['tensor_parallel']}",
+    )
+    return ", ".join(
+        (f"{job['model']}: {purpose}", job["dtype"], f"{job['attention']} attention", *filter(None, techniques))
+    )
+
+
+def _answers(fit: Fit, job: dict[str, Any]) -> Iterator[tuple[str, str]]:
     card = f"{fit.card.name} ({fit.card.total_bytes / MIB:,.0f} MiB)"
-    own = f"Batch {batch} {'fits' if fit.fits else 'does not fit'}."
+    needs = (
+        f"{'Each rank' if job['fsdp'] * job['tensor_parallel'] > 1 else 'It'} needs {fit.needed_bytes / MIB:,.0f} MiB"
+    )
+    if fit.fits:
+        yield "Fits", f"{needs}, and {card} has {fit.spare_bytes // MIB:,} MiB to spare."
+    else:
+        yield "Does not fit", f"{needs}, and {card} is {-(fit.spare_bytes // MIB):,} MiB short."
     if fit.largest_batch is None:
-        return f"Unknown for {card}: {fit.unknown_because}. {own}"
-    if fit.largest_batch == 0:
-        return f"None: not even a batch of 1 fits {card}."
-    further = ", and the search goes no further" if fit.largest_batch == fit.most_batch else ""
-    return f"{fit.largest_batch:,} on {card}{further}. {own}"
+        yield "Largest batch", f"Unknown for {card}: {fit.unknown_because}."
+    elif fit.largest_batch == 0:
+        yield "Largest batch", f"None: not even a batch of 1 fits {card}."
+    else:
+        further = ", and the search goes no further" if fit.largest_batch == fit.most_batch else ""
+        yield "Largest batch", f"{fit.largest_batch:,} on {card}{further}."
+    if fit.longest_context:
+        further = ", and the search ends at the model's limit" if fit.longest_context == fit.most_context else ""
+        yield "Longest context", f"{fit.longest_context:,} tokens with the new ones, at batch {job['batch']}{further}."
+    elif fit.most_context:
+        unknown = fit.longest_context is None
+        yield "Longest context", f"Unknown: {fit.unknown_because}." if unknown else f"None at batch {job['batch']}."
+
+
+def _cache(cache: CacheLayout) -> str:
+    parts = [
+        f"{one.token_bytes:,} bytes a token in {one.dtype}, for {one.layers} layers"
+        + (" of latent attention" if one.latent else "")
+        + (f" that keep the last {one.window:,} tokens" if one.window else "")
+        for one in cache.groups
+    ]
+    parts += [f"{_mib(cache.state_bytes)} MiB a sequence of recurrent state"] * bool(cache.state_bytes)
+    return "; ".join(parts) + "."
+
+
+def _serving(room: ServingRoom, context: int) -> str:
+    tokens = "" if room.tokens is None else f"{room.tokens:,} tokens of cache, or "
+    return (
+        f"The {room.cache_bytes / MIB:,.0f} MiB beside the weights hold {tokens}{room.sequences:,} sequences of "
+        f"{context:,} tokens. An engine's reserve and activations come out of that. An fp8 cache takes 1 byte a value."
+    )
 
 
 def _roles(estimate: Estimate) -> Table:
@@ -161,7 +218,8 @@ def _mib(size_bytes: int | None) -> str:
 
 def _timeline(title: str, estimate: Estimate, prediction: Prediction) -> Timeline:
     snapshots = [snapshot for phase in _snapshots_by_phase(prediction) for snapshot in _sampled(phase)]
-    areas = [Line(role.value, [_plotted_mib(sizes[role]) for sizes, _ in snapshots]) for role in Role]
+    roles = [role for role in Role if role in set(prediction.roles.values())]
+    areas = [Line(role.value, [_plotted_mib(sizes[role]) for sizes, _ in snapshots]) for role in roles]
     lines = []
     if estimate.reserved_bytes is not None:
         lines.append(Line("reserved", [_plotted_mib(reserved) for _, reserved in snapshots], dashed=True))
@@ -172,7 +230,7 @@ def _timeline(title: str, estimate: Estimate, prediction: Prediction) -> Timelin
 
 
 def _snapshots_by_phase(prediction: Prediction) -> Iterator[list[Snapshot]]:
-    allocator, sizes = CachingAllocator(), Counter[Role]()
+    allocator, sizes = CachingAllocator(placement=placement_for(prediction.gpu)), Counter[Role]()
     snapshots = [(sizes.copy(), 0)]
     for event in prediction.events:
         if isinstance(event, Allocation):

@@ -28,6 +28,7 @@ MIB = 2**20
 LLAMA = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 4}
 LLAMA |= {"num_key_value_heads": 2, "intermediate_size": 96, "vocab_size": 500}
 GPT2 = {"model_type": "gpt2", "n_layer": 1, "n_embd": 64, "n_head": 4, "vocab_size": 500, "n_positions": 24}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
 NO_SEARCH = "--card=1MiB"
 
 
@@ -78,12 +79,50 @@ def test_training_is_printed_saved_and_drawn_for_the_page(vram, tmp_path):
 
 
 def test_the_largest_batch_fits_and_the_next_does_not(vram):
-    inference = LLAMA | {"vocab_size": 2**20}, "--optimizer=none", "--card=2GB", "--json"
+    inference = LLAMA | {"vocab_size": 2**20}, "--new-tokens=0", "--card=2GB", "--json"
     found = figures(vram(*inference))
     assert (found["job"]["dtype"], found["formulas"], found["fit"]["card"]["total_bytes"]) == ("bf16", None, 2**31)
     job = Job("", json.dumps(inference[0]), 1, 24, Precision.BF16, Optimizer.NONE, Attention.SDPA)
     runs = [predicting.predict(replace(job, batch=found["fit"]["largest_batch"] + more), H100) for more in (0, 1)]
-    assert [predicting.fits(run.events, 2**31 - outside_bytes()) for run in runs] == [True, False]
+    assert [predicting.fits(run.events, 2**31 - outside_bytes(), H100) for run in runs] == [True, False]
+
+
+def test_a_quantized_model_generates_and_the_answer_comes_first(vram):
+    config = {
+        "model_type": "llava",
+        "text_config": LLAMA | {"max_position_embeddings": 300},
+        "quantization_config": AWQ,
+    }
+    lines = vram(config, "--batch=65536").stdout.splitlines()
+    assert re.fullmatch(
+        r"Fits: It needs [\d,]+ MiB, and an H100 80GB \(81,079 MiB\) has [\d,]+ MiB to spare\.", lines[0]
+    )
+    assert lines[2].startswith("Longest context: 300 tokens")
+    assert re.search(r"generation, batch 65536 × 24 tokens and 256 new, .*, awq$", lines[4])
+    for words in ("KV cache: 128 bytes a token in bfloat16", "Serving engine", "workspaces are not measured"):
+        assert any(words in line for line in lines)
+
+
+def test_the_memory_that_a_job_needs_decides_whether_it_fits(vram):
+    arguments = LLAMA | {"max_position_embeddings": 24}, "--new-tokens=1", "--batch=65536", "--json"
+    found = figures(vram(*arguments))
+    fit, weights = found["fit"], found["phases"][1]["predicted"]["requested_bytes"]
+    assert found["peak"]["requested_bytes"] <= fit["needed_bytes"] - outside_bytes() <= found["reserved_bytes"]
+    assert fit["serving"]["tokens"] == (fit["card"]["total_bytes"] - outside_bytes() - weights) // 128
+    short = figures(vram(*arguments, NO_SEARCH))["fit"]
+    assert (short["fits"], short["spare_bytes"], short["longest_context"]) == (False, MIB - fit["needed_bytes"], 0)
+
+
+def test_checkpointing_in_a_config_is_named_and_can_be_turned_off(vram):
+    config, arguments = (
+        LLAMA | {"gradient_checkpointing": True},
+        ("--dtype=bf16", "--optimizer=sgd", NO_SEARCH, "--json"),
+    )
+    on, off = (figures(vram(config, *arguments, *more)) for more in ((), ("--no-checkpointing",)))
+    assert "gradient checkpointing" in on["program"]
+    assert "--no-checkpointing" in on["notes"][0]
+    assert (on["formulas"], off["notes"]) == (None, [])
+    assert on["phases"][2]["bytes_by_role"]["activations"] < off["phases"][2]["bytes_by_role"]["activations"]
 
 
 def test_the_cpu_is_measured_beside_its_prediction(vram):
@@ -95,7 +134,7 @@ def test_the_cpu_is_measured_beside_its_prediction(vram):
 
 def test_a_gpus_readings_and_size_are_shown(vram, monkeypatch, h100):
     read = MeasuredPhase(1 * MIB, 2 * MIB, 3 * MIB, None)
-    phases = dict.fromkeys(("libraries", "load", "forward", "release"), read)
+    phases = dict.fromkeys(("libraries", "load", "prefill", "decode", "release"), read)
     monkeypatch.setattr("gpuconform.cli.vram.find_devices", lambda _: [h100])
     monkeypatch.setattr("gpuconform.workloads.vram.prediction.target_gpu.target_gpu_of", lambda _: H100)
     monkeypatch.setattr(card, "card_in", lambda _: card.Card("this GPU", MIB))
@@ -104,7 +143,7 @@ def test_a_gpus_readings_and_size_are_shown(vram, monkeypatch, h100):
         estimate, "measure", lambda *_: JobMeasurement(phases, None, disturbance=BusyOrThrottled("a neighbour grew"))
     )
     output = vram(GPT2, "--measure", "--optimizer=none").output
-    assert re.search(r"\nforward +\S+ +1\.0 +\S+ +2\.0 +\S+ +3\.0 +\S+ +-\n", output), output
+    assert re.search(r"\nprefill +\S+ +1\.0 +\S+ +2\.0 +\S+ +3\.0 +\S+ +-\n", output), output
     assert "fits this GPU" in output
     assert "a neighbour grew" in output
 
@@ -155,11 +194,11 @@ def test_code_that_a_config_names_is_not_run(vram, tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     named = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}, "torch_dtype": "own"}
     named |= {"_attn_implementation": "own/kernel", "experts_implementation": "own/kernel", "_name_or_path": "."}
-    named |= {"quantization_config": {"quant_method": "own"}, "return_dict": False}
+    named |= {"return_dict": False}
     multimodal = {"model_type": "llava", "text_config": LLAMA | named, "vision_config": named} | named
     plain, found = (figures(vram(one, "--optimizer=none", NO_SEARCH, "--json")) for one in (LLAMA, multimodal))
     assert found["phases"] == plain["phases"]
-    assert all(word in " ".join(found["notes"]) for word in ("auto_map", "quantization_config", "text_config"))
+    assert all(word in " ".join(found["notes"]) for word in ("auto_map", "text_config"))
     assert "own" not in json.dumps(read_config(str(tmp_path)).settings)
     assert not (tmp_path / "ran").exists()
 
@@ -169,7 +208,7 @@ def test_code_that_a_config_names_is_not_run(vram, tmp_path):
     [
         ("{", (), "corrupt or truncated at line 1"),
         ("[" * 10**5, (), "corrupt"),
-        (" " * (MIB + 1), (), "limit of 1 MiB"),
+        (" " * (16 * MIB + 1), (), "limit of 16 MiB"),
         ('{"model_type": "llama", "a": ' + "[" * 20 + "]" * 20 + "}", (), "field a is nested deeper"),
         ([], (), "field model_type is missing"),
         ({"model_type": "own\x1b\n" * 999}, (), "has no architecture"),
@@ -181,10 +220,23 @@ def test_code_that_a_config_names_is_not_run(vram, tmp_path):
         (LLAMA | {"hidden_act": "own"}, (), "field hidden_act"),
         (LLAMA | {"text_config": {"num_hidden_layers": 10**9}}, (), "text_config > num_hidden_layers is past"),
         (LLAMA | {"num_hidden_layers": 200, "num_experts": 4000}, (), "200 layers of 4,000 experts"),
-        (LLAMA | {"hidden_size": 2**20, "intermediate_size": 2**20}, (), "parameters are past the limit"),
+        (LLAMA | {"hidden_size": 2**20, "intermediate_size": 2**22}, (), "parameters are past the limit"),
         ({"model_type": "bloom"}, ("--attention=sdpa",), "pass --attention=eager"),
         (GPT2, ("--length=25",), "past the model's 24 position embeddings"),
         (GPT2, ("--batch=65536", "--length=65"), "4,194,304 tokens"),
+        (GPT2, ("--new-tokens=2",), "--new-tokens=2 are past the model's 24 position embeddings"),
+        (LLAMA | {"quantization_config": {"quant_method": "own"}}, (), "quant_method is 'own', and only awq"),
+        (LLAMA | {"quantization": {"bits": 4, "group_size": 64}}, (), "field quantization: quant_method is None"),
+        (LLAMA | {"quantization_config": AWQ | {"group_size": 0}}, (), "field quantization_config: group_size"),
+        (LLAMA | {"quantization_config": AWQ}, ("--optimizer=sgd",), "add --lora=RANK"),
+        (LLAMA, ("--quantization=mxfp4",), "mxfp4 quantizes none of this model's layers"),
+        (LLAMA, ("--quantization=awq", "--lora=4", "--fsdp=2"), "FSDP shards only"),
+        (LLAMA, ("--lora=4", "--lora-targets=query"), "the model has q_proj, k_proj"),
+        (LLAMA, ("--lora-targets=q_proj",), "add --lora=RANK"),
+        (LLAMA, ("--optimizer=none", "--fsdp=2"), "--fsdp is for training"),
+        (LLAMA, ("--optimizer=sgd", "--new-tokens=2"), "--new-tokens for inference"),
+        (LLAMA, ("--tensor-parallel=3",), "does not divide the model's 4 attention heads"),
+        (GPT2, ("--tensor-parallel=2",), "no plan of tensor parallelism"),
         (GPT2, ("--card=24",), "such as 24GiB"),
         (GPT2, ("--device=cpu",), "add --measure"),
     ],
@@ -217,7 +269,27 @@ def test_hub_names_mean_the_built_in_models():
     assert set(HUB_NAMES.values()) == set(BUILT_IN)
     assert read_config("meta-llama/Llama-2-7b-hf") == read_config("llama-2-7b")
     with pytest.raises(FatalError, match=r"no such file or model.*mistral-7b"):
-        read_config("mistralai/Mixtral-8x7B-v0.1")
+        read_config("mixtral")
+
+
+def test_a_hub_id_is_found_in_the_cache_and_otherwise_refused_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, commit = tmp_path / "models--some--model", "0" * 40
+    for path, text in (("refs/main", commit), (f"snapshots/{commit}/config.json", json.dumps(LLAMA))):
+        (repository / path).parent.mkdir(parents=True)
+        (repository / path).write_text(text)
+    found = read_config("some/model")
+    assert (found.name, found.settings) == ("some/model", LLAMA)
+    with pytest.raises(FatalError, match=r"some/other: no such file, and the hub's config.json cannot be had"):
+        read_config("some/other")
+    with pytest.raises(FatalError, match="no such file or model"):
+        read_config("some/other.json")
+
+
+@pytest.mark.hub
+def test_a_hub_id_is_fetched():
+    assert read_config("distilbert/distilgpt2").settings["n_layer"] == 6
 
 
 def test_a_timeline_needs_equally_long_lines_and_may_be_empty():

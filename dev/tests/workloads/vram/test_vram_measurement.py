@@ -59,9 +59,13 @@ def stepping(*readings):
 def test_the_jobs_cover_every_model_and_setting_and_the_standard_level_every_model(h100):
     chosen = jobs(h100, Level.DEEP)
     assert len({job.id for job in chosen}) == len(chosen) >= 30
+    kinds = {word.rstrip("0123456789") for job in chosen for word in job.techniques}
+    assert kinds == {"generate", "awq", "bnb", "lora", "checkpointing", "fsdp", "tp"}
+    assert {job.optimizer for job in chosen} == set(Optimizer)
+    chosen, optimizers = [job for job in chosen if not job.techniques], set(Optimizer) - {Optimizer.ADAMW_8BIT}
     assert {(job.model, job.trains) for job in chosen} == {(m, trains) for m in BUILT_IN for trains in (True, False)}
     assert {(job.model, job.attention) for job in chosen} == {(m, how) for m in BUILT_IN for how in Attention}
-    assert {(job.precision, job.optimizer) for job in chosen} == {(p, o) for p in Precision for o in Optimizer}
+    assert {(job.precision, job.optimizer) for job in chosen} == {(p, o) for p in Precision for o in optimizers}
     assert [job.model for job in jobs(h100, Level.STANDARD)] == list(BUILT_IN)
 
 

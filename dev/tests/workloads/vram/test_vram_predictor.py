@@ -291,6 +291,9 @@ def test_the_largest_batch_fits_and_the_next_does_not():
     job, limit = replace(PHI, optimizer=Optimizer.NONE), 400 * MIB
     known = predict(job, H100)
     batch = largest_batch(job, known, H100, limit, max_batch=1000)
-    assert [fits(predict(replace(job, batch=size), H100).events, limit) for size in (batch, batch + 1)] == [True, False]
+    assert [fits(predict(replace(job, batch=size), H100).events, limit, H100) for size in (batch, batch + 1)] == [
+        True,
+        False,
+    ]
     assert largest_batch(job, known, H100, limit, max_batch=job.batch) == job.batch
     assert largest_batch(job, known, H100, 30 * MIB, max_batch=1000) == 0

@@ -1,53 +1,72 @@
-"""The program whose memory is predicted and measured: load a model, then infer once or train for some steps."""
+"""The program whose memory is predicted and measured: load a model, then generate, infer once or train."""
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from gpuconform.workloads.vram.job import Job, Optimizer, Precision
+from gpuconform.workloads.vram.loading import COMPUTE_DTYPES, materialize, meta_model, weight_dtype
 from gpuconform.workloads.vram.model import build_model
+from gpuconform.workloads.vram.techniques.adam_8bit import Adam8bit
+from gpuconform.workloads.vram.techniques.generation import CacheLayout, Generation
 
 LIBRARIES, LOAD = "libraries", "load"
 FORWARD, BACKWARD, UPDATE, RELEASE = "forward", "backward", "update", "release"
+PREFILL, DECODE = "prefill", "decode"
 STEPS = 2
 """The second step is the first to hold the optimizer's state throughout."""
 
 LEARNING_RATE = 1e-6
-COMPUTE_DTYPES = {
-    Precision.FP32: torch.float32,
-    Precision.FP16: torch.float16,
-    Precision.BF16: torch.bfloat16,
-    Precision.MIXED_FP16: torch.float16,
-    Precision.MIXED_BF16: torch.bfloat16,
-}
 
 
 class JobProgram:
-    """Iterate over `phases`, and read the memory at each pause. A phase of training is named like "forward 2"."""
+    """Iterate over `phases` once, and read the memory at each pause. A phase of training is named like "forward 2".
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.job, self.device = job, device
-        # The first model of a process sets off imports, which may make tensors of their own.
-        self._build(torch.device("meta"))
+    An `abridged` program passes few of the new tokens through the model, and ends with the same tensors.
+    """
+
+    def __init__(self, job: Job, device: torch.device, abridged: bool = False) -> None:
+        self.job, self.device, self._abridged = job, device, abridged
+        self.cache_layout: CacheLayout | None = None
+        # This is before any memory is counted: a process's first model sets off imports, which may make tensors.
+        with ExitStack() as resources:
+            self.model = meta_model(job, device, resources)
+            self._resources = resources.pop_all()
 
     def phases(self, steps: int = STEPS) -> Iterator[str]:
         """The garbage collector is off, so that every tensor is freed at the same point in each run."""
-        with _gc_disabled():
+        with _gc_disabled(), self._resources:
             self._start_libraries()
             yield LIBRARIES
-            self.model = self._build(self.device).train(self.job.trains)
-            gc.collect()
+            self.model = self._load().train(self.job.trains)
+            # With the collector off, all that the load made is in the youngest generation.
+            gc.collect(0)
             vocabulary = self.model.get_input_embeddings().weight.shape[0]
             self.tokens = torch.randint(vocabulary, (self.job.batch, self.job.length), device=self.device)
             yield LOAD
-            yield from self._train(steps) if self.job.trains else self._infer()
+            if self.job.trains:
+                yield from self._train(steps)
+            else:
+                yield from self._generate() if self.job.new_tokens else self._infer()
+
+    def _generate(self) -> Iterator[str]:
+        generation = Generation(self.model, self.tokens)
+        with torch.no_grad(), self._autocast():
+            generation.step()
+        self.cache_layout = generation.cache_layout()
+        yield PREFILL
+        with torch.no_grad(), self._autocast():
+            generation.decode(self.job.new_tokens - 1, self._abridged)
+        yield DECODE
+        del generation
+        yield RELEASE
 
     def _infer(self) -> Iterator[str]:
-        """Runs the prefill, which returns the logits of every position and the KV cache."""
+        """Makes one pass, which returns the logits of every position and the KV cache."""
         with torch.no_grad(), self._autocast():
             outputs = self.model(input_ids=self.tokens, use_cache=True)
         yield FORWARD
@@ -78,20 +97,27 @@ class JobProgram:
         if self.job.trains:
             product.sum().backward()
 
-    def _build(self, device: torch.device) -> Any:
-        dtype = torch.float32 if self.job.precision.mixed else COMPUTE_DTYPES[self.job.precision]
-        return build_model(self.job.settings, device, self.job.attention.value, dtype)
+    def _load(self) -> Any:
+        """A plain job builds its model on the device, as training from scratch does. Others load it in place."""
+        if not self.job.techniques:
+            return build_model(self.job.settings, self.device, self.job.attention.value, weight_dtype(self.job))
+        materialize(self.model, self.device)
+        return self.model
 
     def _autocast(self) -> torch.autocast:
-        mixed = self.job.precision.mixed
+        """FSDP converts the weights itself, as it gathers them."""
+        mixed = self.job.precision.mixed and self.job.fsdp == 1
         return torch.autocast(self.device.type, COMPUTE_DTYPES[self.job.precision] if mixed else None, mixed)
 
     def _new_optimizer(self) -> torch.optim.Optimizer:
         """`foreach` is set because it is torch's own choice on a GPU, and a prediction runs on the CPU."""
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        if self.job.optimizer is Optimizer.ADAMW_8BIT:
+            return Adam8bit(parameters)
         if self.job.optimizer is Optimizer.ADAMW:
-            return torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, foreach=True)
+            return torch.optim.AdamW(parameters, LEARNING_RATE, foreach=True)
         momentum = 0.9 if self.job.optimizer is Optimizer.MOMENTUM else 0
-        return torch.optim.SGD(self.model.parameters(), LEARNING_RATE, momentum, foreach=True)
+        return torch.optim.SGD(parameters, LEARNING_RATE, momentum, foreach=True)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
 
@@ -16,13 +16,23 @@ from gpuconform.core.outcomes import FatalError
 from gpuconform.workloads.vram.command.user_config import UserConfig, refusal
 from gpuconform.workloads.vram.job import Attention, Job
 
-MAX_PARAMETERS = 2 * 10**12
-MAX_CPU_S = 60
+MAX_PARAMETERS = 10**13
+MAX_CPU_S, MAX_SEARCH_CPU_S = 300, 60
 OFFLINE_VARIABLES = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "TRANSFORMERS_VERBOSITY": "critical"}
 """Without these, some of transformers' own classes fetch kernels or another model's configuration when built."""
 
 GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 POSITION_TABLE = re.compile(r"(^|\.)(wpe|\w*position\w*|pos_e\w+)(\.|$)")
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """`positions` is the longest context that the model was made for. Only a table of them makes it a hard limit."""
+
+    parameters: int
+    positions: int | None
+    has_position_table: bool
+    has_experts: bool
 
 
 class CpuTimeExceeded(BaseException):
@@ -36,7 +46,9 @@ def offline_and_quiet() -> Iterator[None]:
     # Whatever the variables say, importing some models loads kernels from the hub's cache if this package is there.
     modules.setdefault("kernels", None)
     try:
-        with patch.dict(os.environ, OFFLINE_VARIABLES), warnings.catch_warnings(action="ignore"):
+        # The hub's client has read the variable already if it fetched the configuration.
+        offline = patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        with offline, patch.dict(os.environ, OFFLINE_VARIABLES), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         if modules["kernels"] is None:
@@ -44,15 +56,15 @@ def offline_and_quiet() -> Iterator[None]:
 
 
 @contextmanager
-def time_limit() -> Iterator[None]:
-    """Raises CpuTimeExceeded after MAX_CPU_S. No configuration shows that a model loops over its tokens in Python."""
+def time_limit(cpu_s: float) -> Iterator[None]:
+    """Raises CpuTimeExceeded after `cpu_s`. No configuration shows that a model loops over its tokens in Python."""
 
     def expire(*_: object) -> None:
         raise CpuTimeExceeded
 
     before = signal.signal(signal.SIGVTALRM, expire)
     # It repeats, since an exception is lost if it strikes in a finalizer.
-    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_S, 1)
+    signal.setitimer(signal.ITIMER_VIRTUAL, cpu_s, 1)
     try:
         yield
     finally:
@@ -64,15 +76,18 @@ def time_limit() -> Iterator[None]:
 def errors_blamed_on(config: UserConfig) -> Iterator[None]:
     """Blames any error on the configuration: transformers checks few fields, so a bad one may raise anything."""
     from gpuconform.workloads.vram.prediction.shape_only import Unpredictable
+    from gpuconform.workloads.vram.techniques.layers import UnsupportedJob
 
     try:
-        with time_limit():
+        with time_limit(MAX_CPU_S):
             yield
     except FatalError:
         raise
     except CpuTimeExceeded:
         reason = f"predicting it takes more than the limit of {MAX_CPU_S} s of CPU time; try a shorter --length"
         raise refusal(config.origin, reason) from None
+    except UnsupportedJob as error:
+        raise refusal(config.origin, str(error)) from error
     except Unpredictable as error:
         raise refusal(config.origin, f"cannot be predicted: {error}") from error
     except Exception as error:
@@ -119,8 +134,7 @@ def attention_of(config: UserConfig, chosen: str | None) -> Attention:
     return Attention(chosen or (Attention.SDPA if has_sdpa else Attention.EAGER))
 
 
-def checked_parameters(config: UserConfig, job: Job) -> int:
-    """Counts the parameters, and checks the length: shape-only tensors would let a position overrun its table."""
+def facts_of(config: UserConfig, job: Job) -> ModelFacts:
     import torch
 
     from gpuconform.workloads.vram.model import build_model
@@ -130,9 +144,22 @@ def checked_parameters(config: UserConfig, job: Job) -> int:
         raise refusal(config.origin, f"{count:,} parameters are past the limit of {MAX_PARAMETERS:,}")
     tensors = (*model.named_parameters(), *model.named_buffers())
     has_table = any(POSITION_TABLE.search(name) and tensor.dim() == 2 for name, tensor in tensors)
-    if has_table and job.length > (positions := getattr(model.config, "max_position_embeddings", job.length)):
-        raise refusal(config.origin, f"--length={job.length} is past the model's {positions:,} position embeddings")
-    return int(count)
+    positions = getattr(model.config, "max_position_embeddings", None)
+    positions = positions if isinstance(positions, int) and positions > 0 else None
+    has_experts = any("expert" in name and tensor.dim() == 3 for name, tensor in tensors)
+    return ModelFacts(int(count), positions, has_table, has_experts)
+
+
+def within_positions(config: UserConfig, job: Job, facts: ModelFacts, may_stop_early: bool) -> Job:
+    """Shape-only tensors would let a position overrun its table. The last new token takes no position."""
+    if not facts.has_position_table or not facts.positions:
+        return job
+    table, room = f"the model's {facts.positions:,} position embeddings", facts.positions - job.length + 1
+    if job.length > facts.positions:
+        raise refusal(config.origin, f"--length={job.length} is past {table}")
+    if job.new_tokens > room and not may_stop_early:
+        raise refusal(config.origin, f"--length={job.length} and --new-tokens={job.new_tokens} are past {table}")
+    return replace(job, new_tokens=min(job.new_tokens, room))
 
 
 def _reason(config: UserConfig, error: Exception) -> str:

@@ -1,20 +1,23 @@
 """The estimate that `gpuconform vram` makes of a job. The fields of these records are those of its JSON."""
 
+import json
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuconform.core.outcomes import BusyOrThrottled, ExitCode, FatalError, escaped
 from gpuconform.device.discovery import Device
-from gpuconform.workloads.vram.command.architecture import MAX_CPU_S, CpuTimeExceeded, time_limit
-from gpuconform.workloads.vram.command.card import MIB, Card, free_bytes
+from gpuconform.workloads.vram.command.card import MIB, free_bytes
+from gpuconform.workloads.vram.command.description import program_of
+from gpuconform.workloads.vram.command.fit import Fit
 from gpuconform.workloads.vram.command.formula_comparison import FormulaComparison, compare_formulas
-from gpuconform.workloads.vram.job import Job
+from gpuconform.workloads.vram.job import Job, Optimizer
 from gpuconform.workloads.vram.measurement import measure
-from gpuconform.workloads.vram.prediction.capacity import largest_batch
 from gpuconform.workloads.vram.prediction.predict import Prediction, fits
-from gpuconform.workloads.vram.prediction.shape_only import Unpredictable
-from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import Allocation
+from gpuconform.workloads.vram.techniques.formats import format_of
+from gpuconform.workloads.vram.techniques.generation import CacheLayout
+
+STAND_INS = "What was measured are stand-ins that hold the same tensors, and not the quantized kernels themselves."
 
 
 @dataclass(frozen=True)
@@ -45,24 +48,11 @@ class PeakEstimate:
 
 
 @dataclass(frozen=True)
-class BatchFit:
-    """Whether the job fits a card, and the largest batch that does.
-
-    The search goes no further than `most_batch`. If it gives up, `unknown_because` says why.
-    """
-
-    card: Card
-    fits: bool
-    most_batch: int
-    largest_batch: int | None
-    unknown_because: str | None = None
-
-
-@dataclass(frozen=True)
 class Estimate:
     """`outside_bytes` is an H100's context and libraries. What has no meaning on the CPU is None there."""
 
     job: dict[str, Any]
+    program: str
     parameters: int
     predicted_for: str
     notes: tuple[str, ...]
@@ -72,7 +62,8 @@ class Estimate:
     outside_bytes: int | None
     nvml_bytes: int | None
     formulas: FormulaComparison | None
-    fit: BatchFit | None = None
+    kv_cache: CacheLayout | None
+    fit: Fit | None = None
     measured_context_bytes: int | None = None
 
 
@@ -96,7 +87,11 @@ def estimate_of(
     peak, (reserved, nvml) = prediction.peak, reserved_and_nvml(prediction.reserved_bytes)
     return Estimate(
         job={"model": job.model, "model_type": job.settings["model_type"], "batch": job.batch, "length": job.length}
-        | {"dtype": job.precision.value, "optimizer": job.optimizer.value, "attention": job.attention.value},
+        | {"dtype": job.precision.value, "optimizer": job.optimizer.value, "attention": job.attention.value}
+        | {"new_tokens": job.new_tokens, "checkpointing": job.checkpointing, "lora": job.lora and job.lora.rank}
+        | {"quantization": format_of(json.loads(job.quantization)).label if job.quantization else None}
+        | {"fsdp": job.fsdp, "tensor_parallel": job.tensor_parallel},
+        program=program_of(job),
         parameters=parameters,
         predicted_for=target,
         notes=notes,
@@ -106,13 +101,14 @@ def estimate_of(
         outside_bytes=outside_bytes,
         nvml_bytes=nvml,
         formulas=compare_formulas(job, prediction),
+        kv_cache=prediction.cache,
     )
 
 
 def with_measurement(estimate: Estimate, job: Job, prediction: Prediction, device: Device) -> Estimate:
     """Runs the job and adds its readings to the estimate. A job that is predicted not to fit is refused."""
     free, needed = free_bytes(device), estimate.nvml_bytes or estimate.peak.requested_bytes
-    if free is not None and not fits(prediction.events, free - (estimate.outside_bytes or 0)):
+    if free is not None and not fits(prediction.events, free - (estimate.outside_bytes or 0), prediction.gpu):
         figures = (
             f"the job is predicted to take {needed / MIB:,.0f} MiB, and {device.id} has {free / MIB:,.0f} MiB free"
         )
@@ -136,20 +132,6 @@ def with_measurement(estimate: Estimate, job: Job, prediction: Prediction, devic
             replace(phase, measured=PhaseBytes(read.requested_bytes, read.peak_bytes, reserved, read.nvml_bytes))
         )
     disturbed = (f"NVML's readings are left out: {measurement.disturbance}.",) if measurement.disturbance else ()
-    notes = (*estimate.notes, *disturbed)
+    stand_ins = job.quantization or job.optimizer is Optimizer.ADAMW_8BIT
+    notes = (*estimate.notes, *disturbed, *[STAND_INS] * bool(stand_ins))
     return replace(estimate, phases=phases, notes=notes, measured_context_bytes=measurement.context_bytes)
-
-
-def batch_fit_of(
-    job: Job, prediction: Prediction, gpu: TargetGpu, card: Card, outside_bytes: int, max_batch: int
-) -> BatchFit:
-    """A batch that cannot be predicted ends only the search: the job's own prediction still stands."""
-    limit_bytes = card.total_bytes - outside_bytes
-    known = card, fits(prediction.events, limit_bytes), max_batch
-    try:
-        with time_limit():
-            return BatchFit(*known, largest_batch(job, prediction, gpu, limit_bytes, max_batch))
-    except CpuTimeExceeded:
-        return BatchFit(*known, None, f"the search took more than the limit of {MAX_CPU_S} s of CPU time")
-    except Unpredictable as error:
-        return BatchFit(*known, None, f"at another batch {error}")

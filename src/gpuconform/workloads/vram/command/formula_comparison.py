@@ -70,8 +70,14 @@ class FormulaComparison:
 
 
 def compare_formulas(job: Job, prediction: Prediction) -> FormulaComparison | None:
-    """Returns None unless the job trains a stack of transformer layers."""
-    if not job.trains or (model := dimensions_of(job)) is None:
+    """Returns None unless the job trains all of a stack of transformer layers, and keeps their activations."""
+    if (
+        not job.trains
+        or job.lora
+        or job.checkpointing
+        or job.tensor_parallel > 1
+        or (model := dimensions_of(job)) is None
+    ):
         return None
     layers = _saved_by_layer(prediction)
     if not layers:

@@ -1,6 +1,7 @@
 """The model that a user names, made safe to hand to transformers. Importing this needs no torch."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from gpuconform.core.reading import read_json
 from gpuconform.workloads.vram.job import BUILT_IN, built_in_config
 
 FILE_NAME = "config.json"
-MAX_FILE_BYTES, MAX_NESTING, MAX_MESSAGE_LENGTH = 2**20, 16, 500
+MAX_FILE_BYTES, MAX_NESTING, MAX_MESSAGE_LENGTH = 2**24, 16, 500
 MAX_LAYERS, MAX_EXPERTS, MAX_TOTAL_EXPERTS, MAX_SIZE = 256, 2**12, 2**16, 2**25
 
 HUB_NAMES = {
@@ -22,7 +23,9 @@ HUB_NAMES = {
     "mistralai/mistral-7b-v0.1": "mistral-7b",
 }
 CODE_FIELDS = re.compile(r"auto_map|custom_pipelines|.*_implementation.*|(.*_)?kernels?_config|use_kernels")
-QUANTIZATION_FIELDS = re.compile(r"quantization(_config)?|compression_config")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", re.ASCII)
+QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
+CHECKPOINTING_FIELD = "gradient_checkpointing"
 IGNORED_FIELDS = re.compile(
     r"_.*|(torch_)?dtype|return_dict|torchscript|output_(attentions|hidden_states)|num_labels|id2label|label2id"
 )
@@ -37,12 +40,17 @@ UNLIMITED_FIELDS = re.compile(r".*(theta|base|seed|max_length|limit).*")
 
 @dataclass(frozen=True)
 class UserConfig:
-    """A sanitized configuration. `origin` opens every message about it, and `notes` tell the user what was ignored."""
+    """A sanitized configuration. `origin` opens every message about it, and `notes` tell the user what was ignored.
+
+    `quantization`, with the name of its field, and `checkpointing` have been taken out of the `settings`.
+    """
 
     name: str
     origin: str
     settings: dict[str, Any]
     notes: tuple[str, ...] = ()
+    quantization: tuple[str, Any] | None = None
+    checkpointing: bool = False
 
 
 def refusal(origin: str, reason: str) -> FatalError:
@@ -52,10 +60,11 @@ def refusal(origin: str, reason: str) -> FatalError:
 
 
 def read_config(model: str) -> UserConfig:
-    """A built-in name comes before a folder of that name, which is then written ./name."""
+    """A built-in name comes before a folder of that name, which is then written ./name. The hub comes last."""
     if (name := HUB_NAMES.get(model.lower(), model.lower())) in BUILT_IN and not _is_checkout(model):
         return UserConfig(name, name, json.loads(built_in_config(name)))
-    path = _located(model)
+    is_on_hub = HUB_ID.fullmatch(model) and not os.path.lexists(model)
+    path = _located(_fetched(model) if is_on_hub else model)
     try:
         document = read_json(path)
     except FatalError as error:
@@ -68,7 +77,25 @@ def read_config(model: str) -> UserConfig:
     except ValueError as error:
         raise refusal(str(path), str(error)) from error
     name = path.absolute().parent.name if path.name == FILE_NAME else path.stem
-    return UserConfig(escaped(name or model), str(path), settings, tuple(dict.fromkeys(notes)))
+    name, origin = (model, model) if is_on_hub else (escaped(name or model), str(path))
+    levels = [one for one in (document, document.get("text_config")) if isinstance(one, dict)]
+    quantization = next(
+        ((field, one[field]) for one in levels for field in QUANTIZATION_FIELDS if one.get(field)), None
+    )
+    checkpointing = any(one.get(CHECKPOINTING_FIELD) is True for one in levels)
+    return UserConfig(name, origin, settings, tuple(dict.fromkeys(notes)), quantization, checkpointing)
+
+
+def _fetched(model: str) -> str:
+    """Returns the path of a model's configuration in the hub's cache. Nothing else is downloaded."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(model, FILE_NAME)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        advice = f"a gated model needs `hf auth login`; or give its {FILE_NAME}"
+        raise refusal(model, f"no such file, and the hub's {FILE_NAME} cannot be had ({cause}); {advice}") from error
 
 
 def _is_checkout(model: str) -> bool:
@@ -79,7 +106,7 @@ def _located(model: str) -> Path:
     try:
         path = Path(model, FILE_NAME) if model and Path(model).is_dir() else Path(model)
         if not path.is_file():
-            known = f"give a {FILE_NAME}, its folder, or one of {', '.join(BUILT_IN)} (nothing is downloaded)"
+            known = f"give a {FILE_NAME}, its folder, a hub id such as Qwen/Qwen3-8B, or one of {', '.join(BUILT_IN)}"
             raise refusal(str(path), f"{'not a regular file' if path.exists() else 'no such file or model'}; {known}")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise refusal(str(path), f"larger than the limit of {MAX_FILE_BYTES // 2**20} MiB for a {FILE_NAME}")
@@ -103,9 +130,7 @@ def _sanitized(value: Any, path: tuple[str, ...], notes: list[str], depth: int =
     for name, item in value.items():
         if CODE_FIELDS.fullmatch(name):
             notes += [f"{escaped(name)} is ignored: only transformers' own code is used."] * bool(item)
-        elif QUANTIZATION_FIELDS.fullmatch(name):
-            notes += [f"{name} is ignored: the weights are counted as --dtype says, not quantized."] * bool(item)
-        elif not IGNORED_FIELDS.fullmatch(name):
+        elif not IGNORED_FIELDS.fullmatch(name) and name not in (*QUANTIZATION_FIELDS, CHECKPOINTING_FIELD):
             kept[name] = _sanitized(item, (*path, name), notes, depth + 1)
     if path in ((), ("text_config",)):
         _require_valid_sizes(path, kept)

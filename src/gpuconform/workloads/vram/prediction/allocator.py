@@ -1,11 +1,13 @@
-"""The rules of torch's CUDA caching allocator, with its default settings and one stream."""
+"""The rules of torch's CUDA caching allocator, with its default settings."""
 
 import bisect
 import itertools
+import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
 
 MIB = 2**20
@@ -35,9 +37,17 @@ def by_age() -> Placement:
     return lambda _: next(rising)
 
 
+def placement_for(gpu: TargetGpu | None) -> Placement:
+    return by_age() if gpu and gpu.torch_version >= (2, 13) else by_address()
+
+
+_Pool = tuple[bool, int]
+"""Blocks are pooled by whether they are small, and by their stream."""
+
+
 @dataclass(eq=False, slots=True)
 class _Block:
-    small: bool
+    pool: _Pool
     address: int
     size: int
     free: bool = False
@@ -48,13 +58,16 @@ class _Block:
         return (self.size, self.address) < (other.size, other.address)
 
 
+_size_of = operator.attrgetter("size")
+
+
 class CachingAllocator:
     """Past `limit_bytes` it gives back its idle segments, as torch does, and then raises MemoryError."""
 
     def __init__(self, limit_bytes: int | None = None, placement: Placement | None = None) -> None:
         self.requested_bytes = self.reserved_bytes = 0
         self._limit_bytes = limit_bytes
-        self._free: dict[bool, list[_Block]] = {True: [], False: []}
+        self._free: dict[_Pool, list[_Block]] = defaultdict(list)
         self._held: dict[Allocation, _Block] = {}
         self._placement = placement or by_address()
 
@@ -68,11 +81,11 @@ class CachingAllocator:
     def allocate(self, allocation: Allocation) -> None:
         size = _round_up(allocation.size_bytes, BLOCK_ALIGNMENT_BYTES)
         small = size <= MAX_SMALL_BYTES
-        pool = self._free[small]
-        best = bisect.bisect_left(pool, size, key=lambda block: block.size)
-        block = pool.pop(best) if best < len(pool) else self._new_segment(size, small)
+        pool = self._free[small, allocation.stream]
+        best = bisect.bisect_left(pool, size, key=_size_of)
+        block = pool.pop(best) if best < len(pool) else self._new_segment(size, small, allocation.stream)
         if (spare := block.size - size) > (0 if small else MAX_SMALL_BYTES):
-            rest = _Block(small, block.address + size, spare, True, block, block.after)
+            rest = _Block(block.pool, block.address + size, spare, True, block, block.after)
             if block.after:
                 block.after.before = rest
             block.size, block.after = size, rest
@@ -82,7 +95,7 @@ class CachingAllocator:
 
     def release(self, allocation: Allocation) -> None:
         block = self._held.pop(allocation)
-        pool = self._free[block.small]
+        pool = self._free[block.pool]
         if (before := block.before) and before.free:
             del pool[bisect.bisect_left(pool, before)]
             block.address, block.size, block.before = before.address, before.size + block.size, before.before
@@ -102,7 +115,7 @@ class CachingAllocator:
             self.reserved_bytes -= sum(block.size for block in pool if not (block.before or block.after))
             pool[:] = [block for block in pool if block.before or block.after]
 
-    def _new_segment(self, size: int, small: bool) -> _Block:
+    def _new_segment(self, size: int, small: bool, stream: int) -> _Block:
         if small:
             size = SMALL_SEGMENT_BYTES
         else:
@@ -112,7 +125,7 @@ class CachingAllocator:
             if self.reserved_bytes + size > self._limit_bytes:
                 raise MemoryError
         self.reserved_bytes += size
-        return _Block(small, self._placement(size), size)
+        return _Block((small, stream), self._placement(size), size)
 
 
 def reserved_by_phase(events: Iterable[Event], placement: Placement) -> dict[str, int]:

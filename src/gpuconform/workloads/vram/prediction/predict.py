@@ -1,24 +1,29 @@
 """Predicts a job's memory, phase by phase, from a recording of its program."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import torch
 
 from gpuconform.workloads.vram.job import Job
-from gpuconform.workloads.vram.prediction.allocator import CachingAllocator
+from gpuconform.workloads.vram.prediction.allocator import CachingAllocator, placement_for
+from gpuconform.workloads.vram.prediction.loops import steady_loops_cut_short
 from gpuconform.workloads.vram.prediction.recorder import AllocationRecorder
 from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
-from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
-from gpuconform.workloads.vram.program import BACKWARD, FORWARD, LIBRARIES, LOAD, UPDATE, JobProgram
+from gpuconform.workloads.vram.prediction.trace import GATHERED, Allocation, Event, Release
+from gpuconform.workloads.vram.program import BACKWARD, DECODE, FORWARD, LIBRARIES, LOAD, PREFILL, UPDATE, JobProgram
+from gpuconform.workloads.vram.techniques.generation import CacheLayout
 
 COMPUTED_ELEMENTS = 2**16
 """Tensors of up to this many elements, plus twice the job's tokens, are really computed.
 
 That covers positions, rotary frequencies and whatever else a model branches on.
 """
+
+IN_A_LAYER = re.compile(r"\.\d+(\.|$)")
 
 
 class Role(StrEnum):
@@ -30,7 +35,9 @@ class Role(StrEnum):
     GRADIENTS = "gradients"
     WEIGHT_COPIES = "autocast copies of weights"
     ACTIVATIONS = "activations"
-    OUTPUTS = "logits and KV cache"
+    GATHERED = "gathered weights"
+    CACHE = "KV cache"
+    OUTPUTS = "logits"
     TEMPORARIES = "temporaries"
 
 
@@ -61,6 +68,8 @@ class Prediction:
     roles: dict[Allocation, Role]
     phases: dict[str, Phase]
     peak: PredictedPeak
+    gpu: TargetGpu | None
+    cache: CacheLayout | None = None
 
     @property
     def reserved_bytes(self) -> int:
@@ -75,23 +84,17 @@ class Prediction:
 
 def predict(job: Job, gpu: TargetGpu | None) -> Prediction:
     """`gpu` is None for the CPU, where reserved memory has no meaning. Raises Unpredictable, or the model's error."""
-    return replay(record(job, gpu))
-
-
-def record(job: Job, gpu: TargetGpu | None) -> tuple[Event, ...]:
-    program, recorder = (
-        JobProgram(job, torch.device("cpu")),
-        AllocationRecorder(gpu, COMPUTED_ELEMENTS + 2 * job.batch * job.length),
-    )
-    with recorder.recording():
+    program = JobProgram(job, torch.device("cpu"), abridged=True)
+    recorder = AllocationRecorder(gpu, COMPUTED_ELEMENTS + 2 * job.batch * (job.length + job.new_tokens))
+    with recorder.recording(), steady_loops_cut_short(type(program.model), recorder.events):
         for phase in program.phases():
             recorder.events.append(phase)
             length = len(recorder.events)
-    return tuple(recorder.events[:length])
+    return replace(replay(tuple(recorder.events[:length]), gpu), cache=program.cache_layout)
 
 
-def replay(events: tuple[Event, ...]) -> Prediction:
-    allocator, phases = CachingAllocator(), {}
+def replay(events: tuple[Event, ...], gpu: TargetGpu | None = None) -> Prediction:
+    allocator, phases = CachingAllocator(placement=placement_for(gpu)), {}
     roles: dict[Allocation, Role] = {}
     held: dict[Allocation, None] = {}
     made: list[Allocation] = []
@@ -110,13 +113,17 @@ def replay(events: tuple[Event, ...]) -> Prediction:
         else:
             phases[event] = Phase(event, allocator.requested_bytes, peak_bytes, allocator.reserved_bytes, tuple(held))
             roles |= {allocation: _role(allocation, event, kept=allocation in held) for allocation in made}
+            if event == DECODE:
+                roles |= dict.fromkeys(
+                    _outgrown_caches(made, [one for one in held if roles[one] is Role.CACHE]), Role.CACHE
+                )
             made, peak_bytes = [], allocator.requested_bytes
-    return Prediction(events, roles, phases, _peak(events, highest_at, highest_bytes))
+    return Prediction(events, roles, phases, _peak(events, highest_at, highest_bytes), gpu)
 
 
-def fits(events: Sequence[Event], limit_bytes: int) -> bool:
+def fits(events: Sequence[Event], limit_bytes: int, gpu: TargetGpu | None = None) -> bool:
     """Whether the events run within the limit. That can be below what the allocator reserves when it has no limit."""
-    allocator = CachingAllocator(limit_bytes)
+    allocator = CachingAllocator(limit_bytes, placement_for(gpu))
     try:
         for event in events:
             allocator.apply(event)
@@ -137,11 +144,25 @@ def _peak(events: tuple[Event, ...], position: int, requested_bytes: int) -> Pre
 def _role(allocation: Allocation, phase: str, kept: bool) -> Role:
     if allocation.of_weights:
         return Role.WEIGHT_COPIES
+    if allocation.operation == GATHERED:
+        return Role.GATHERED
     if not kept:
         return Role.TEMPORARIES
-    if phase == FORWARD:
-        return Role.OUTPUTS
-    return _ROLE_BY_PHASE[phase.split()[0]]
+    if phase not in (FORWARD, PREFILL, DECODE):
+        return _ROLE_BY_PHASE[phase.split()[0]]
+    if IN_A_LAYER.search(allocation.module):
+        return Role.CACHE
+    return Role.OUTPUTS if phase == FORWARD else Role.WEIGHTS
+
+
+def _outgrown_caches(made: list[Allocation], cache: list[Allocation]) -> list[Allocation]:
+    """Finds the keys and values of earlier steps, which differ from the last step's only in their number of tokens."""
+
+    def kind(one: Allocation) -> object:
+        return one.operation, one.dtype, one.shape[:2], one.shape[3:]
+
+    kinds = set(map(kind, cache))
+    return [one for one in made if kind(one) in kinds and len(one.shape) == 4 and one.shape[2] > 1]
 
 
 _ROLE_BY_PHASE = {

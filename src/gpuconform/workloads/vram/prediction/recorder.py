@@ -10,7 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch.nn.modules import module as modules
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,11 +20,11 @@ from gpuconform.workloads.vram.prediction.dispatch import dispatched_as_on
 from gpuconform.workloads.vram.prediction.scratch import allocated, scratch_bytes, workspaces
 from gpuconform.workloads.vram.prediction.shape_only import TensorLayout, all_of, mapped
 from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
-from gpuconform.workloads.vram.prediction.trace import SCRATCH, WORKSPACE, Allocation, Event, Release
+from gpuconform.workloads.vram.prediction.trace import GATHERED, SCRATCH, WORKSPACE, Allocation, Event, Release
 
 aten = torch.ops.aten
-MAX_EVENTS = 250_000
-"""A hundred layers make 60,000. A model that loops over its tokens would take hours."""
+MAX_EVENTS = 4_000_000
+"""A hundred layers make 60,000 in training. Layers that loop over their tokens make many more."""
 
 
 @dataclass(slots=True)
@@ -33,6 +33,7 @@ class _Storage:
 
     allocation: Allocation | None
     has_values: bool
+    is_emptied: bool = False
 
 
 class AllocationRecorder(TorchDispatchMode):
@@ -48,6 +49,7 @@ class AllocationRecorder(TorchDispatchMode):
         self._names: dict[torch.nn.Module, str] = {}
         self._module_stack: list[str] = [""]
         self._gradient_sum: tuple[_Storage, _Storage] | None = None
+        self._streams: dict[object, int] = {torch.cpu.current_stream(): 0}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -57,14 +59,30 @@ class AllocationRecorder(TorchDispatchMode):
                 stack.enter_context(dispatched_as_on(self._chip))
             stack.enter_context(shape_only.read_only_warning_ignored())
             stack.enter_context(modules.register_module_forward_pre_hook(self._enter))
-            stack.enter_context(modules.register_module_forward_hook(self._leave))
+            # Checkpointing ends a recomputation early, with an exception.
+            stack.enter_context(modules.register_module_forward_hook(self._leave, always_call=True))
+            # FSDP frees and restores the gathered weights by resizing their storage.
+            stack.enter_context(patch.object(UntypedStorage, "resize_", functools.partialmethod(_resize, self)))
+            stack.enter_context(patch.object(UntypedStorage, "size", functools.partialmethod(_size, self)))
             for name in ("tolist", "numpy"):
                 stack.enter_context(patch.object(Tensor, name, self._reader(name)))
             stack.enter_context(self)
             yield
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            # It comes back as operations on the local shards.
+            return NotImplemented
         kwargs, self._gradient_sum = kwargs or {}, None
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            # DTensor finds its results' shapes with fake tensors.
+            return func(*args, **kwargs)
+        if func.namespace == "c10d":
+            # A collective allocates nothing, and the fake ones would write to their operands.
+            return func(*mapped(Tensor, lambda tensor: torch.empty(0, dtype=tensor.dtype), args), **kwargs)
+        if func.name() == "fsdp::all_gather_copy_in":
+            # Its schema does not say that it returns this rank's part of an operand, and that operand.
+            return args[1][: args[3]], args[1]
         if len(self.events) > MAX_EVENTS:
             raise shape_only.Unpredictable(f"it allocates and frees more than {MAX_EVENTS:,} times, which is the limit")
         if func is aten.lift_fresh.default:
@@ -132,10 +150,14 @@ class AllocationRecorder(TorchDispatchMode):
         allocation = None
         if memory.nbytes() and not on_host:
             name, shape = operation.overloadpacket.__name__, tuple(tensor.shape)
-            allocation = Allocation(memory.nbytes(), name, self._module_stack[-1], shape, tensor.dtype, of_weights)
+            module, stream = self._module_stack[-1], self._stream()
+            allocation = Allocation(memory.nbytes(), name, module, shape, tensor.dtype, of_weights, stream)
             self.events.append(allocation)
         self._storages[id(memory)] = _Storage(allocation, has_values or not memory.nbytes())
         weakref.finalize(memory, self._release, id(memory))
+
+    def _stream(self) -> int:
+        return self._streams.setdefault(torch.cpu.current_stream(), len(self._streams))
 
     def _release(self, key: int) -> None:
         storage = self._storages.pop(key)
@@ -179,6 +201,21 @@ class AllocationRecorder(TorchDispatchMode):
 
 
 _layout_cache = functools.cache(shape_only.LayoutCache)
+
+
+def _resize(memory: UntypedStorage, recorder: AllocationRecorder, size_bytes: int) -> UntypedStorage:
+    storage = recorder._storages[id(memory)]
+    if storage.allocation:
+        recorder.events.append(Release(storage.allocation))
+    storage.allocation, storage.is_emptied = None, not size_bytes
+    if size_bytes:
+        storage.allocation = Allocation(size_bytes, GATHERED, recorder._module_stack[-1], stream=recorder._stream())
+        recorder.events.append(storage.allocation)
+    return memory
+
+
+def _size(memory: UntypedStorage, recorder: AllocationRecorder) -> int:
+    return 0 if (storage := recorder._storages.get(id(memory))) and storage.is_emptied else memory.nbytes()
 
 
 def _is_weight(tensor: Tensor) -> bool:

@@ -27,6 +27,10 @@ class Unpredictable(Exception):
     """The model's memory does not follow from its configuration."""
 
 
+class TensorTooLarge(Unpredictable):
+    """No GPU could hold one of the tensors."""
+
+
 class TensorLayout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -79,7 +83,7 @@ class ZeroPages:
         if not (size := extent_bytes(layout)):
             return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
         if size > MAX_TENSOR_BYTES:
-            raise Unpredictable(f"it makes a tensor of {size / 2**40:,.1f} TiB, and the limit is 4 TiB")
+            raise TensorTooLarge(f"it makes a tensor of {size / 2**40:,.1f} TiB, and the limit is 4 TiB")
         if size > len(self._pages):
             self._pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
         flat = torch.frombuffer(self._pages, dtype=layout.dtype, count=size // layout.dtype.itemsize)

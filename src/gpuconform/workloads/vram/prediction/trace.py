@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-SCRATCH, WORKSPACE = "scratch", "workspace"
+SCRATCH, WORKSPACE, GATHERED = "scratch", "workspace", "FSDP's all-gather"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -12,6 +12,7 @@ class Allocation:
     """A tensor, or with no `dtype` an operation's scratch or a library's workspace.
 
     `module` is the one whose forward pass made it. `of_weights` marks a converted copy of a parameter.
+    Only later allocations on the same `stream` can reuse its memory.
     """
 
     size_bytes: int
@@ -20,6 +21,7 @@ class Allocation:
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
     of_weights: bool = False
+    stream: int = 0
 
     def __str__(self) -> str:
         what = f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)} from " if self.dtype else ""

@@ -7,8 +7,9 @@ from gpuconform.core.levels import Level
 from gpuconform.device.discovery import Device
 from gpuconform.workloads.vram.free_memory import has_bf16, runs_full_size_models
 from gpuconform.workloads.vram.job import Attention, Job, Optimizer, Precision, built_in_config, cut_config
-from gpuconform.workloads.vram.program import BACKWARD, FORWARD, LIBRARIES, LOAD, STEPS, UPDATE
+from gpuconform.workloads.vram.program import BACKWARD, DECODE, FORWARD, LIBRARIES, LOAD, PREFILL, STEPS, UPDATE
 from gpuconform.workloads.vram.validation.judgement import DRIVER_PARTS
+from gpuconform.workloads.vram.validation.technique_jobs import SMALL_BATCH, SMALL_LENGTH, WITHOUT_BF16, technique_jobs
 
 MANY_STEPS = 12
 LAZY, EAGER = "lazy", "eager"
@@ -57,13 +58,10 @@ DEEP_JOBS = (
 CUT_TRAINING, CUT_INFERENCE = (1024, 512), (4096, 2048)
 """The most tokens that a cut model takes, in a batch and in one sequence."""
 
-WITHOUT_BF16 = {Precision.BF16: Precision.FP16, Precision.MIXED_BF16: Precision.MIXED_FP16}
-
 CPU_JOB_INDEXES = (0, 4, 6, 7)
 """Of the standard jobs, the CPU runs one for each family of models."""
 
 FAMILY_MODELS = {"gpt2": "gpt2", "phi": "phi-2"}
-SMALL_BATCH, SMALL_LENGTH = 2, 24
 _SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 160}
 SMALL_FAMILIES: dict[str, dict[str, Any]] = {
     "gpt2": {"n_layer": 2, "n_embd": 64, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0},
@@ -78,9 +76,8 @@ def jobs(device: Device, level: Level) -> list[Job]:
         return []
     standard = STANDARD_JOBS if device.is_gpu else [STANDARD_JOBS[index] for index in CPU_JOB_INDEXES]
     # Two models of one family are the same when small.
-    return list(
-        dict.fromkeys(_job(row, device) for row in (STANDARD_JOBS + DEEP_JOBS if level == Level.DEEP else standard))
-    )
+    plain = dict.fromkeys(_job(row, device) for row in (STANDARD_JOBS + DEEP_JOBS if level == Level.DEEP else standard))
+    return [*plain, *(technique_jobs(device) if level == Level.DEEP else ())]
 
 
 def long_jobs(device: Device, level: Level) -> list[Job]:
@@ -102,11 +99,12 @@ def driver_parts(device: Device, level: Level) -> list[str]:
 
 def phases(device: Device, level: Level) -> list[str]:
     """The names have hyphens for spaces, which `-k` cannot spell."""
-    return [LIBRARIES, LOAD, FORWARD, *TRAINING_PHASES]
+    return [LIBRARIES, LOAD, FORWARD, PREFILL, DECODE, *TRAINING_PHASES]
 
 
 def has_phase(job: Job, phase: str) -> bool:
-    return phase != FORWARD if job.trains else phase not in TRAINING_PHASES
+    own = TRAINING_PHASES if job.trains else (PREFILL, DECODE) if job.new_tokens else (FORWARD,)
+    return phase in (LIBRARIES, LOAD, *own)
 
 
 def _job(row: str, device: Device) -> Job:

@@ -1,0 +1,119 @@
+"""Greedy generation, with the calls that transformers' `generate` makes of a model and its default cache."""
+
+import inspect
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuconform.workloads.vram.techniques.layers import UnsupportedJob
+
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+PLAIN_LAYERS = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
+"""Nothing but the keys and values of these layers of a cache grows with the tokens."""
+
+MAX_STRIDES = 16
+
+
+@dataclass(frozen=True)
+class CachedLayers:
+    """Layers that cache alike. `token_bytes` is for all of them together, and for one token of one sequence."""
+
+    layers: int
+    token_bytes: int
+    dtype: str
+    window: int | None
+    latent: bool
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """`state_bytes` is what a sequence's recurrent layers keep, however long it is."""
+
+    groups: tuple[CachedLayers, ...]
+    state_bytes: int
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(group.token_bytes for group in self.groups)
+
+    def sequence_bytes(self, tokens: int) -> int:
+        return self.state_bytes + sum(one.token_bytes * min(tokens, one.window or tokens) for one in self.groups)
+
+
+class Generation:
+    def __init__(self, model: Any, prompt: Tensor) -> None:
+        self._model, self._tokens = model, prompt
+        self._arguments: dict[str, Any] = {"use_cache": True}
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            self._arguments["logits_to_keep"] = 1
+        # The automatic choice goes by the device, and a prediction has none.
+        if model.config._experts_implementation == "auto":
+            model.set_experts_implementation("grouped_mm")
+
+    def step(self) -> None:
+        """Makes one new token: the first from the prompt, and each other from the one before it."""
+        outputs = self._model(input_ids=self._tokens, **self._arguments)
+        if not (name := next((name for name in CACHE_ARGUMENTS if name in outputs), None)):
+            raise UnsupportedJob("this architecture keeps no cache; pass --new-tokens=0 for one pass over the prompt")
+        self._arguments[name] = self._cache = outputs[name]
+        self._tokens = outputs.logits[:, -1:].to(torch.float32, copy=True).argmax(-1)
+
+    def decode(self, tokens: int, abridged: bool) -> None:
+        """If `abridged`, only the first and last tokens pass through the model. The others just grow the cache."""
+        model = self._model
+        if hasattr(model, "_optimize_model_for_decode") and model.config._experts_implementation == "grouped_mm":
+            # Where `generate` has this method, it copies each token's experts on a GPU.
+            model.set_experts_implementation("batched_mm")
+        if abridged and tokens > 2 and self._is_plain():
+            # The first step frees what a sliding window still holds of the prompt.
+            if any(getattr(layer, "sliding_window", None) for layer in self._growing_layers()):
+                self.step()
+                tokens -= 1
+            for stride in range(MAX_STRIDES):
+                self._grow((tokens - 1 + stride) // MAX_STRIDES)
+            tokens = 1
+        for _ in range(tokens):
+            self.step()
+
+    def cache_layout(self) -> CacheLayout | None:
+        """Returns None for a cache of a kind that is not known."""
+        if not self._is_plain():
+            return None
+        sizes, counts = Counter[Any](), Counter[Any]()
+        for layer in self._growing_layers():
+            latent = bool(getattr(self._model.config, "kv_lora_rank", None)) and layer.keys.shape[1] == 1
+            kind = str(layer.keys.dtype).removeprefix("torch."), getattr(layer, "sliding_window", None), latent
+            sizes[kind] += layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes
+            counts[kind] += 1
+        states = [
+            getattr(one, name, None) for one in self._cache.layers for name in ("conv_states", "recurrent_states")
+        ]
+        tensors = [one for state in states for one in (state.values() if isinstance(state, dict) else [state])]
+        groups = tuple(CachedLayers(counts[kind], size, *kind) for kind, size in sizes.items())
+        return CacheLayout(groups, sum(one[0].nbytes for one in tensors if one is not None))
+
+    def _is_plain(self) -> bool:
+        is_default = type(self._cache).__name__ == "DynamicCache"
+        return is_default and all(type(layer).__name__ in PLAIN_LAYERS for layer in self._cache.layers)
+
+    def _growing_layers(self) -> list[Any]:
+        return [layer for layer in self._cache.layers if getattr(layer, "keys", None) is not None]
+
+    def _grow(self, tokens: int) -> None:
+        for layer in self._growing_layers() if tokens else ():
+            added = tokens
+            if window := getattr(layer, "sliding_window", None):
+                # Token by token, a window never holds more than its size.
+                added = min(tokens, window - layer.keys.shape[2])
+                layer.cumulative_length += tokens - added
+            shapes = [(*held.shape[:2], added, held.shape[3]) for held in (layer.keys, layer.values)]
+            layer.update(*map(layer.keys.new_empty(()).expand, shapes))
