@@ -8,6 +8,7 @@ import pytest
 
 from gpuconform.core.outcomes import FatalError
 from gpuconform.device import discovery, driver
+from gpuconform.report.export.prometheus import metrics_text
 from gpuconform.results.record import read_run
 
 MISHAPS = """
@@ -108,6 +109,7 @@ def test_a_worker_that_dies_while_importing_fails_the_run(small_suite):
 def test_a_run_that_is_cut_off_leaves_its_own_results_so_far(small_suite, tmp_path, sent, status):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "results.json").write_text("an earlier run's")
+    (tmp_path / "out" / "gpuconform.prom").write_text("gpuconform_exit_code 0\n")
     tests = f"""
     import signal, time
     def test_cuts():
@@ -119,6 +121,7 @@ def test_a_run_that_is_cut_off_leaves_its_own_results_so_far(small_suite, tmp_pa
     """
     assert small_suite(tests).returncode == status
     assert read_run(tmp_path / "out" / "results.json").exit_code == 2
+    assert (tmp_path / "out" / "gpuconform.prom").read_text() == metrics_text(read_run(tmp_path / "out"))
     assert [test.verdict for test in verdicts(tmp_path).values()] == ["conforms", "not-run", "not-run"]
 
 

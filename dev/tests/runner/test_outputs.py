@@ -23,7 +23,7 @@ from gpuconform.runner.settings import selection_of
 from gpuconform.runner.suite import run_suite
 
 OUTPUTS = ("--out", "out", "--junit-xml=out/junit.xml", "--alluredir=out")
-EARLIER = ("results.json", "results.summary.json", "junit.xml", f"gpuconform-{'0' * 32}-result.json")
+EARLIER = ("results.json", "results.summary.json", "gpuconform.prom", "junit.xml", f"gpuconform-{'0' * 32}-result.json")
 
 
 @pytest.fixture
@@ -44,6 +44,12 @@ def test_bad_usage_of_pytest_leaves_nothing_green(small_suite, earlier, mistake)
 def test_bad_usage_that_no_plugin_sees_leaves_nothing_green(earlier, monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(OUTPUTS))
     assert (run_suite(["--tb=all"]), earlier()) == (4, [])
+
+
+def test_metrics_go_even_if_their_results_were_moved_away(earlier, tmp_path):
+    (tmp_path / "out" / "results.json").unlink()
+    discard_earlier(OUTPUTS)
+    assert earlier() == []
 
 
 @pytest.mark.parametrize("option", ["--collect-only", "--help"])

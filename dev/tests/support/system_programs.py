@@ -47,6 +47,7 @@ PROGRAMS = {
         "apt install chromium-headless-shell fonts-dejavu-core",
     ),
     "Allure": (functools.partial(_on_path, "allure"), "npm install --global allure"),
+    "promtool": (functools.partial(_on_path, "promtool"), "apt install prometheus, or promtool from Debian 13 on"),
     "Slurm": (_slurm, "apt install slurmctld slurmd slurm-client munge libnss-wrapper util-linux"),
 }
 

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -18,22 +18,26 @@ def write_json(path: Path, content: object) -> None:
     write_bytes(path, (json.dumps(document, indent=1, sort_keys=True, ensure_ascii=False) + "\n").encode())
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes, mode: int | None = None) -> None:
     """Write atomically, and end the command with a message if that fails."""
     try:
-        write_atomically(path, content)
+        write_atomically(path, content, mode)
     except OSError as error:
         raise FatalError(f"{path}: cannot be written: {error.strerror}") from error
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Leave either the old file or the new one, whenever the process is killed."""
+def write_atomically(path: Path, content: bytes, mode: int | None = None) -> None:
+    """Leave either the old file or the new one, whenever the process is killed. A `mode` overrides the umask."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if mode is not None:
+            # Some network and object file systems have no modes, and refuse this.
+            with suppress(OSError):
+                draft.chmod(mode)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -18,10 +18,12 @@ import pytest
 from gpuconform.core.files import clear_path, make_folder, write_bytes
 from gpuconform.core.outcomes import FatalError
 from gpuconform.fleet import summary
+from gpuconform.report.export import prometheus
 from gpuconform.report.export.junit import junit_xml
 from gpuconform.results.record import FILE_NAME, RunRecord
 
 WORKER_VARIABLE = "GPUCONFORM_WORKER"
+IN_OUT = (prometheus.FILE_NAME, summary.FILE_NAME, FILE_NAME)
 NOT_A_RUN = (
     *("-h", "--help", "-V", "--version", "--markers", "--cache-show", "--co", "--collect-only", "--collectonly"),
     *("--fixtures", "--funcargs", "--fixtures-per-test", "--setup-only", "--setuponly", "--setup-plan", "--setupplan"),
@@ -46,7 +48,7 @@ def discard_earlier(arguments: Sequence[str]) -> None:
     given, _ = parser.parse_known_args(arguments)
     # A run that gets far enough to lock them for itself reports any error.
     with suppress(FatalError, OSError), ExitStack() as locks:
-        if given.out is not None and Path(given.out, FILE_NAME).exists():
+        if given.out is not None and any(Path(given.out, name).exists() for name in IN_OUT):
             lock_results(Path(given.out), locks)
     with suppress(FatalError, OSError), ExitStack() as locks:
         if given.junitxml and Path(given.junitxml).is_file():
@@ -78,9 +80,10 @@ def take_over_outputs(config: pytest.Config) -> list[Callable[[RunRecord], None]
 
 
 def lock_results(folder: Path, locks: ExitStack) -> Path:
-    path = lock_file(folder / FILE_NAME, locks)
-    clear_path(folder / summary.FILE_NAME)
-    return path
+    locks.enter_context(_locked(folder, FILE_NAME, folder / FILE_NAME))
+    for name in IN_OUT:
+        clear_path(folder / name)
+    return folder.resolve() / FILE_NAME
 
 
 def lock_file(path: Path, locks: ExitStack) -> Path:

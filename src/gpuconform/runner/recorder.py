@@ -13,6 +13,7 @@ import gpuconform
 from gpuconform.core.files import write_json
 from gpuconform.core.outcomes import ABORTED, ExitCode, FatalError, Verdict
 from gpuconform.device.discovery import Device
+from gpuconform.report.export.prometheus import write_metrics
 from gpuconform.report.terminal.verdict import memory_lines, verdict_lines
 from gpuconform.report.wording import headline, health_lines
 from gpuconform.results.record import CheckRecord, HealthFinding, RunRecord, critical, exit_code_of
@@ -111,6 +112,7 @@ class RunRecorder:
         try:
             if self._settings.results_path:
                 write_json(self._settings.results_path, run)
+                write_metrics(self._settings.results_path.parent, run)
             for export in exports:
                 export(run)
         except FatalError as error:

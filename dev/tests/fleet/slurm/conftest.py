@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 from system_programs import SLURM_PATH, require
 
+from gpuconform.core.files import write_bytes
+
 NODES = ("n1", "n2")
 # Slurm listens on the address of the machine's name, which need not be a loopback address.
 AS_LOCALHOST = ("env", "LD_PRELOAD=libnss_wrapper.so", "NSS_WRAPPER_HOSTNAME=localhost")
@@ -39,8 +41,9 @@ SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 ReturnToService=2
 KillWait=1
+Epilog={folder}/epilog
 GresTypes=gpu
-NodeName=n1 NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1 RealMemory=1000 Gres=gpu:2
+NodeName=n1 NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 RealMemory=1000 Gres=gpu:2
 NodeName=n2 NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1 RealMemory=1000
 PartitionName=screen Nodes=n[1-2] Default=YES
 """
@@ -76,6 +79,9 @@ class Cluster:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, env=self.environment | environment, cwd=cwd, **pipes)
 
+    def set_epilog(self, script="#!/bin/sh\n"):
+        write_bytes(self.folder / "epilog", script.encode(), mode=0o755)
+
     def cancel_all(self):
         self.call("scancel", "--partition=screen")
         self.wait_until(lambda: not self.jobs())
@@ -109,6 +115,7 @@ def slurm():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
         folder.chmod(0o755)
         cluster = Cluster(folder)
+        cluster.set_epilog()
         settings = CONFIGURATION.format(ports=free_ports(3), user=getpass.getuser(), folder=folder)
         (folder / "slurm.conf").write_text(settings)
         # Slurm wants a device file for each GPU, and never opens it.
@@ -130,4 +137,5 @@ def slurm():
 def cluster(slurm):
     slurm.wait_until(slurm.is_idle)
     yield slurm
+    slurm.set_epilog()
     slurm.cancel_all()
