@@ -66,6 +66,7 @@ def test_a_baseline_from_refresh_to_red(cli, tmp_path):
     assert first.returncode == 0, first.stdout
     # The subject's ten tests of numerics run though -k leaves them out, and only once.
     assert re.findall(r"(\d+) passed", first.stdout) == ["11", "1"]
+    assert re.findall(r"s: 0 of (\d+) tests are done; now in tests/test_conv.py", first.stdout) == ["11", "1"]
     (path,) = (tmp_path / "mine").glob("*.json")
     (key,) = read_baseline(path).entries
     assert key in cli("baseline", "show", "--baselines=mine").stdout

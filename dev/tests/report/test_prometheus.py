@@ -83,7 +83,9 @@ def test_the_manuals_alerts_fire_on_a_bad_a_stale_a_killed_and_a_missing_run(tmp
         started = "1969-12-30T22:00:00Z" if node == "stale" else "1969-12-31T00:00:00Z"
         for name, value in ({"up": "1"} | (samples(replace(record, started=started)) if record else {})).items():
             metric, _, labels = name.removesuffix("}").partition("{")
-            series.append({"series": f'{metric}{{job="gpu-nodes",instance="{node}",{labels}}}', "values": f"{value}+0x40"})
+            series.append(
+                {"series": f'{metric}{{job="gpu-nodes",instance="{node}",{labels}}}', "values": f"{value}+0x40"}
+            )
     firing = {
         ("GpuDoesNotConform", "1m"): ["failed", "unjudged", "killed-failing", "killed-sick"],
         ("GpuHasNoRecentVerdict", "20m"): [],

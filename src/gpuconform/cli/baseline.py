@@ -85,6 +85,7 @@ def refresh(
     suite += [f"--model={path}" for path in models] + _as_arguments(("--ranks", ranks))
     selection = _as_arguments(("--level", level), ("--baselines", baselines), ("-k", keyword))
     runs = measure(suite + selection, processes or (PINNED_PROCESSES if pin else PROCESSES))
+    click.echo("Listing the tests of every level, to find orphaned entries")
     # Minutes of measuring are kept even if the tests cannot be listed.
     try:
         listed, listing_error = list_measuring_tests(suite), None

@@ -74,7 +74,8 @@ def run(pytest_arguments: tuple[str, ...]) -> None:
                                    GPU or else in software
       --gpus=all|LIST              which GPUs to judge (default: the first)
       --level=smoke|standard|deep  how much to run (default: standard)
-      --out=DIR                    write results.json here
+      --out=DIR                    write results.json and metrics here
+      --resume                     finish the stopped run that --out holds
       --baselines=DIR              read baselines from here alone
       --require-baseline           a time or memory with none is exit code 6
       --kernels=FILE_OR_MODULE     judge the subjects that it registers too

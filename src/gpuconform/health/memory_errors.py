@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from gpuconform.health.advice import PERHAPS_OTHER_INSTANCE, RESET, RUN_AGAIN, SERVICE, Symptom, unreadable
 from gpuconform.health.recording import Recording
 
+OLD_ECC_ERRORS = "uncorrectable errors stand at"
+
 
 def ecc(recording: Recording) -> Iterator[Symptom]:
     if recording.last("ecc_enabled") == 0:
@@ -16,7 +18,7 @@ def ecc(recording: Recording) -> Iterator[Symptom]:
         message = f"uncorrectable errors rose by {new}" + PERHAPS_OTHER_INSTANCE * recording.is_instance
         yield Symptom("warning" if recording.is_instance else "critical", message, RESET)
     elif old := recording.last("ecc_uncorrected"):
-        yield Symptom("warning", f"uncorrectable errors stand at {old} since the driver was loaded, none new", RESET)
+        yield Symptom("warning", f"{OLD_ECC_ERRORS} {old} since the driver was loaded, none new", RESET)
     if new := recording.rise("ecc_corrected"):
         yield Symptom("warning", f"corrected errors rose by {new}", RUN_AGAIN)
     yield from unreadable(recording, "the error counts", "ecc_corrected", "ecc_uncorrected")

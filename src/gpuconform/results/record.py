@@ -106,6 +106,18 @@ class HealthFinding:
     next_step: str
 
 
+@dataclass(frozen=True)
+class Conditions:
+    """What a stopped run shares with the one that resumes it, besides the other fields of its record.
+
+    `inputs` has the options of each device's workloads. `files` has fingerprints of their files and the user's kernels.
+    """
+
+    options: dict[str, str]
+    inputs: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+
+
 @pydantic.with_config(SCHEMA)
 @dataclass(frozen=True)
 class RunRecord:
@@ -113,6 +125,7 @@ class RunRecord:
 
     `refresh_command` would record baselines for its devices, and `left_out` names the backends that could not be used.
     `selection` holds the arguments that narrowed the level's tests. It is empty for a whole run, and None if unknown.
+    Only a run that can be resumed has `conditions`. `resumed` holds the start of each part after the first.
     """
 
     suite_version: str
@@ -130,6 +143,8 @@ class RunRecord:
     host: str | None = None
     health: tuple[HealthFinding, ...] = ()
     selection: tuple[str, ...] | None = None
+    conditions: Conditions | None = None
+    resumed: tuple[str, ...] = ()
 
     @property
     def start_time(self) -> datetime | None:

@@ -140,6 +140,7 @@ class CollectedTests:
     """What a replay of each test needs, in case its worker crashes."""
     refresh_options: tuple[str, ...] = ()
     """What a refresh needs to find the tests that measure."""
+    kernel_files: tuple[str, ...] = ()
 
 
 def _needs_its_device_alone(item: pytest.Item) -> bool:
@@ -160,4 +161,6 @@ def collected_tests(session: pytest.Session) -> CollectedTests:
     devices = tuple(device for device in settings.devices if device.kind in kinds)
     inputs = {item.nodeid: options for item in session.items if (options := input_options(item))}
     refresh = tuple({option for item in filter(is_measurement, session.items) for option in input_options(item)})
-    return CollectedTests(devices, stack_of(devices), tuple(tests), alone, settings.left_out, inputs, refresh)
+    return CollectedTests(
+        devices, stack_of(devices), tuple(tests), alone, settings.left_out, inputs, refresh, settings.kernel_files
+    )

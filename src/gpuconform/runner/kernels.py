@@ -2,9 +2,10 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from importlib import metadata
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -17,20 +18,23 @@ from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device.discovery import Device
 from gpuconform.operators.subjects import DEVICE_KINDS, Subject, registered
+from gpuconform.runner.fingerprints import sources_near
 from gpuconform.runner.suite import ROOT
 
 ENTRY_POINTS = "gpuconform.kernels"
 PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 
 
-def load_subjects(sources: Sequence[str], device: Device, level: Level) -> None:
+def load_subjects(sources: Sequence[str], device: Device, level: Level) -> tuple[str, ...]:
+    """Load all subjects, and return the files that the user's may come from."""
     from gpuconform import built_in
     from gpuconform.probes.catalogue import require_distinct_ids
 
     if device.is_cuda and level == Level.DEEP:
         built_in.register_inductor()
+    known, own = {name.partition(".")[0] for name in sys.modules} | sys.stdlib_module_names, []
     for source in dict.fromkeys(sources):
-        subjects = _load(f"--kernels={source}", partial(_import, source))
+        own += (subjects := _load(f"--kernels={source}", partial(_import, source)))
         if not subjects:
             raise FatalError(
                 f"--kernels={source} registers no subject; decorate a function with gpuconform.conv2d or the like"
@@ -40,7 +44,8 @@ def load_subjects(sources: Sequence[str], device: Device, level: Level) -> None:
             problem = f"no subject of --kernels={source} lists {device.kind!r} among its devices"
             raise FatalError(f"nothing was checked: {problem}", ExitCode.NOTHING_CHECKED)
     for entry_point in metadata.entry_points(group=ENTRY_POINTS):
-        _load(f"the {ENTRY_POINTS} entry point {entry_point.name} = {entry_point.value}", entry_point.load)
+        own += _load(f"the {ENTRY_POINTS} entry point {entry_point.name} = {entry_point.value}", entry_point.load)
+    files = _files_behind(own, known)
     try:
         require_distinct_ids(registered(None, device.kind))
     except ValueError as error:
@@ -48,6 +53,22 @@ def load_subjects(sources: Sequence[str], device: Device, level: Level) -> None:
     # pytest would take a user's module for the suite's own file of that name, and run its tests in their place.
     for path in (ROOT / "tests").glob("*.py"):
         sys.modules.pop(f"tests.{path.stem}", None)
+    return files
+
+
+def _files_behind(subjects: Sequence[Subject], known_packages: Collection[str]) -> tuple[str, ...]:
+    """List the modules that loading has imported, and the sources that a subject could read or import later."""
+
+    def files_of(names: Iterable[str]) -> list[Path]:
+        # Asking a lazy module for an attribute would import more.
+        found = (inspect.getattr_static(sys.modules.get(name), "__file__", None) for name in names)
+        return [Path(file).absolute() for file in found if isinstance(file, str)]
+
+    homes = files_of(getattr(subject.function, "__module__", "") for subject in subjects)
+    imported = files_of([name for name in list(sys.modules) if name.partition(".")[0] not in known_packages])
+    local = [path for path in (*homes, *imported) if {"site-packages", "dist-packages"}.isdisjoint(path.parts)]
+    folders = [*(path.parent for path in (*homes, *local)), *map(_project_of, local)]
+    return tuple(map(str, dict.fromkeys([*imported, *sources_near(folders)])))
 
 
 def absolute(source: str) -> str:

@@ -46,9 +46,10 @@ def discard_earlier(arguments: Sequence[str]) -> None:
     for names in (["--out"], ["--junitxml", "--junit-xml"], ["--alluredir"]):
         parser.add_argument(*names, nargs="?")
     given, _ = parser.parse_known_args(arguments)
+    resumes = any(argument.partition("=")[0] == "--resume" for argument in arguments)
     # A run that gets far enough to lock them for itself reports any error.
     with suppress(FatalError, OSError), ExitStack() as locks:
-        if given.out is not None and any(Path(given.out, name).exists() for name in IN_OUT):
+        if given.out is not None and not resumes and any(Path(given.out, name).exists() for name in IN_OUT):
             lock_results(Path(given.out), locks)
     with suppress(FatalError, OSError), ExitStack() as locks:
         if given.junitxml and Path(given.junitxml).is_file():
@@ -66,7 +67,7 @@ def take_over_outputs(config: pytest.Config) -> list[Callable[[RunRecord], None]
     exports: list[Callable[[RunRecord], None]] = []
     config.add_cleanup((locks := ExitStack()).close)
     if config.option.out is not None:
-        results = lock_results(config.option.out, locks)
+        results = lock_results(config.option.out, locks, config.option.resume)
         exports.append(lambda _: summary.write_summary(results))
     if junit := config.getoption("xmlpath", None):
         config.option.xmlpath = None
@@ -79,9 +80,9 @@ def take_over_outputs(config: pytest.Config) -> list[Callable[[RunRecord], None]
     return exports
 
 
-def lock_results(folder: Path, locks: ExitStack) -> Path:
+def lock_results(folder: Path, locks: ExitStack, resumes: bool = False) -> Path:
     locks.enter_context(_locked(folder, FILE_NAME, folder / FILE_NAME))
-    for name in IN_OUT:
+    for name in () if resumes and (folder / FILE_NAME).exists() else IN_OUT:
         clear_path(folder / name)
     return folder.resolve() / FILE_NAME
 

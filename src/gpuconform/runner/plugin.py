@@ -13,12 +13,13 @@ from gpuconform.runner import check_log, collection, hooks
 from gpuconform.runner.notes import print_notes
 from gpuconform.runner.outputs import take_over_outputs
 from gpuconform.runner.recorder import RunRecorder
+from gpuconform.runner.resuming import JUDGED_KEY, WHOLE_RUN, Resumption
 from gpuconform.runner.settings import SETTINGS, Settings, add_options, on_devices, read_settings, selection_of
 from gpuconform.runner.startup import importing
 from gpuconform.runner.workers.controller import ControllerPlugin, wants_workers
 from gpuconform.runner.workers.worker import WORKER, WorkerPlugin
 
-RECORDER = "gpuconform-recorder"
+RECORDER, RESUMPTION = "gpuconform-recorder", "gpuconform-resumption"
 LISTING_OPTIONS = ("collectonly", "showfixtures", "show_fixtures_per_test", "setuponly", "setupplan")
 
 
@@ -48,7 +49,6 @@ def _configure_main_process(config: pytest.Config) -> None:
     follow_parent()
     exports = take_over_outputs(config) if runs_tests else []
     settings = replace(read_settings(config, writes_results=runs_tests), selection=selection_of(config))
-    recorder = RunRecorder(settings, exports)
     backend = discovery.resolve_backend(option.device)
     stand_ins = [discovery.DeviceRef(index) for index in range(option.cpu_devices)]
     refs = stand_ins or discovery.find_device_refs(backend, option.gpus)
@@ -56,6 +56,10 @@ def _configure_main_process(config: pytest.Config) -> None:
         raise discovery.no_gpu_error(backend)
     serial = runs_tests and not wants_workers(config)
     config.hook.pytest_gpuconform_check_options(config=config, devices=refs, backend=backend, serial=serial)
+    resumption = Resumption(config, settings, refs) if settings.results_path and not settings.recording else None
+    recorder = RunRecorder(settings, exports, resumption, serial)
+    if resumption:
+        config.pluginmanager.register(resumption, RESUMPTION)
     if runs_tests:
         config.pluginmanager.register(recorder, RECORDER)
         config.add_cleanup((handlers := ExitStack()).close)
@@ -111,9 +115,19 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     items.sort(key=collection.uses_all_devices)
 
 
+# After a worker has told the recorder of all its tests, and before any other plugin looks at those that will run.
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
-    if recorder := session.config.pluginmanager.get_plugin(RECORDER):
-        recorder.add_tests(collection.collected_tests(session))
+    plugins = session.config.pluginmanager
+    if recorder := plugins.get_plugin(RECORDER):
+        try:
+            recorder.add_tests(collection.collected_tests(session))
+        except FatalError as error:
+            pytest.exit(str(error), error.exit_code)
+    resumption, given = plugins.get_plugin(RESUMPTION), getattr(session.config, "workerinput", {})
+    judged = set(resumption.judged if resumption else given.get(JUDGED_KEY, ()))
+    session.stash[WHOLE_RUN] = list(session.items)
+    session.items[:] = [item for item in session.items if item.nodeid not in judged]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device.processes import as_child, run_captured, run_child
 from gpuconform.results.baselines.pooling import MeasuringTest, require_clean_run
 from gpuconform.results.record import FILE_NAME, CheckRecord, RunRecord, read_run
+from gpuconform.runner import progress
 from gpuconform.runner.collection import arguments_of, claim_of, for_keyword, is_measurement
 
 RUN = (sys.executable, "-m", "gpuconform", "run")
@@ -24,11 +26,16 @@ MARKERS = ("workload", "over", "claim")
 
 def measure(arguments: Sequence[str], processes: int) -> list[RunRecord]:
     """Measure in several processes, the first with numerics. Raises FatalError at a run unfit to be a baseline."""
-    runs = []
+    runs, took_s = [], 0.0
     for number in range(1, processes + 1):
-        print(f"Process {number} of {processes}: {'numerics and ' if number == 1 else ''}measurements", flush=True)
+        # The first process does more than the others, so it says nothing of their time.
+        left = f"; about {took_s * (processes - number + 1):.0f} s to go" if number > 2 else ""
+        work = "numerics and measurements" if number == 1 else "measurements"
+        print(f"Process {number} of {processes}: {work}{left}", flush=True)
+        began = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="gpuconform-") as folder:
-            own = ["-q", f"--out={folder}", f"--recording={'all' if number == 1 else 'measurements'}"]
+            own = ["-q", "-p", progress.__name__, f"--out={folder}"]
+            own.append(f"--recording={'all' if number == 1 else 'measurements'}")
             status = run_child([*RUN, *own, *arguments])
             if not Path(folder, FILE_NAME).exists():
                 code = ExitCode(status) if 0 < status <= max(ExitCode) else ExitCode.INTERNAL_ERROR
@@ -37,6 +44,7 @@ def measure(arguments: Sequence[str], processes: int) -> list[RunRecord]:
                 )
             runs.append(read_run(Path(folder, FILE_NAME)))
         require_clean_run(runs[-1])
+        took_s = time.monotonic() - began
     return runs
 
 

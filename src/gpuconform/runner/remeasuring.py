@@ -14,6 +14,7 @@ from gpuconform.device.processes import as_child, run_captured
 from gpuconform.measure.readings import Timing
 from gpuconform.results.record import FILE_NAME, CheckRecord, read_run
 from gpuconform.runner.collection import claim_of, input_options, is_latency, uses_all_devices
+from gpuconform.runner.resuming import WHOLE_RUN
 from gpuconform.runner.settings import SETTINGS
 
 PROCESSES = 2
@@ -28,7 +29,8 @@ class Remeasurer:
         self._timed = list(filter(is_latency, session.items))
         self._records: dict[tuple[int, str], CheckRecord] = {}
         in_worker = hasattr(session.config, "workerinput")
-        self.tests = len(self._timed) * (len(session.config.stash[SETTINGS].all_devices) if in_worker else 1)
+        timed = sum(map(is_latency, session.stash.get(WHOLE_RUN, session.items)))
+        self.tests = timed * (len(session.config.stash[SETTINGS].all_devices) if in_worker else 1)
         """The number of timed tests in the whole run."""
 
     def processes_for(self, item: pytest.Item, progress: Callable[[str], None]) -> list[Callable[[], Timing]]:

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import DEVICE_CHOICES, Device, DeviceRef, vulkan_device_of
 from gpuconform.device.stack import stack_of
 from gpuconform.device.vulkan import NoVulkan
@@ -40,6 +41,8 @@ class Settings:
     devices: tuple[Device, ...] = ()
     left_out: tuple[str, ...] = ()
     """Why a card could not be judged under Vulkan."""
+    kernel_files: tuple[str, ...] = ()
+    """The files that the user's subjects may come from."""
     baselines_of: dict[str, DeviceBaselines] = field(default_factory=dict)
     known_faults: dict[str, dict[str, KnownFault]] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
@@ -94,6 +97,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--gpus", metavar="all|LIST", help="which GPUs to judge, as CUDA or Vulkan counts (default: the first)")
     add("--level", choices=[str(level) for level in Level], default=str(Level.STANDARD), help="how much to run")
     add("--out", metavar="DIR", type=Path, help=f"write {FILE_NAME} here")
+    add("--resume", action="store_true", help="finish the stopped run that --out holds, if there is one")
     add("--baselines", metavar="DIR", type=Path, help="read baselines from here alone")
     add("--require-baseline", action="store_true", help="a time or memory with no baseline is exit code 6")
     add("--seed", metavar="N", type=_seed, default=0, help="of all random inputs (default: 0)")
@@ -108,6 +112,8 @@ def add_options(parser: pytest.Parser) -> None:
 def read_settings(config: pytest.Config, writes_results: bool) -> Settings:
     """Read the options, or raise FatalError if the run cannot start."""
     option = config.option
+    if option.resume and option.out is None:
+        raise FatalError("--resume needs --out=DIR, the folder of the run that was stopped")
     results_path = option.out.resolve() / FILE_NAME if option.out is not None and writes_results else None
     baselines, kernels = option.baselines and option.baselines.resolve(), tuple(map(absolute, option.kernels))
     baseline_folders(baselines, must_exist=not option.recording)
@@ -127,7 +133,7 @@ def on_devices(settings: Settings, devices: Sequence[Device], root: Path = ROOT)
             devices, left_out = _with_vulkan(devices)
             settings = replace(settings, left_out=left_out)
     folders = baseline_folders(settings.baselines, must_exist=False)
-    load_subjects(settings.kernels, devices[0], settings.level)
+    settings = replace(settings, kernel_files=load_subjects(settings.kernels, devices[0], settings.level))
     faults = read_known_faults([ROOT / "baselines", *folders], {ROOT / "tests", root / "tests"})
     stack, run = stack_of(devices), (settings.level, settings.seed)
     asked = (settings.baselines is not None, settings.require_baseline)

@@ -19,7 +19,7 @@ rm -f results.json
 {run}
 """
 ON_THE_CPU = (
-    '{python} -m gpuconform "${{@/--gpus=all/--device=cpu}}" -n0 -k "direct and alexnet.conv1" '
+    '{python} -m gpuconform "${{@/--gpus=all/--device=cpu}}" -n0 -k "(direct or truncated) and alexnet.conv1" '
     "tests/test_conv.py::test_error_is_within_the_derived_bound"
 )
 
@@ -63,7 +63,7 @@ def node(cluster, tmp_path):
 
 def test_a_failing_run_drains_the_node_and_a_conforming_one_does_not(node):
     run = ON_THE_CPU.format(python=node.python)
-    node.set_run(f"GPUCONFORM_MUTANT=MUTANT {run} -p gpuconform.mutants.plugin")
+    node.set_run(f"GPUCONFORM_MUTANT=conv/output-truncated {run} -p gpuconform.mutants.plugin")
     assert node.after_a_job() == (f"gpuconform: a GPU failed; see {node.out}", 1)
     assert "gpuconform_exit_code 1\n" in (node.out / "gpuconform.prom").read_text()
     node.resume()

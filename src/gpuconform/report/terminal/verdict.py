@@ -1,7 +1,7 @@
 """The short verdict that ends a run, and the table of memory before it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpuconform.core.finding import DECLINED, FIXED, TORCH_CHANGED
 from gpuconform.core.outcomes import Suspect, Verdict, escaped
@@ -26,6 +26,7 @@ STACK_SHOWN = (
     "python",
 )
 REASONS_SHOWN = 5
+FAILURES_SHOWN = 20
 MAX_NAMES = 5
 CAUSES: dict[Suspect, str] = {
     "card": "the card: the suite's own code is right and in time on healthy ones",
@@ -43,6 +44,17 @@ def verdict_lines(run: RunRecord) -> list[str]:
     if not run.health and any(device.is_cuda for device in run.devices):
         return [*lines, f"{'Health':<{width}} nothing found"]
     return lines + health_lines(run.health, steps_for=GRAVE)
+
+
+def earlier_failure_lines(earlier: RunRecord | None, replay: Callable[[str], str]) -> list[str]:
+    """Lists the failures of a resumed run's earlier parts, of which pytest knows nothing."""
+    failed = [test for test in earlier.tests if test.verdict is Verdict.FAILED] if earlier else []
+    lines = []
+    for test in failed[:FAILURES_SHOWN]:
+        reason = (test.reason or test.verdict).partition("\n")[0]
+        lines += [escaped(f"FAILED before the run was resumed: {test.id} - {reason}"), f"  {replay(test.id)}"]
+    more = len(failed) - FAILURES_SHOWN
+    return lines + ([f"and {more} more, which results.json holds"] if more > 0 else [])
 
 
 def memory_lines(run: RunRecord) -> list[str]:
@@ -67,7 +79,10 @@ def _rows(run: RunRecord) -> Iterator[tuple[str, str]]:
     for reason in run.left_out:
         yield "Left out", reason
     yield "Stack", ", ".join(f"{name} {run.stack[name]}" for name in STACK_SHOWN if name in run.stack)
-    yield "Run", f"level {run.level}, seed {run.seed}, {run.duration_s:.0f} s"
+    parts = f" in {len(run.resumed) + 1} parts" if run.resumed else ""
+    yield "Run", f"level {run.level}, seed {run.seed}, {run.duration_s:.0f} s{parts}"
+    if run.conditions:
+        yield "", "to finish it, repeat the command with --resume"
     if run.selection:
         yield "Selection", f"only a part of the level: {selection_text(run)}"
     for workload in dict.fromkeys(test.workload for test in run.tests):
