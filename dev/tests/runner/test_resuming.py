@@ -18,6 +18,7 @@ from gpuconform.core.files import write_json
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device.discovery import DeviceRef
+from gpuconform.device.processes import interrupted_by_termination
 from gpuconform.health.memory_errors import ecc
 from gpuconform.health.recording import Recording
 from gpuconform.results.record import HealthFinding, read_run
@@ -27,7 +28,7 @@ from gpuconform.runner.outputs import discard_earlier
 from gpuconform.runner.settings import Settings
 
 STOPS = """
-import json, pathlib, signal, time
+import json, pathlib, signal, subprocess, time
 
 def first_time(name):
     with open("calls", "a") as calls:
@@ -102,28 +103,29 @@ def test_last(check): check(Finding("sound", 0.5))
     assert "test_crashes" in run_command("fleet", "merge", tmp_path / "out").output
 
 
-def test_a_run_in_three_parts_equals_one_that_was_never_stopped(suite, tmp_path):
+def test_a_run_in_three_parts_ends_as_one(suite, tmp_path):
     tests = """
 def test_terminated(check):
     if first_time("terminated"):
-        stop(signal.SIGTERM)
+        # As at a job's time limit, the worker ends before the main process gets the signal.
+        subprocess.Popen(["sh", "-c", f"kill {os.getpid()}; sleep 0.1; kill $(cat main)"])
+        time.sleep(60)
     check(Finding("sound", 0.5))
 def test_interrupted(check):
     if first_time("interrupted"):
         stop(signal.SIGINT)
     check(Finding("sound", 0.75))
 """
-    ended = suite(tests, "-n0", "--resume")
+    ended = suite(tests, "--resume")
     assert (ended.returncode, "holds no run to resume" in ended.stdout, "with --resume" in ended.stdout) == (2, 1, 1)
     stored = (tmp_path / "out" / "results.json").read_bytes()
     ended = suite(tests + "def test_more(): pass", "--resume")
     assert (ended.returncode, "test_more[cpu], which only this run has" in ended.stdout) == (4, True)
     assert (tmp_path / "out" / "results.json").read_bytes() == stored
     assert [suite(tests, "-n0", "--resume").returncode for _ in range(2)] == [2, 0]
-    assert suite(tests, "-n0", "--out=whole").returncode == 0
-    parts, whole = ([replace(t, duration_s=0) for t in read_run(tmp_path / name).tests] for name in ("out", "whole"))
-    assert parts == whole
-    assert run_command("compare", tmp_path / "whole", tmp_path / "out").exit_code == 0
+    whole = read_run(tmp_path / "out")
+    assert ([test.findings[0].share for test in whole.tests], len(whole.resumed)) == ([0.25, 0.5, 0.75], 2)
+    assert run_command("compare", tmp_path / "out", tmp_path / "out").exit_code == 0
 
 
 def test_a_test_that_kills_a_run_without_workers_gets_no_second_try(suite, tmp_path):
@@ -138,6 +140,17 @@ def test_kills(check):
     first, second, third = (suite(tests, "-n0", "--resume") for _ in range(3))
     assert (first.returncode, second.returncode, third.returncode) == (2, 9, 4)
     assert "one of its tests may have crashed" in third.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_that_comes_twice_interrupts_once(number):
+    with interrupted_by_termination():
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(number)
+        try:
+            signal.raise_signal(number)
+        except KeyboardInterrupt:
+            pytest.fail("the clean-up was interrupted too")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,6 +31,7 @@ Variables = Mapping[str, str | None]
 PARENT_VARIABLE = "GPUCONFORM_PARENT"
 PR_SET_PDEATHSIG = 1
 MAX_HOST_WORKERS = 12
+REPEATED_SIGNAL_S = 2.0
 
 EXIT_WAIT_S = 20
 """How long a process is given to end. xdist gives its own workers 10 s, and one stuck in the driver never ends."""
@@ -303,10 +305,21 @@ def describe_exit(ended: os.waitid_result) -> str:
 
 @contextmanager
 def interrupted_by_termination() -> Iterator[None]:
-    """Treat SIGTERM, with which CI cancels a job, and the SIGHUP of a lost terminal as Ctrl-C."""
-    numbers = [signal.SIGTERM, *([] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP])]
+    """Treat SIGTERM, with which CI cancels a job, and the SIGHUP of a lost terminal as Ctrl-C.
+
+    `timeout` sends its signal twice. The second would cut the clean-up short, so one that follows at once is dropped.
+    """
+    quiet_until = 0.0
+
+    def interrupt(*_: object) -> None:
+        nonlocal quiet_until
+        if time.monotonic() >= quiet_until:
+            quiet_until = time.monotonic() + REPEATED_SIGNAL_S
+            raise KeyboardInterrupt
+
+    numbers = [signal.SIGTERM, *(n for n in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(n) != signal.SIG_IGN)]
     in_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers if in_main}
+    before = {number: signal.signal(number, interrupt) for number in numbers if in_main}
     try:
         yield
     finally:

@@ -92,7 +92,8 @@ class RunRecorder:
         self._input_options |= collected.input_options
         self._refresh_options.update(collected.refresh_options)
         for test in collected.tests:
-            self._records.setdefault(test.id, test)
+            # A record that was read from a file has its parameters sorted.
+            self._records[test.id] = replace(self._records.get(test.id, test), parameters=test.parameters)
 
     def replay_command(self, test_id: str) -> str:
         device = self._devices[self._records[test_id].device]

@@ -141,6 +141,9 @@ class ControllerPlugin:
             reason = f"hang: no answer in {limit_s:g} s; `-o faulthandler_timeout=SECONDS` changes the limit"
         else:
             reason = f"crash: the worker {self._describe_exit(node)}"
+        if any(word in reason for word in ("SIGTERM", "SIGKILL", "died")):
+            # A job's time limit signals its processes one by one. If this one is next, the test has not failed.
+            time.sleep(1)
         report.when, report.longrepr = "call", f"{reason}\n{self._recorder.replay_command(crashitem)}"
 
     def pytest_keyboard_interrupt(self) -> None:
