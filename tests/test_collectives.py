@@ -5,7 +5,7 @@ It cannot see the network between nodes, or one slow link among the many of a GP
 
 import pytest
 
-from gpuconform.workloads.collectives.cases import operations, swept_sizes, timed_sizes
+from gpuconform.workloads.collectives.cases import compared_sizes, operations, swept_sizes, timed_sizes
 
 pytestmark = [pytest.mark.workload("collectives"), pytest.mark.all_devices]
 
@@ -15,7 +15,7 @@ def test_every_word_arrives_exactly(operation, sizes, links, check):
     check(links.exact_answers(operation, sizes))
 
 
-@pytest.mark.over(sizes=timed_sizes)
+@pytest.mark.over(sizes=compared_sizes)
 def test_no_pair_is_slow_among_its_peers(sizes, links, check):
     check(links.pairs_among_peers(sizes))
 

@@ -11,7 +11,7 @@ from gpuconform.core.outcomes import FatalError, NotApplicable, NotRun
 from gpuconform.device import attributes, nvml
 from gpuconform.device.discovery import DeviceRef
 from gpuconform.workloads.collectives import group
-from gpuconform.workloads.collectives.cases import Operation, swept_sizes, timed_sizes
+from gpuconform.workloads.collectives.cases import Operation, compared_sizes, swept_sizes, timed_sizes
 from gpuconform.workloads.collectives.judgement import Links
 from gpuconform.workloads.collectives.node import Node
 from gpuconform.workloads.collectives.rank import RankResult
@@ -44,7 +44,7 @@ def slow_among(node, time_us):
     """Returns the failures on a node whose copies take `time_us(sender, receiver)`."""
     ranks = SimpleNamespace(node=node, describe=str)
     ranks.exchange = lambda one: (one, {0: RankResult(time_us(*one.pair), None, None)})
-    findings = Links(ranks, print, print, print).pairs_among_peers(*timed_sizes(None, Level.STANDARD, node))
+    findings = Links(ranks, print, print, print).pairs_among_peers(*compared_sizes(None, Level.SMOKE, node))
     return [finding.failure for finding in findings if finding.failure]
 
 

@@ -46,7 +46,8 @@ def _trace_sum(group: Group, exchange: Exchange, wrong: Mapping[int, WrongWords]
     if 0 < len(recurs) < exchange.ranks:
         return f"words from {' and '.join(map(name, recurs))} are corrupted, as a repeat with each sender alone shows"
     # All ranks get the same total from an all-reduce, so one that differs has spoilt its own.
-    if len(wrong) == 1 and (recurs or exchange.operation is Operation.ALL_REDUCE):
+    always_there = recurs and all(holders == {receiver} for holders in recurs.values())
+    if len(wrong) == 1 and (always_there or exchange.operation is Operation.ALL_REDUCE):
         return f"words are corrupted at {name(receiver)}, or on their way there"
     if recurs:
         return "the words of every sender are corrupted, so no one rank can be named"

@@ -70,8 +70,13 @@ def swept_sizes(device: Device, level: Level, node: Node) -> list[Sizes]:
     ]
 
 
+def compared_sizes(device: Device, level: Level, node: Node) -> list[Sizes]:
+    """Comparing pairs needs no baseline, so it starts at the same level as the exact answers."""
+    words = (TIMED_BYTES_ON_GPUS if node.gpus else TIMED_BYTES_ON_THE_CPU) // WORD_BYTES
+    return [Sizes(f"{node.count}ranks", (words,))] if operations(device, level, node) else []
+
+
 def timed_sizes(device: Device, level: Level, node: Node) -> list[Sizes]:
     """The id names the GPUs' slots, so that other choices of GPUs and other servers have baselines of their own."""
-    words = (TIMED_BYTES_ON_GPUS if node.gpus else TIMED_BYTES_ON_THE_CPU) // WORD_BYTES
-    name = f"{node.count}ranks" + (f"-{node.slots}" if node.gpus and node.count > 1 else "")
-    return [Sizes(name, (words,))] if level > Level.SMOKE else []
+    slots = f"-{node.slots}" if node.gpus and node.count > 1 else ""
+    return [Sizes(one.id + slots, one.words) for one in compared_sizes(device, level, node) if level > Level.SMOKE]
