@@ -1,5 +1,6 @@
 """Fixtures of the self-tests, none of which needs a GPU."""
 
+import gc
 import os
 import shutil
 import signal
@@ -25,6 +26,13 @@ settings.load_profile("seeded")
 def pytest_configure():
     """A shell starts a background job with SIGINT ignored, and the runs that tests interrupt would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _earlier_objects_frozen():
+    """The tests of memory collect garbage often, and would each time scan all that other files have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

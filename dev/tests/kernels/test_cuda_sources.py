@@ -62,12 +62,18 @@ SOURCES = [
 ]
 FILES = {source.name: [variant for variant in SOURCES if variant.name == source.name] for source in SOURCES}
 OLDEST, *LATER = COMPILED_FOR
-cubin_of = functools.cache(compile_cubin)
 FOR_HOPPER = [tile.source(INT4[-1]) for tile in TILES] + [t.source(f) for t, f in zip(TILES, OTHERS, strict=False)]
 FOR_HOPPER += map(implicit.TilePlan.source, implicit.HOPPER_TILES, cycle((torch.float16, torch.bfloat16)))
 FOR_HOPPER += [products_source(WGMMA, format_) for format_ in FORMATS] + [mma_source(WGMMA, FORMATS[3])]
 STRIPS = [plan for layer in layers_of("vgg19")[:2] for plan in strips.plans(layer, 132)]
 FOR_HOPPER += map(strips.StripPlan.source, STRIPS, cycle((torch.float16, torch.bfloat16)))
+
+
+@functools.cache
+def cubin_of(source, architecture):
+    """Optimizing would take two thirds of the time, and an instruction that a card lacks is refused without it."""
+    options = ProgramOptions(name=source.name, arch=architecture, std="c++17", ofast_compile="max")
+    return bytes(Program(source.text, "c++", options).compile("cubin").code)
 
 
 @pytest.mark.parametrize("source", [one for one in SOURCES if not needs_ampere(one)], ids=lambda source: source.name)
@@ -106,7 +112,12 @@ def test_the_hopper_kernel_compiles_with_its_instructions_overlapped(source):
 def test_a_mutated_source_compiles_to_other_code(mutation):
     source = mma_source(WGMMA, FORMATS[3]) if mutation.kernel == "mma" else FILES[f"{mutation.kernel}.cu"][-3:][0]
     target = source.target or "sm_90"
-    assert compile_cubin(mutation.apply(source), target) != cubin_of(source, target)
+    assert cubin_of(mutation.apply(source), target) != cubin_of(source, target)
+
+
+def test_an_instruction_that_a_card_lacks_is_refused():
+    with pytest.raises(Exception, match="sm_89"):
+        cubin_of(mma_source(MMA_SYNC, FORMATS[3]), "sm_80")
 
 
 def test_no_source_is_left_out(root):

@@ -1,7 +1,7 @@
-"""A `python` command that skips the two seconds of `import torch`, by forking from a server that has done it.
+"""A `python` command that skips the seconds of importing torch and the suite, by forking from a server that has.
 
 The command hands its arguments, environment, folder and open files to the server, and ends as the fork does. It is the
-fork's `sys.executable`, so workers and other children start the same way. The server imports nothing of this project.
+fork's `sys.executable`, so workers and other children start the same way.
 """
 
 import shlex

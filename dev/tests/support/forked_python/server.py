@@ -6,6 +6,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import runpy
 import select
 import signal
@@ -17,7 +18,16 @@ import types
 from contextlib import suppress
 from pathlib import Path
 
-PRELOADED = ("torch", "pytest", "execnet", "click", "pydantic.main", "jinja2", "filelock", "pynvml")
+LIBRARIES = ("torch", "pytest", "execnet", "click", "jinja2", "allure_commons")
+OF_A_RUN = ("built_in", "runner.recorder", "runner.workers.controller", "fleet.summary", "testing.failing")
+"""No plugin is among these, since pytest must be the one to import those."""
+
+
+def preloaded():
+    """Yields also what the conformance tests import."""
+    yield from (*LIBRARIES, *(f"gpuconform.{name}" for name in OF_A_RUN))
+    for path in sorted((Path(__file__).parents[4] / "tests").glob("*.py")):
+        yield from re.findall(r"^from (gpuconform\S+) import", path.read_text(), flags=re.M)
 
 
 def accept_in_a_fork(listener):
@@ -98,7 +108,7 @@ def python_path():
 
 
 def main():
-    for name in PRELOADED:
+    for name in preloaded():
         importlib.import_module(name)
     # Scans for garbage would copy the shared pages.
     gc.freeze()
