@@ -82,7 +82,11 @@ def test_every_layer_has_a_plan_that_fits(architecture, h100):
                     convolve(subject, case)
             except NotApplicable:
                 declined.add(subject.id)
-    assert declined == ({"implicit-fp16", "implicit-bf16"} if architecture == OLDEST else set())
+    assert ("implicit.portable-fp16" in declined) != architecture.has_wgmma
+    assert declined - {"implicit.portable-fp16"} == (
+        {"implicit-fp16", "implicit-bf16"} if architecture == OLDEST else set()
+    )
+    assert ("implicit.cu" in launched) == (architecture != OLDEST)
     assert {"direct_tiled.cu", "fused_fft.cu", "winograd_tuned.cu"} <= set(launched)
     assert ("strips.cu" in launched) == (architecture.name == "sm_90")
 
