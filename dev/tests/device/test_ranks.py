@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import rank_faults
+from commands import is_running
 
 from gpuconform.device import ranks
 from gpuconform.device.ranks import Ranks, RanksFailed
@@ -21,13 +22,6 @@ print(*ranks.pids, flush=True)
 threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGKILL)).start()
 ranks.call(rank_faults.step, 1, rank_faults.freezes, on=range(3), limit_s=60)
 """
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,9 @@ def outcome_of(mutant: Mutant, run: RunRecord) -> tuple[str, str]:
     test = failed.id.partition("::")[2].partition("[")[0]
     if mutant.kind is Kind.SOUND:
         return "FALSE ALARM", f"{test}: {failed.reason}"
-    checks = [finding.check for finding in failed.findings if finding.failure and finding.check != "call"]
+    checks = [
+        finding.check for finding in failed.findings if finding.failure and finding.check not in ("call", "raised")
+    ]
     return ("caught", f"{test}: {checks[0]}") if checks else ("BROKEN", f"{test}: {failed.reason}")
 
 

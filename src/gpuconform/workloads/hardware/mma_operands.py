@@ -69,7 +69,7 @@ def _in_opposite_pairs(draw: Draw, drawn: Operands, moved: Callable[[Bits], Bits
 
 def exact(draw: Draw) -> Operands:
     """Small integers, whose sums no tensor core has to round. The half in c keeps every sum from being zero."""
-    a, b, c = (draw.random.integers(-7, 7, shape, endpoint=True) * 1.0 for shape in draw.shapes)
+    a, b, c = (draw.random.integers(-7, 7, shape, endpoint=True).astype(np.float64) for shape in draw.shapes)
     return draw.encoded(a, b, 64 * c + 0.5)
 
 
@@ -197,7 +197,11 @@ def integers(random: Generator, count: int, terms: int) -> dict[str, Operands]:
     """Returns the families of int8: any bytes, the longest carries, and sums that wrap round."""
     shapes = (count, 16, terms), (count, 8, terms)
     a, b = (random_bits(random, 8, shape) for shape in shapes)
-    ends = (random.choice([0x7F, 0x80, 0xFF], (*shape[:2], 1)).repeat(terms, axis=-1) for shape in shapes)
+    end_a, end_b = (random.choice([0x7F, 0x80, 0xFF], (*shape[:2], 1)).repeat(terms, axis=-1) for shape in shapes)
     c = random_bits(random, 32, (count, 16, 8))
     near_the_end = 2**31 + random.integers(-(2**15), 2**15, c.shape)
-    return {"ordinary": Operands(a, b, c), "carries": Operands(*ends, c), "wrapping": Operands(a, b, near_the_end)}
+    return {
+        "ordinary": Operands(a, b, c),
+        "carries": Operands(end_a, end_b, c),
+        "wrapping": Operands(a, b, near_the_end),
+    }
