@@ -69,6 +69,8 @@ def test_every_kind_of_card_collects_the_tests_of_an_h100(python, root, monkeypa
         # A small card gets smaller models for its memory tests.
         tests[CARDS[int(index)].architecture].add((test, "" if "test_vram" in test else case))
     assert len(tests["sm_90"]) > 1000
+    # The first card also has the tests of the links.
+    tests["sm_75"] = {(test, case) for test, case in tests["sm_75"] if "test_collectives" not in test}
     assert {row.name: tests[row.name] ^ tests["sm_90"] for row in ARCHITECTURES} == {name: set() for name in tests}
 
 

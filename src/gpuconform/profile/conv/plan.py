@@ -51,7 +51,7 @@ class ConvPlan(Plan[LayerStep, Figures]):
         nets: Sequence[str],
         batches: Sequence[int],
         runs: int,
-        load: Callable[[], None],
+        load: Callable[[], object],
     ) -> None:
         self.devices, self.limit_s, self.contenders = [device], LIMIT_PER_RUN_S * runs, _contenders(subjects, device)
         self.peers = [contender.id for contender in self.contenders if not contender.peers]
