@@ -64,10 +64,10 @@ class LibraryProgram(JobProgram):
             return bitsandbytes.optim.AdamW8bit(parameters, LEARNING_RATE)
         if self.job.tensor_parallel == 1:
             return super()._new_optimizer()
-        # One call of a foreach kernel cannot mix split and whole tensors.
+        # One call of a foreach kernel cannot mix split and whole tensors. Under SGD, two calls take no more.
         kinds = dict.fromkeys(map(type, parameters))
         groups = [{"params": [one for one in parameters if type(one) is kind]} for kind in kinds]
-        return torch.optim.AdamW(groups, LEARNING_RATE, foreach=True)
+        return torch.optim.SGD(groups, LEARNING_RATE, foreach=True)
 
 
 def quantize(model: Any, config: dict[str, Any], device: torch.device) -> None:

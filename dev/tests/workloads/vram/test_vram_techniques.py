@@ -2,7 +2,7 @@
 
 import json
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -220,6 +220,18 @@ def test_a_rank_of_fsdp_holds_what_the_cpus_allocator_does(techniques):
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.parametrize(
+    "one",
+    [job(TINY, "mixed-fp16 adamw 2 24"), job(TINY, "bf16 momentum 2 24", fsdp=2, checkpointing=True)],
+    ids=["amp", "fsdp"],
+)
+def test_a_second_step_that_is_copied_from_the_first_has_the_real_ones_figures(one):
+    copied, real = (predict(one, H100, one_step).phases.values() for one_step in (True, False))
+    assert [astuple(replace(phase, held=())) for phase in copied] == [
+        astuple(replace(phase, held=())) for phase in real
+    ]
+
+
 def test_a_stream_reuses_only_its_own_blocks():
     allocator = CachingAllocator()
     for stream in (0, 1, 0):
@@ -240,7 +252,7 @@ def test_tensor_parallelism_splits_the_matrices_and_the_cache_down_to_one_head(r
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_the_longest_prompt_fits_and_the_next_does_not(attention, monkeypatch):
     one, limit, runs = job(TINY, "bf16 none 1 100", attention=attention, new_tokens=9), 300 * MIB, []
-    monkeypatch.setattr(capacity, "predict", lambda *given: runs.append(given) or predict(*given))
+    monkeypatch.setattr(capacity, "predict", lambda *given, **_: runs.append(given) or predict(*given))
     length = capacity.longest_prompt(one, predict(one, H100), H100, limit, 2**20)
     found = [
         fits(predict(replace(one, length=length + more), H100).events, limit, H100) for more in (0, 1 + length // 256)

@@ -65,7 +65,7 @@ def _largest(field: str, job: Job, own: Prediction, gpu: TargetGpu, limit_bytes:
         guess, size = size, min(high - 1, max(low + (1 if size > low else step), size))
         try:
             changes: dict[str, Any] = {field: size}
-            known[size] = predict(replace(job, **changes), gpu)
+            known[size] = predict(replace(job, **changes), gpu, one_step=True)
         except TensorTooLarge:
             high = max(low + 1, math.isqrt(size * max(1, low)))
             continue

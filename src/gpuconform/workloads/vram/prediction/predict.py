@@ -1,5 +1,6 @@
 """Predicts a job's memory, phase by phase, from a recording of its program."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +15,17 @@ from gpuconform.workloads.vram.prediction.loops import steady_loops_cut_short
 from gpuconform.workloads.vram.prediction.recorder import AllocationRecorder
 from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import GATHERED, Allocation, Event, Release
-from gpuconform.workloads.vram.program import BACKWARD, DECODE, FORWARD, LIBRARIES, LOAD, PREFILL, UPDATE, JobProgram
+from gpuconform.workloads.vram.program import (
+    BACKWARD,
+    DECODE,
+    FORWARD,
+    LIBRARIES,
+    LOAD,
+    PREFILL,
+    STEPS,
+    UPDATE,
+    JobProgram,
+)
 from gpuconform.workloads.vram.techniques.generation import CacheLayout
 
 COMPUTED_ELEMENTS = 2**16
@@ -82,15 +93,20 @@ class Prediction:
         return {role: sizes[role] for role in Role if sizes[role]}
 
 
-def predict(job: Job, gpu: TargetGpu | None) -> Prediction:
-    """`gpu` is None for the CPU, where reserved memory has no meaning. Raises Unpredictable, or the model's error."""
+def predict(job: Job, gpu: TargetGpu | None, one_step: bool = False) -> Prediction:
+    """`gpu` is None for the CPU, where reserved memory has no meaning. Raises Unpredictable, or the model's error.
+
+    With `one_step`, training takes half the time: its second step is copied from the first.
+    """
     program = JobProgram(job, torch.device("cpu"), abridged=True)
     recorder = AllocationRecorder(gpu, COMPUTED_ELEMENTS + 2 * job.batch * (job.length + job.new_tokens))
     with recorder.recording(), steady_loops_cut_short(type(program.model), recorder.events):
-        for phase in program.phases():
+        for phase in program.phases(1 if one_step else STEPS):
             recorder.events.append(phase)
             length = len(recorder.events)
-    return replace(replay(tuple(recorder.events[:length]), gpu), cache=program.cache_layout)
+    events = recorder.events[:length]
+    events += _second_step(events[events.index(LOAD) + 1 :]) if one_step and job.trains else ()
+    return replace(replay(tuple(events), gpu), cache=program.cache_layout)
 
 
 def replay(events: tuple[Event, ...], gpu: TargetGpu | None = None) -> Prediction:
@@ -130,6 +146,19 @@ def fits(events: Sequence[Event], limit_bytes: int, gpu: TargetGpu | None = None
     except MemoryError:
         return False
     return True
+
+
+def _second_step(first: list[Event]) -> list[Event]:
+    """Repeats a step without what it made for good, such as the optimizer's state."""
+    released = {event.allocation for event in first if isinstance(event, Release)}
+    copies = {event: copy.copy(event) for event in first if isinstance(event, Allocation) and event in released}
+    second: list[Event] = []
+    for event in first:
+        if isinstance(event, str):
+            second.append(event.replace("1", "2"))
+        elif again := copies.get(event if isinstance(event, Allocation) else event.allocation):
+            second.append(again if isinstance(event, Allocation) else Release(again))
+    return second
 
 
 def _peak(events: tuple[Event, ...], position: int, requested_bytes: int) -> PredictedPeak:

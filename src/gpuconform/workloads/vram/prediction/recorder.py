@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -33,7 +33,23 @@ class _Storage:
 
     allocation: Allocation | None
     has_values: bool
+    watcher: object
     is_emptied: bool = False
+
+
+class _Kind(NamedTuple):
+    """What is asked of an operation at every call, and is slow to look up."""
+
+    namespace: str
+    name: str
+    is_view: bool
+    is_mutable: bool
+
+
+@functools.cache
+def _kind_of(operation: OpOverload) -> _Kind:
+    name = operation.overloadpacket.__name__
+    return _Kind(operation.namespace, name, shape_only.is_view(operation), operation._schema.is_mutable)
 
 
 class AllocationRecorder(TorchDispatchMode):
@@ -50,6 +66,11 @@ class AllocationRecorder(TorchDispatchMode):
         self._module_stack: list[str] = [""]
         self._gradient_sum: tuple[_Storage, _Storage] | None = None
         self._streams: dict[object, int] = {torch.cpu.current_stream(): 0}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and torch's guard against that costs a tenth of the time."""
+        return False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -70,17 +91,18 @@ class AllocationRecorder(TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind.__name__ == "DTensor" for kind in types):
+        if types and any(one.__name__ == "DTensor" for one in types):
             # It comes back as operations on the local shards.
             return NotImplemented
         kwargs, self._gradient_sum = kwargs or {}, None
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             # DTensor finds its results' shapes with fake tensors.
             return func(*args, **kwargs)
-        if func.namespace == "c10d":
+        kind = _kind_of(func)
+        if kind.namespace == "c10d":
             # A collective allocates nothing, and the fake ones would write to their operands.
             return func(*mapped(Tensor, lambda tensor: torch.empty(0, dtype=tensor.dtype), args), **kwargs)
-        if func.name() == "fsdp::all_gather_copy_in":
+        if (kind.namespace, kind.name) == ("fsdp", "all_gather_copy_in"):
             # Its schema does not say that it returns this rank's part of an operand, and that operand.
             return args[1][: args[3]], args[1]
         if len(self.events) > MAX_EVENTS:
@@ -88,11 +110,11 @@ class AllocationRecorder(TorchDispatchMode):
         if func is aten.lift_fresh.default:
             # Of all that comes from Python's numbers, the scalars are an optimizer's, which keeps them on the host.
             self._hold(args[0], func, has_values=True, on_host=self._chip is not None and args[0].dim() == 0)
-        if shape_only.is_view(func):
+        if kind.is_view:
             return func(*args, **kwargs)
-        operands = all_of(Tensor, (args, tuple(kwargs.values())))
+        operands = all_of(Tensor, (*args, *kwargs.values()))
         has_values = all(map(self._has_values, operands))
-        if func._schema.is_mutable:
+        if kind.is_mutable:
             return func(*args, **kwargs) if has_values else self._skip_in_place(func, args, kwargs)
         if has_values and shape_only.depends_on_values(func):
             results = func(*args, **kwargs)
@@ -102,7 +124,7 @@ class AllocationRecorder(TorchDispatchMode):
             results = func(*args, **kwargs) if has_values else mapped(TensorLayout, self._zero_pages.tensor, layouts)
         of_weights = func is aten._to_copy.default and _is_weight(args[0])
         tensors = all_of(Tensor, results)
-        for result in allocated(func.overloadpacket.__name__, args, tensors) if self._chip else tensors:
+        for result in allocated(kind.name, args, tensors) if self._chip else tensors:
             self._hold(result, func, has_values, of_weights=of_weights)
         if self._chip:
             self._run_kernel(self._chip, func, args, results)
@@ -129,15 +151,15 @@ class AllocationRecorder(TorchDispatchMode):
         return written[0] if count == 1 else tuple(written[:count]) or None
 
     def _run_kernel(self, gpu: TargetGpu, operation: OpOverload, arguments: tuple[Any, ...], results: Any) -> None:
-        name, backward = operation.overloadpacket.__name__, torch._C._current_graph_task_id() != -1
+        name, backward = _kind_of(operation).name, torch._C._current_graph_task_id() != -1
         # The backward pass has a thread of its own, and each thread its workspaces.
         for library, size in workspaces(gpu, name, arguments).items():
             if (library, backward) not in self._workspaces:
                 self._workspaces.add((library, backward))
                 self.events.append(Allocation(size, f"{library} {WORKSPACE}"))
-        sizes = filter(None, scratch_bytes(gpu, name, arguments))
-        scratch = [Allocation(size, f"{SCRATCH} of {name}", self._module_stack[-1]) for size in sizes]
-        self.events += [*scratch, *map(Release, scratch)]
+        if sizes := scratch_bytes(gpu, name, arguments):
+            scratch = [Allocation(size, f"{SCRATCH} of {name}", self._module_stack[-1]) for size in sizes if size]
+            self.events += [*scratch, *map(Release, scratch)]
         if backward and operation is aten.add.Tensor and _can_add_in_place(arguments[0], results):
             old, new = self._storage_of(arguments[0]), self._storage_of(results)
             self._gradient_sum = (old, new) if old and new else None
@@ -149,17 +171,17 @@ class AllocationRecorder(TorchDispatchMode):
             return
         allocation = None
         if memory.nbytes() and not on_host:
-            name, shape = operation.overloadpacket.__name__, tuple(tensor.shape)
+            name, shape = _kind_of(operation).name, tuple(tensor.shape)
             module, stream = self._module_stack[-1], self._stream()
             allocation = Allocation(memory.nbytes(), name, module, shape, tensor.dtype, of_weights, stream)
             self.events.append(allocation)
-        self._storages[id(memory)] = _Storage(allocation, has_values or not memory.nbytes())
-        weakref.finalize(memory, self._release, id(memory))
+        watcher = weakref.ref(memory, functools.partial(self._release, id(memory)))
+        self._storages[id(memory)] = _Storage(allocation, has_values or not memory.nbytes(), watcher)
 
     def _stream(self) -> int:
         return self._streams.setdefault(torch.cpu.current_stream(), len(self._streams))
 
-    def _release(self, key: int) -> None:
+    def _release(self, key: int, watcher: object) -> None:
         storage = self._storages.pop(key)
         if (
             self._gradient_sum

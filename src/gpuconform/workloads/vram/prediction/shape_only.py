@@ -46,10 +46,10 @@ class LayoutCache:
         self._known: dict[object, Any] = {}
 
     def of(self, operation: OpOverload, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        key = operation, torch.get_default_dtype(), _key(arguments), _key(tuple(keywords.items()))
-        if key not in self._known:
-            self._known[key] = self._infer(operation, arguments, keywords)
-        return self._known[key]
+        key = operation, torch.get_default_dtype(), _key(arguments), (*keywords, *map(_key, keywords.values()))
+        if (layouts := self._known.get(key)) is None:
+            layouts = self._known[key] = self._infer(operation, arguments, keywords)
+        return layouts
 
     def _infer(self, operation: OpOverload, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         # This meta kernel takes bf16 alone, where the real ones take any float.
@@ -108,7 +108,6 @@ def depends_on_values(operation: OpOverload) -> bool:
     return bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operation.tags))
 
 
-@functools.cache
 def is_view(operation: OpOverload) -> bool:
     return operation.is_view or operation.overloadpacket in UNDECLARED_VIEWS or torch.Tag.inplace_view in operation.tags
 
@@ -117,6 +116,7 @@ def layout_of(tensor: Tensor) -> TensorLayout:
     return TensorLayout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
+@functools.cache
 def extent_bytes(layout: TensorLayout) -> int:
     last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
     return 0 if 0 in layout.shape else (last + 1) * layout.dtype.itemsize
@@ -134,7 +134,13 @@ def mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
 def all_of(kind: type, value: Any) -> list[Any]:
     if isinstance(value, kind):
         return [value]
-    return [found for item in value for found in all_of(kind, item)] if isinstance(value, (list, tuple)) else []
+    found = []
+    for item in value if isinstance(value, (list, tuple)) else ():
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += all_of(kind, item)
+    return found
 
 
 def _key(value: Any) -> object:

@@ -53,7 +53,8 @@ class Generation:
     def __init__(self, model: Any, prompt: Tensor) -> None:
         self._model, self._tokens = model, prompt
         self._arguments: dict[str, Any] = {"use_cache": True}
-        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        self._accepted, self._seen = inspect.signature(model.forward).parameters, 0
+        if "logits_to_keep" in self._accepted:
             self._arguments["logits_to_keep"] = 1
         # The automatic choice goes by the device, and a prediction has none.
         if model.config._experts_implementation == "auto":
@@ -61,7 +62,13 @@ class Generation:
 
     def step(self) -> None:
         """Makes one new token: the first from the prompt, and each other from the one before it."""
-        outputs = self._model(input_ids=self._tokens, **self._arguments)
+        (batch, count), device = self._tokens.shape, self._tokens.device
+        self._seen += count
+        inputs = {"input_ids": self._tokens}
+        if "position_ids" in self._accepted:
+            inputs["attention_mask"] = torch.ones(batch, self._seen, dtype=torch.int64, device=device)
+            inputs["position_ids"] = torch.arange(self._seen - count, self._seen, device=device).repeat(batch, 1)
+        outputs = self._model(**inputs, **self._arguments)
         if not (name := next((name for name in CACHE_ARGUMENTS if name in outputs), None)):
             raise UnsupportedJob("this architecture keeps no cache; pass --new-tokens=0 for one pass over the prompt")
         self._arguments[name] = self._cache = outputs[name]
@@ -109,6 +116,7 @@ class Generation:
         return [layer for layer in self._cache.layers if getattr(layer, "keys", None) is not None]
 
     def _grow(self, tokens: int) -> None:
+        self._seen += tokens
         for layer in self._growing_layers() if tokens else ():
             added = tokens
             if window := getattr(layer, "sliding_window", None):

@@ -43,7 +43,7 @@ ROWS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("olmo      mixed-bf16  adamw       1  1024", {"lora": Lora(16)}),
     ("granite   mixed-bf16  adamw-8bit  1  1024", {"lora": Lora(16), "quantization": "nf4", "checkpointing": True}),
     ("olmo      bf16        adamw       1   512", {"fsdp": 8}),
-    ("olmo      bf16        adamw       1   512", {"tensor_parallel": 4}),
+    ("olmo      bf16        sgd         1  1024", {"tensor_parallel": 4}),
 )
 """The columns are model, precision, optimizer, batch and length. All fit a card of 8 GB."""
 
