@@ -6,6 +6,7 @@ See docs/methods/memory.md.
 import gzip
 import json
 import os
+import sys
 import threading
 import time
 import traceback
@@ -116,7 +117,7 @@ def main(out: Path, kind: str, keyword: str, processes: int, gib: int, seconds: 
             row["predicted"] = pool.submit(predicted, job, device).result()
         except Exception as error:
             row["prediction_error"] = "".join(traceback.format_exception(error))
-        with budget.taking(row.get("predicted", {}).get("reserved_bytes", 4 * GIB) * 5 // 4):
+        with budget.taking(row.get("predicted", {}).get("reserved_bytes", 4 * GIB)):
             try:
                 row["measured"] = pool.submit(measured, how, job, device).result()
             except Exception as error:
@@ -189,11 +190,14 @@ def measured(how: str, job: Job, device: Device) -> dict[str, Any]:
         return " < ".join(f"{Path(one['filename']).name}:{one['line']}" for one in frames[:2])
 
     program = patch.object(measurement, "JobProgram", LibraryProgram) if how == LIBRARIES else nullcontext()
+    with patch.object(allocations, "events_in", kept), program:
+        result = measurement._attempt(job, device, measurement.STEPS, lambda: None, None)
     try:
-        with patch.object(allocations, "events_in", kept), program:
-            result = measurement._attempt(job, device, measurement.STEPS, lambda: None, None)
-    finally:
         is_clean = not device.is_gpu or allocations.release_everything()
+    except RuntimeError:
+        # After a fault of the GPU every call raises, so the next job needs another process.
+        print(job.id, repr(result)[:500], file=sys.stderr, flush=True)
+        os._exit(1)
     if isinstance(result, Exception):
         raise result
     return {
