@@ -30,7 +30,7 @@ SOUND = {
     "torch": {"version": "2.11.0+cu130", "cuda": "13.0"},
     "devices": [{"kind": "cuda", "hardware": H100, "index": 0, "uuid": "GPU-0"}],
     "vulkan": {"gpus": 1, "adapters": ["NVIDIA H100 80GB HBM3, Vulkan"]},
-    "stack": SHIPPED.stack,
+    "stack": SHIPPED.source.stack,
     **dict.fromkeys(("cupy", "cuda.bindings", "cuda.core", "nvrtc", "cudnn", "numba", "wgpu")),
 }
 INSTALLED = {"torch": "2.11.0", "cupy-cuda13x": "14.2.0", "cuda-bindings": "13.0.3", "rich": "14.0"}
@@ -94,7 +94,7 @@ def test_a_sound_machine_has_no_finding():
         ({"driver": NOTHING, "visible": ""}, 5, "hides every GPU", "unset"),
         ({"driver": NOTHING, "visible": "9"}, 5, "hides every GPU", "unset"),
         ({"devices": [SOUND["devices"][0] | {"hardware": {"model": "L4"}}]}, 0, "baseline for L4", "refresh --gpus=0"),
-        ({"stack": SHIPPED.stack | {"torch": "2.14.1"}}, 0, "on this stack", "refresh --gpus=0"),
+        ({"stack": SHIPPED.source.stack | {"torch": "2.14.1"}}, 0, "on this stack", "refresh --gpus=0"),
     ],
 )
 def test_each_gap_is_named_once_with_what_mends_it(changes, code, message, step):

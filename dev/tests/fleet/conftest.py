@@ -3,7 +3,7 @@
 import pydantic
 import pytest
 
-from gpuconform.fleet.merging import MergeOptions, merge
+from gpuconform.fleet.merging import merge
 from gpuconform.results.record import RunRecord
 
 RECORD = pydantic.TypeAdapter(RunRecord)
@@ -25,7 +25,7 @@ def merged(tmp_path):
     """Merge the saved runs, and give the exit code, the nodes to drain, and each finding's node and topic."""
 
     def merged(*expected, **more):
-        fleet = merge([tmp_path], MergeOptions(expected, **more))
+        fleet = merge([tmp_path], expected, **more)
         return fleet.exit_code, list(fleet.drain), sorted((f.node or "", f.topic) for f in fleet.findings)
 
     return merged

@@ -8,7 +8,7 @@ from fleet_runs import run_of
 
 from gpuconform.core.files import write_json
 from gpuconform.fleet import gathering, summary
-from gpuconform.fleet.merging import MergeOptions, merge
+from gpuconform.fleet.merging import merge
 
 
 def test_many_whole_files_are_read_by_several_processes(save, tmp_path, monkeypatch):
@@ -38,7 +38,7 @@ def test_a_file_that_does_not_read_is_named_and_missing(save, tmp_path, damage):
     summary.write_summary(path)
     path.write_bytes(damage(path.read_bytes()))
     for expected in ((), "abc"):
-        fleet = merge([tmp_path], MergeOptions(expected))
+        fleet = merge([tmp_path], expected)
         assert (fleet.exit_code, fleet.nodes, fleet.missing) == (6, ("a", "b"), 1)
         assert [str(path) in finding.message for finding in fleet.findings] == [True]
 

@@ -11,7 +11,7 @@ from gpuconform.measure.readings import ALLOCATOR, NVML, Timing
 from gpuconform.measure.timer import sample_unthrottled, time_calls
 from gpuconform.results.baselines.gate import MIB, Gate
 from gpuconform.results.baselines.lookup import MissingBaseline
-from gpuconform.results.baselines.storage import Entry, Expected
+from gpuconform.results.baselines.storage import Entry, Expected, Provenance
 
 
 def gate_with(device, expected=None, recording=False, **more):
@@ -29,7 +29,7 @@ def recorded(device, measure, entry=None, pinned=False, **more):
     measure(recorder)
     m = recorder.measurement
     stored = replace(Entry(m.value, 0, m.floor, m.unit, m.case_hash, "then"), **entry or {})
-    return gate_with(device, {m.key: Expected(stored, 8, pinned)}, **more)
+    return gate_with(device, {m.key: Expected(stored, Provenance("1", 8, (), {}), pinned)}, **more)
 
 
 def judged(device, medians, kernels=(), **more):

@@ -25,7 +25,7 @@ def replay(root, h100):
         recorder.latency(case, lambda: Timing((1.0,)))
         entry = replace(baseline.entries[key], case_hash=recorder.measurement.case_hash)
         measure = iter([Timing(tuple(samples)) for samples in attempts]).__next__
-        expected = {key: Expected(entry, source.processes, pinned=True)}
+        expected = {key: Expected(entry, source, pinned=True)}
         return Gate(workload, case, h100, expected, "", False, [measure] * 2, tests).latency(case, measure).failure
 
     def failures(kind):

@@ -1,17 +1,12 @@
 import argparse
 import sys
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from gpuconform.fleet.findings import MAX_AGE_DAYS
+from gpuconform.fleet.findings import MAX_AGE_DAYS, FleetReport
 from gpuconform.workloads.soak.duration import duration_s
-
-if TYPE_CHECKING:
-    from gpuconform.fleet.merging import MergeOptions
 
 EXIT_CODES = """\b
 Exit codes: 0 every node conforms, 1 a check failed or a GPU is the odd one
@@ -57,14 +52,14 @@ def merge(
     everything: bool,
 ) -> None:
     """Merge every results.json under these folders, and list the nodes to drain. It drains none."""
+    from gpuconform.fleet import merging
     from gpuconform.fleet.hostlist import nodes_in
-    from gpuconform.fleet.merging import MergeOptions
     from gpuconform.report.export.fleet import clear_outputs
 
     if out:
         clear_outputs(out)
     nodes = () if expect is None else nodes_in(expect)
-    _merge_and_exit(sources, MergeOptions(nodes, by_folder, max_age_days=max_age_days), out, everything)
+    _report_and_exit(merging.merge(sources, nodes, by_folder=by_folder, max_age_days=max_age_days), out, everything)
 
 
 @fleet.command(epilog=EXIT_CODES)
@@ -91,9 +86,9 @@ def run(
     What follows `--` goes to `gpuconform run`. Each node must see this Python and --out at the same paths.
     """
     from gpuconform.device.processes import interrupted_by_termination
+    from gpuconform.fleet import merging
     from gpuconform.fleet.hostlist import nodes_in
     from gpuconform.fleet.jobs import Screening, chosen_nodes
-    from gpuconform.fleet.merging import MergeOptions
     from gpuconform.fleet.request import Request
     from gpuconform.report.export.fleet import clear_outputs
 
@@ -106,20 +101,21 @@ def run(
     click.get_current_context().with_resource(interrupted_by_termination())
     screening = Screening(request, partial(click.echo, err=True))
     screening.run(chosen)
-    gpus = {node.name: node.gpus for node in chosen if node.gpus and request.takes_all_gpus}
-    names = [node.name for node in chosen]
-    options = MergeOptions(
-        names, by_folder=True, gpus=gpus, job_findings=screening.findings, exit_codes=screening.exit_codes
+    merged = merging.merge(
+        [screening.folder],
+        [node.name for node in chosen],
+        by_folder=True,
+        gpus={node.name: node.gpus for node in chosen if node.gpus and request.takes_all_gpus},
+        exit_codes=screening.exit_codes,
+        job_findings=screening.findings,
     )
-    _merge_and_exit([screening.folder], options, out, everything)
+    _report_and_exit(merged, out, everything)
 
 
-def _merge_and_exit(sources: Sequence[Path], options: "MergeOptions", out: Path | None, everything: bool) -> None:
-    from gpuconform.fleet import merging
+def _report_and_exit(merged: FleetReport, out: Path | None, everything: bool) -> None:
     from gpuconform.report.export.fleet import write_fleet
     from gpuconform.report.terminal.fleet import print_fleet
 
-    merged = merging.merge(sources, options)
     if out:
         write_fleet(out, merged)
     print_fleet(merged, everything)

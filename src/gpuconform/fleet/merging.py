@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuconform.core.outcomes import ABORTED, ExitCode, Verdict
@@ -21,37 +20,35 @@ PRECEDENCE = (ExitCode.FAILED, ExitCode.UNFIT, ExitCode.NOT_JUDGED, ExitCode.CON
 DRAINING = (ExitCode.FAILED, ExitCode.UNFIT)
 
 
-@dataclass(frozen=True)
-class MergeOptions:
-    """The options of a merge, and what Slurm knows of each node: its number of `gpus`, and how its job ended."""
-
-    nodes: Sequence[str] = ()
-    by_folder: bool = False
-    gpus: Mapping[str, int] = field(default_factory=dict)
-    job_findings: Sequence[FleetFinding] = ()
-    exit_codes: Mapping[str, int] = field(default_factory=dict)
-    max_age_days: int = MAX_AGE_DAYS
-
-
-def merge(sources: Sequence[Path], options: MergeOptions) -> FleetReport:
-    wanted = NodeNames(options.nodes)
-    findings = list(options.job_findings)
+def merge(
+    sources: Sequence[Path],
+    expected: Sequence[str] = (),
+    *,
+    by_folder: bool = False,
+    max_age_days: int = MAX_AGE_DAYS,
+    gpus: Mapping[str, int] = {},
+    exit_codes: Mapping[str, int] = {},
+    job_findings: Sequence[FleetFinding] = (),
+) -> FleetReport:
+    """Merge the results under `sources`. The last three arguments are what Slurm knows of each node and its job."""
+    wanted = NodeNames(expected)
+    findings = list(job_findings)
     results: list[DeviceResult] = []
     unreadable: list[tuple[str, Path, str]] = []
     for path, run in gather(sources).items():
-        host = None if isinstance(run, str) or options.by_folder else run.header.host
+        host = None if isinstance(run, str) or by_folder else run.header.host
         node = wanted.spelling_of(host or (path.absolute().parent.name if path.name == FILE_NAME else path.stem))
         if isinstance(run, str):
             unreadable.append((node, path, run))
             continue
         results += (DeviceResult(node, path, run.header, summary) for summary in run.devices)
         findings += _run_findings(node, path, run)
-        if (code := options.exit_codes.get(node)) and code != run.header.exit_code:
+        if (code := exit_codes.get(node)) and code != run.header.exit_code:
             message = f"its job ended with exit code {code}, but its results say {run.header.exit_code}; see its log"
             findings.append(FleetFinding("run", ExitCode.NOT_JUDGED, node, message, path=str(path)))
     nodes = {result.node for result in results}
 
-    absent = _absent(options.nodes, wanted, nodes)
+    absent = _absent(expected, wanted, nodes)
     for node, path, why in unreadable:
         drained = node in absent and not absent[node]
         findings.append(FleetFinding("missing", ExitCode.NOT_JUDGED, node, why, drained, path=str(path)))
@@ -59,12 +56,12 @@ def merge(sources: Sequence[Path], options: MergeOptions) -> FleetReport:
     for node in (node for node in absent if node not in explained):
         message = f"no results were found{absent[node]}"
         findings.append(FleetFinding("missing", ExitCode.NOT_JUDGED, node, message, not absent[node]))
-    for node in sorted(nodes.difference(options.nodes)) if options.nodes else ():
+    for node in sorted(nodes.difference(expected)) if expected else ():
         findings.append(FleetFinding("peers", ExitCode.CONFORMS, node, "was not expected; its results are merged"))
 
     findings += peers.resolve_duplicates(results)
-    findings += peers.too_few_gpus(results, options.gpus)
-    findings += coverage.stale_runs(results, options.max_age_days)
+    findings += peers.too_few_gpus(results, gpus)
+    findings += coverage.stale_runs(results, max_age_days)
     kinds = _compare(results, findings)
 
     drain = sorted({finding.node for finding in findings if finding.drain and finding.node is not None})

@@ -78,22 +78,25 @@ def card_key(device: Device) -> str:
     return device.uuid or device.id
 
 
+def named_file(given: Path, name: str) -> Path:
+    """Returns the regular file that was given, or the one of that name in the folder that was."""
+    path = given
+    try:
+        path = given / name if given.is_dir() else given
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise FatalError(f"{path}: not a regular file; give a {name}, or a folder that holds one")
+    except OSError as error:
+        raise FatalError(f"{path}: cannot be read: {error.strerror}") from error
+    return path
+
+
 def results_files(runs: Sequence[Path]) -> dict[Path, int]:
     """Returns the size of each run's file. Too many or too large are refused here, before anything is read."""
     if len(runs) > MAX_RUNS:
         raise FatalError(
             f"{len(runs):,} runs are more than the limit of {MAX_RUNS:,} for one page; leave out the oldest"
         )
-    sizes = {}
-    for path in runs:
-        try:
-            path = path / FILE_NAME if path.is_dir() else path
-            status = path.stat()
-        except OSError as error:
-            raise FatalError(f"{path}: cannot be read: {error.strerror}") from error
-        if not stat.S_ISREG(status.st_mode):
-            raise FatalError(f"{path}: not a regular file; give a {FILE_NAME}, or a folder that holds one")
-        sizes[path] = status.st_size
+    sizes = {path: path.stat().st_size for path in (named_file(given, FILE_NAME) for given in runs)}
     if sum(sizes.values()) > MAX_BYTES:
         raise FatalError(f"the runs are larger than the limit of {MAX_BYTES // 2**30} GiB in all; leave out the oldest")
     return sizes

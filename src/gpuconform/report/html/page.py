@@ -1,6 +1,7 @@
 """The HTML page. It holds no script, and its policy lets the browser load nothing. See docs/fleet/reports.md."""
 
 import base64
+import functools
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,7 @@ from gpuconform.report.html.trend_steps import MIN_PLATEAU_RUNS
 from gpuconform.report.wording import HEADLINES, headline, merged_by_device, selection_text, what_a_baseline_adds
 from gpuconform.results.baselines.latency import sensitivities
 from gpuconform.results.formatting import format_value
-from gpuconform.results.record import RunRecord, Unit, by_severity, critical
+from gpuconform.results.record import RunRecord, Unit, by_severity, critical, short_id
 
 MAX_TEXT_LENGTH = 2000
 UNJUDGED = sorted((verdict for verdict in Verdict if verdict.unjudged), key=lambda v: v is not Verdict.UNFIT)
@@ -86,6 +87,7 @@ def _require_usable(out: Path, inputs: Iterable[Path]) -> None:
         raise FatalError(f"--out={out}: expected a file whose name ends in .html")
 
 
+@functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
@@ -97,7 +99,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(chart=chart, change=_change, HEADLINES=HEADLINES, MEANINGS=MEANINGS)
     environment.globals.update(MIN_TIME_STEP=MIN_TIME_STEP, MIN_PLATEAU_RUNS=MIN_PLATEAU_RUNS)
-    environment.filters.update(figure=_figure, share=_share, counted=_counted, when=_when, tone=_tone, short=_short)
+    environment.filters.update(figure=_figure, share=_share, counted=_counted, when=_when, tone=_tone, short=short_id)
     return environment
 
 
@@ -139,7 +141,3 @@ def _tone(outcome: ExitCode | Verdict) -> str:
     if outcome in (Verdict.KNOWN_FAULT, Verdict.NOT_APPLICABLE):
         return "plain"
     return "bad" if outcome in (ExitCode.FAILED, Verdict.FAILED) else "warning"
-
-
-def _short(name: str) -> str:
-    return name.partition(".py::")[2] or name

@@ -12,6 +12,7 @@ from gpuconform.core.outcomes import FatalError
 from gpuconform.core.reading import read_json, validate_versioned
 from gpuconform.device.discovery import Device
 from gpuconform.profile.section import FILE_NAME, FORMAT_VERSION, Image, ReportSection
+from gpuconform.report.html.history import named_file
 
 MAX_PROFILES = 8
 
@@ -30,16 +31,7 @@ def read_profiles(paths: Sequence[Path]) -> dict[Path, ProfileFile]:
     """Return the profiles by file. Each path is a profile.json, or a folder that holds one."""
     if len(paths) > MAX_PROFILES:
         raise FatalError(f"{len(paths):,} profiles are more than the limit of {MAX_PROFILES} for one page")
-    profiles = {}
-    for given in paths:
-        try:
-            path = given / FILE_NAME if given.is_dir() else given
-            if path.exists() and not path.is_file():
-                raise FatalError(f"{path}: not a regular file; give a {FILE_NAME}, or a folder that holds one")
-        except OSError as error:
-            raise FatalError(f"{given}: cannot be read: {error.strerror}") from error
-        profiles[path.resolve()] = _read_profile(path)
-    return profiles
+    return {path.resolve(): _read_profile(path) for path in (named_file(given, FILE_NAME) for given in paths)}
 
 
 def _read_profile(path: Path) -> ProfileFile:

@@ -141,10 +141,6 @@ class Trends:
             found[self._onset(card, name)].append(self.label(card))
         return found
 
-    @staticmethod
-    def series_of(steps: Iterable[SeriesStep]) -> set[Series]:
-        return {step.series for step in steps}
-
     def labels(self, cards: Iterable[str]) -> list[str]:
         return sorted(map(self.label, set(cards)), key=lambda label: (len(label), label))
 

@@ -142,14 +142,13 @@ class Gate:
         found, hardware = self._expected.get(key), self._device.hardware
         if found is None:
             return self._why_missing(key)
+        required = not found.source.shipped
         if (found.entry.case_hash, found.entry.unit) != (case_hash, unit):
-            return MissingBaseline(
-                f"the baseline is of a case that has since changed for {hardware}", not found.shipped
-            )
+            return MissingBaseline(f"the baseline is of a case that has since changed for {hardware}", required)
         if host_dependent and (found := found.for_card(self._device)) is None:
             return MissingBaseline("a transfer's time depends on the host, and its baseline was recorded on another")
         if is_too_loose(found.entry):
-            return MissingBaseline(f"the baseline for {hardware} is too noisy to gate anything", not found.shipped)
+            return MissingBaseline(f"the baseline for {hardware} is too noisy to gate anything", required)
         return found
 
     def _without_baseline(self, key: str, missing: MissingBaseline, built_in: bool = True) -> CheckSkipped:

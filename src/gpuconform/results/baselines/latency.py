@@ -21,7 +21,7 @@ FALSE_ALARM_RATE = 0.01
 def smallest_change_us(expected: Expected, tests: int) -> float:
     """Return the least slowdown that fails: large enough to matter, and too large to be noise in so many `tests`."""
     deviations = statistics.NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / max(tests, 1))
-    noise_us = deviations * expected.entry.spread * math.sqrt(1 + 1 / expected.processes)
+    noise_us = deviations * expected.entry.spread * math.sqrt(1 + 1 / expected.source.processes)
     return max(expected.entry.tolerance, noise_us)
 
 

@@ -45,8 +45,8 @@ class DeviceBaselines:
         self._outdated: dict[str, str] = {}
         for key, found in expected_entries(folders, device).items():
             if named or required:
-                self.expected[key] = replace(found, shipped=False)
-            elif found.shipped and (others := _outdated_versions(key, found.stack, stack)):
+                self.expected[key] = replace(found, source=replace(found.source, shipped=False))
+            elif found.source.shipped and (others := _outdated_versions(key, found.source.stack, stack)):
                 self._outdated |= others
             else:
                 self.expected[key] = found

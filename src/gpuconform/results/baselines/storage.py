@@ -77,15 +77,12 @@ class Expected:
     """The entry that a test is compared with, along with its provenance and whether it is pinned to the card."""
 
     entry: Entry
-    processes: int
+    source: Provenance
     pinned: bool = False
-    shipped: bool = False
-    cards: tuple[str, ...] = ()
-    stack: dict[str, str] = field(default_factory=dict)
 
     def for_card(self, device: Device) -> "Expected | None":
         """Narrow a time that depends on the host to this card's own value. Return None if the user measured none."""
-        if device.uuid and (self.shipped or device.uuid not in (self.entry.cards or self.cards)):
+        if device.uuid and (self.source.shipped or device.uuid not in (self.entry.cards or self.source.cards)):
             return None
         value = self.entry.cards.get(device.uuid or "", self.entry.value)
         scale = value / self.entry.value
@@ -120,10 +117,7 @@ def expected_entries(folders: Sequence[Path], device: Device) -> dict[str, Expec
     for card in dict.fromkeys((None, device.uuid)):
         for stored in (stored_baseline(folder, device.hardware, card) for folder in folders):
             for key, entry in stored.entries.items():
-                source = stored.provenance[entry.provenance]
-                expected[key] = Expected(
-                    entry, source.processes, bool(card), source.shipped, source.cards, source.stack
-                )
+                expected[key] = Expected(entry, stored.provenance[entry.provenance], pinned=bool(card))
     return expected
 
 

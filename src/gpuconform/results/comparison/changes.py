@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from gpuconform.core.outcomes import ABORTED, ExitCode, Verdict
-from gpuconform.results.comparison.pairing import RecordPair, pair_tests
+from gpuconform.results.comparison.pairing import pair_tests
 from gpuconform.results.formatting import changed_kernels, format_value
 from gpuconform.results.record import CheckRecord, HealthFinding, Measurement, RunRecord, critical
 
@@ -83,25 +83,22 @@ def compare_runs(old: RunRecord, new: RunRecord) -> RunComparison:
     changes = [*_unexplained_end(new), *_uncorrectable_errors(old, new)]
     compared = added = outputs = 0
     old_cards, new_cards = ({device.id: device.uuid for device in run.devices} for run in (old, new))
-    for pair in pair_tests(old, new):
-        before, after = pair.old, pair.new
-        changes += _verdict_change(pair)
+    same_inputs = (old.seed, old.level) == (new.seed, new.level)
+    for name, before, after in pair_tests(old, new):
+        changes += _verdict_change(name, before, after)
         if after is not None:
-            added += after.verdict in VERDICT_RANKS and not (
-                before and (before.verdict in VERDICT_RANKS or _comparable(before, after))
-            )
+            judged_before = before and (before.verdict in VERDICT_RANKS or _comparable(before, after))
+            added += after.verdict in VERDICT_RANKS and not judged_before
             same_card = before is not None and old_cards.get(before.device) == new_cards.get(after.device)
-            changes += _measurement_change(pair.name, before, after, same_card)
-            changes += _error_changes(
-                pair.name, before, after, same_inputs=(old.seed, old.level) == (new.seed, new.level)
-            )
+            changes += _measurement_change(name, before, after, same_card)
+            changes += _error_changes(name, before, after, same_inputs)
         if before is None or after is None:
             continue
         compared += {before.verdict, after.verdict} <= VERDICT_RANKS.keys() or _comparable(before, after)
         if old.seed == new.seed:
             was, now = _digests(before), _digests(after)
             outputs += len(both := [check for check in now if check in was])
-            changes += [Change("bits", Direction.CHANGED, pair.name, was[c], now[c]) for c in both if was[c] != now[c]]
+            changes += [Change("bits", Direction.CHANGED, name, was[c], now[c]) for c in both if was[c] != now[c]]
     return RunComparison(old, new, tuple(sorted(changes, key=lambda change: -change.size)), compared, added, outputs)
 
 
@@ -132,10 +129,10 @@ def _uncorrectable_errors(old: RunRecord, new: RunRecord) -> Iterator[Change]:
             yield Change("health", Direction.WORSE, now.device, was, now.message, now.next_step)
 
 
-def _verdict_change(pair: RecordPair) -> Iterator[Change]:
-    if direction := _verdict_direction(pair.old, pair.new):
-        old, new = (str(test.verdict) if test else "absent" for test in (pair.old, pair.new))
-        yield Change("verdict", direction, pair.name, old, new, (pair.new.reason if pair.new else None) or "")
+def _verdict_change(name: str, old: CheckRecord | None, new: CheckRecord | None) -> Iterator[Change]:
+    if direction := _verdict_direction(old, new):
+        was, now = (str(test.verdict) if test else "absent" for test in (old, new))
+        yield Change("verdict", direction, name, was, now, (new.reason if new else None) or "")
 
 
 def _verdict_direction(old: CheckRecord | None, new: CheckRecord | None) -> Direction | None:

@@ -1,7 +1,7 @@
 """Matching the devices and the tests of two runs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpuconform.core.outcomes import FatalError
 from gpuconform.device.discovery import Device
@@ -18,18 +18,12 @@ DEVICE_MATCHES: tuple[Callable[[Device, Device], bool], ...] = (
 )
 
 
-@dataclass(frozen=True)
-class RecordPair:
+class RecordPair(NamedTuple):
     """One test's records in the two runs, of which one may lack it."""
 
+    name: str
     old: CheckRecord | None
     new: CheckRecord | None
-
-    @property
-    def name(self) -> str:
-        test = self.new or self.old
-        assert test is not None
-        return short_id(test.id)
 
 
 def pair_devices(old: Sequence[Device], new: Sequence[Device]) -> list[tuple[Device | None, Device | None]]:
@@ -50,7 +44,10 @@ def pair_tests(old: RunRecord, new: RunRecord) -> list[RecordPair]:
     devices = list(enumerate(pair_devices(old.devices, new.devices)))
     before = _by_key("OLD", old, {device.id: slot for slot, (device, _) in devices if device})
     after = _by_key("NEW", new, {device.id: slot for slot, (_, device) in devices if device})
-    return [RecordPair(before.get(key), after.get(key)) for key in after | before]
+    return [
+        RecordPair(short_id((after.get(key) or before[key]).id), before.get(key), after.get(key))
+        for key in after | before
+    ]
 
 
 def _by_key(which: str, run: RunRecord, slots: dict[str, int]) -> dict[tuple[int | None, str], CheckRecord]:
