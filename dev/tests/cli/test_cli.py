@@ -42,7 +42,7 @@ def test_importing_and_help_need_no_torch(python):
         (["run", "--device=cuda"], 5, "nothing was checked"),
         (["run", "--baselines=typo"], 4, "no such folder"),
         (["baseline", "show", "absent.json"], 4, "absent.json: cannot be read"),
-        (["baseline", "refresh", "--dry-run", "-k", "nothing"], 5, "no test that measures"),
+        (["baseline", "refresh", "--dry-run", "--level=smoke", "-k", "nothing"], 5, "no test that measures"),
     ],
 )
 def test_bad_input_gets_a_message_and_no_traceback(cli, arguments, exit_code, message):
@@ -58,11 +58,19 @@ def test_run_ignores_the_pytest_files_of_the_current_folder(cli, tmp_path):
     assert [record.id for record in read_run(tmp_path / "out" / "results.json").tests] == [test]
 
 
+def remedy_in(result):
+    assert result.returncode == 6, result.stdout
+    return shlex.split(re.search(r"record it with: (.*)", result.stdout)[1])
+
+
 def test_a_baseline_from_refresh_to_red(cli, tmp_path):
     (tmp_path / "paced.py").write_text(PACED)
     one_layer = "latency and paced and vgg19.conv1_1-batch=1"
     options = ["--level=smoke", "--baselines=mine", "--kernels=paced.py", "-k", one_layer]
-    first = cli("baseline", "refresh", "--processes=2", *options)
+    (tmp_path / "mine").mkdir()
+    remedy = remedy_in(cli("run", "-n0", *options))
+    (tmp_path / "mine").rmdir()
+    first = cli(*remedy[remedy.index("baseline") :], "--processes=2", "--level=smoke")
     assert first.returncode == 0, first.stdout
     # The subject's ten tests of numerics run though -k leaves them out, and only once.
     assert re.findall(r"(\d+) passed", first.stdout) == ["11", "1"]
@@ -80,12 +88,7 @@ def test_a_baseline_from_refresh_to_red(cli, tmp_path):
 
     document["entries"][key]["case_hash"] = "outdated"
     path.write_text(json.dumps(document))
-    outdated = cli("run", "-n0", *options)
-    assert outdated.returncode == 6
-    remedy = shlex.split(re.search(r"record it with: (.*)", outdated.stdout)[1])
-    refreshed = cli(*remedy[remedy.index("baseline") :], "--processes=2", "--level=smoke")
-    assert re.search(rf"{key} +0.01 µs", refreshed.stdout)
-    assert read_baseline(path).entries[key].case_hash != "outdated"
+    assert remedy_in(cli("run", "-n0", *options)) == remedy
 
     path.write_text(truncated := path.read_text()[:200])
     for command in (["run"], ["baseline", "refresh"]):

@@ -20,7 +20,7 @@ def pytest_configure(config):
 
 
 def test_each_night_needs_a_baseline_keeps_the_last_and_ends_with_its_own_code(small_suite, python, root, tmp_path):
-    small_suite(TESTS, "--collect-only")
+    small_suite(TESTS, "--version")
     for name in ("tox.ini", "toxfile.py"):
         shutil.copy(root / name, tmp_path)
     night = tmp_path / "out" / "nightly"
@@ -28,8 +28,8 @@ def test_each_night_needs_a_baseline_keeps_the_last_and_ends_with_its_own_code(s
 
     with (tmp_path / "conftest.py").open("a") as conftest:
         conftest.write(f"import pytest\n{ON_THE_CPU}")
-    assert python("-m", "tox", "-e", "nightly", "--", "-k", "not memory").returncode == 0
-    without_a_baseline = python("-m", "tox", "-e", "nightly")
+    assert python("-m", "tox", "-e", "nightly", "--", "-n0", "-k", "not memory").returncode == 0
+    without_a_baseline = python("-m", "tox", "-e", "nightly", "--", "-n0")
     assert (without_a_baseline.returncode, "no baseline for" in without_a_baseline.stdout) == (6, True)
     (tmp_path / "broken").touch()
     assert python("-m", "tox", "-e", "nightly").returncode == 1

@@ -10,7 +10,7 @@ from gpuconform.core.files import write_json
 from gpuconform.core.finding import Finding
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode
-from gpuconform.fleet import speed
+from gpuconform.fleet import gathering, speed
 from gpuconform.workloads.ceilings.cases import ceilings
 from gpuconform.workloads.ceilings.work import Transfer
 
@@ -85,8 +85,9 @@ def test_a_slow_half_does_not_hide_itself(save, merged):
 
 
 @pytest.mark.parametrize(("gpus", "spread"), [(3, 0.015), (8, 0.015), (100, 0.015), (100, 0.08)])
-def test_noise_is_no_outlier(save, merged, gpus, spread):
+def test_noise_is_no_outlier(save, merged, gpus, spread, monkeypatch):
     """With the wide spread, many times are over the effect limit."""
+    monkeypatch.setattr(gathering, "MIN_FILES_FOR_POOL", math.inf)
     slowdowns = np.exp(np.random.default_rng(0).normal(0, spread, (gpus, TIMES)))
     save(*(run_of(f"n{number}", odd={"slowdown": slowdown}) for number, slowdown in enumerate(slowdowns)))
     assert merged() == (0, [], [])

@@ -76,7 +76,8 @@ def test_the_headline_is_the_ratio_of_sums_over_all_layers(profile, monkeypatch,
     assert (tmp_path / "vgg19-layers-batch8.png").read_text().startswith("vgg19 by layer at batch 8")
 
 
-def test_subjects_that_fail_are_not_ranked_and_do_not_lose_the_rest(profile, monkeypatch, tmp_path):
+def test_subjects_that_fail_are_not_ranked_and_do_not_lose_the_rest(profile, monkeypatch, tmp_path, forking_commands):
+    monkeypatch.setattr("sys.executable", str(forking_commands / "python"))
     monkeypatch.setattr("gpuconform.profile.runner.Worker", Worker)
     (tmp_path / "mine.py").write_text(KERNELS)
     result = profile(

@@ -41,13 +41,16 @@ def numerics(verdict="conforms", subject="fft"):
 
 
 def timed(us=130.0, verdict="failed", subject="fft", on="cuda0", check="baseline", **fields):
-    comparison = {"failed": "slower", "conforms": "same", "no-baseline": None, "not-applicable": None}.get(
-        verdict, "inconclusive"
-    )
+    comparisons = {"failed": "slower", "conforms": "same", "no-baseline": None, "not-applicable": None}
+    comparison = comparisons.get(verdict, "inconclusive")
     against = (100.0, 12.0, comparison) if comparison else ()
     measurement = Measurement(f"conv/latency/{subject}-batch=8", "abc", "us", us, 0.12 * us, (us,), *against)
     finding = Finding(check, failure="slower" if verdict == "failed" else None)
     return record("test_latency", verdict, subject, on, findings=(finding,), measurement=replace(measurement, **fields))
+
+
+def clocks(severity):
+    return (HealthFinding("cuda0", "clocks", severity, "", ""),)
 
 
 def run(*tests, checked=True, **fields):
@@ -127,12 +130,8 @@ def test_tests_are_selected_as_by_pytest(accept, path, keyword, taken):
         (run(timed(), numerics("not-applicable"), checked=False), "fft", 6, "values the run did not check"),
         (run(timed(), replace(numerics("known-fault"), findings=(REMARK,)), checked=False), "fft", 6, "did not check"),
         (run(timed(), replace(numerics(), id="tests/test_peaks.py::test"), checked=False), "fft", 6, "did not check"),
-        (
-            run(timed(verdict="not-applicable"), health=(HealthFinding("cuda0", "clocks", "warning", "", ""),)),
-            "fft",
-            7,
-            "throttled",
-        ),
+        (run(timed(verdict="not-applicable"), health=clocks("warning")), "fft", 7, "throttled"),
+        (run(timed(), health=clocks("critical")), "fft", 7, "critical health"),
         (run(timed(check="shape")), "fft", 1, "failed"),
         (run(timed(comparison="same")), "fft", 1, "failed"),
         (run(timed(math.nan)), "fft", 1, "not a number"),
@@ -160,12 +159,6 @@ def test_what_must_not_become_a_baseline_is_refused(accept, path, results, keywo
 def test_a_reason_is_required(accept, path, reason):
     result = accept(run(timed()), reason=reason)
     assert (result.exit_code, "--reason is" in result.output, values(path)[FFT]) == (4, True, 100)
-
-
-def test_no_figure_is_taken_from_a_gpu_of_critical_health(accept, path):
-    before, brake = values(path), HealthFinding("cuda0", "clocks", "critical", "the power brake", "")
-    result = accept(run(numerics(), timed(), health=(brake,)))
-    assert (result.exit_code, "critical health" in result.output, values(path)) == (ExitCode.UNFIT, True, before)
 
 
 def test_the_times_of_a_card_that_had_no_baseline_are_taken_in(accept, path):

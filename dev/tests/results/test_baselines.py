@@ -277,6 +277,13 @@ def test_a_worse_value_needs_a_reason_and_the_old_file_is_kept(refresh_with, run
     assert oldest.read_bytes() == before
 
 
+def test_an_entry_of_a_changed_case_is_shown_and_replaced_with_no_reason(refresh_with, run, path):
+    path.write_text(path.read_text().replace('"abc"', '"outdated"'))
+    result, values = refresh_with([run({"a": 50.0}, started="second")] * 3)
+    assert (result.exit_code, values["a"], read_baseline(path).entries["a"].case_hash) == (0, 50, "abc")
+    assert re.search(r"a +10.00 µs +50.00 µs", result.output)
+
+
 def test_a_dry_run_makes_no_folder(refresh_with, run, tmp_path):
     result, _ = refresh_with([run({"a": 9.0})] * 3, "--dry-run", f"--baselines={tmp_path / 'new'}")
     assert (result.exit_code, (tmp_path / "new").exists()) == (0, False)
@@ -296,7 +303,10 @@ def test_an_entry_that_was_recorded_anew_meanwhile_is_not_pruned(path, run):
     assert set(read_baseline(path).entries) == {"a", "c"}
 
 
-def test_the_real_suite_lists_every_measuring_test_whatever_the_environment_selects(root, monkeypatch):
+def test_the_real_suite_lists_every_measuring_test_whatever_the_environment_selects(
+    root, monkeypatch, forking_commands
+):
+    monkeypatch.setattr(runner, "RUN", (str(forking_commands / "gpuconform"), "run"))
     monkeypatch.setenv("PYTEST_ADDOPTS", "-k nothing")
     listed = runner.list_measuring_tests(["--device=cpu", f"--kernels={root / 'examples' / 'unfolded.py'}"])
     assert {test.workload for test in listed} >= {"conv", "qgemm", "spiking", "vram"}

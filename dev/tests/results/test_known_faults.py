@@ -68,17 +68,15 @@ def test_an_entry_that_names_no_real_test_is_refused(tmp_path, root):
 
 
 @pytest.mark.parametrize(
-    ("finding", "excused"),
-    [
-        (Finding("bound", failure="odd length", error=1.5), True),
-        (Finding("bound", failure="odd length", error=1e6), False),
-        (Finding("bound", failure="odd length", error=math.inf), False),
-        (Finding("bound", failure="odd length", error=math.nan), False),
-        (Finding(CRASH, failure="odd length"), False),
-    ],
+    ("limit", "small", "others"),
+    [("", 1.5, (1e6, math.inf, math.nan)), ("error_below = 0.002", 0.001, (0.5, math.inf, None))],
 )
-def test_an_entry_with_no_limit_excuses_neither_garbage_nor_a_crash(tmp_path, finding, excused):
-    assert bool(SubjectFaults(faults_in(tmp_path, ENTRY), "toy/a", "").excuse(finding).known_fault) == excused
+def test_a_larger_error_or_a_crash_is_another_fault_even_with_no_limit(tmp_path, limit, small, others):
+    known = SubjectFaults(faults_in(tmp_path, ENTRY + limit), "toy/a", "test_shows")
+    assert known.excuse(Finding("bound", failure="odd length", error=small)).known_fault == "odd"
+    for error in others:
+        assert not known.excuse(Finding("bound", failure="odd length", error=error)).known_fault
+    assert not known.excuse(Finding(CRASH, failure="odd length")).known_fault
 
 
 def test_a_fault_need_not_show_in_a_subject_that_only_may_reach_it(tmp_path):
@@ -101,12 +99,6 @@ def test_a_fault_need_not_show_in_a_subject_that_only_may_reach_it(tmp_path):
 def test_an_entry_holds_only_on_its_hardware_and_versions(tmp_path, h100, hardware, stack, holds):
     faults = faults_in(tmp_path, ENTRY.replace('hardware = "*"', f'hardware = "{hardware}"'))
     assert faults["odd"].holds_on(h100, stack) == holds
-
-
-@pytest.mark.parametrize(("error", "excused"), [(0.001, True), (0.5, False), (float("inf"), False), (None, False)])
-def test_a_larger_error_is_another_fault(tmp_path, error, excused):
-    known = SubjectFaults(faults_in(tmp_path, ENTRY + "error_below = 0.002"), "toy/a", "test_shows")
-    assert bool(known.excuse(Finding("bound", failure="odd length", error=error)).known_fault) == excused
 
 
 def test_only_a_crash_of_this_subject_is_left_out(tmp_path):
