@@ -73,9 +73,9 @@ class Cluster:
     def is_idle(self):
         return self.call("sinfo", "--noheader", "--Node", "--format=%T").split() == ["idle"] * len(NODES)
 
-    def start(self, *arguments, cwd, **environment):
-        """Start `gpuconform fleet run`."""
-        command = [sys.executable, "-m", "gpuconform", "fleet", "run", *arguments]
+    def start(self, *arguments, cwd, python=sys.executable, **environment):
+        """Start `gpuconform fleet run`, whose jobs use the same Python."""
+        command = [python, "-m", "gpuconform", "fleet", "run", *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, env=self.environment | environment, cwd=cwd, **pipes)
 

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from functools import partial
 
 import pytest
 
@@ -12,6 +13,12 @@ ONE_TEST = (
     *("--device=cpu", "--level=smoke", "-n0", "-k", "direct and alexnet.conv1"),
 )
 FAILING_NODES = ("--out=out", "--", "-p", "node_failure")
+
+
+@pytest.fixture
+def start(cluster, forking_commands, tmp_path):
+    """Start the command and its jobs as forks. A test of how a process ends calls `cluster.start` itself."""
+    return partial(cluster.start, cwd=tmp_path, python=forking_commands / "python")
 
 
 def wait_for_report(process, out):
@@ -26,12 +33,10 @@ def wait_for_report(process, out):
     return fleet, {finding["node"]: finding["message"] for finding in fleet["findings"]}
 
 
-def test_a_healthy_pair_conforms_and_its_results_never_pass_for_a_later_run(cluster, tmp_path):
+def test_a_healthy_pair_conforms_and_its_results_never_pass_for_a_later_run(cluster, start, tmp_path):
     out = tmp_path / "100%j 'of' $(touch ran)"
     comment = "--sbatch=--comment=a; touch ran"
-    fleet, messages = wait_for_report(
-        cluster.start("--nodes=n[1-2]", f"--out={out}", comment, "--", *ONE_TEST, cwd=tmp_path), out
-    )
+    fleet, messages = wait_for_report(start("--nodes=n[1-2]", f"--out={out}", comment, "--", *ONE_TEST), out)
     assert (fleet["exit_code"], fleet["nodes"], fleet["drain"], messages) == (0, ["n1", "n2"], [], {})
     assert [(kind["devices"], kind["outputs"]) for kind in fleet["kinds"]] == [(2, 1)]
     assert list(tmp_path.iterdir()) == [out]
@@ -43,9 +48,7 @@ def test_a_healthy_pair_conforms_and_its_results_never_pass_for_a_later_run(clus
     assert (jobs.count("Comment=a; touch ran"), jobs.count("gpu:2")) == (2, 1)
 
     cluster.call("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
-    fleet, messages = wait_for_report(
-        cluster.start("--partition=screen", f"--out={out}", "--", "--seed=x", cwd=tmp_path), out
-    )
+    fleet, messages = wait_for_report(start("--partition=screen", f"--out={out}", "--", "--seed=x"), out)
     cluster.call("scontrol", "update", "NodeName=n2", "State=RESUME")
     assert (fleet["exit_code"], fleet["nodes"], fleet["missing"], fleet["drain"]) == (7, [], 2, ["n2"])
     assert "exit code 4" in messages["n1"]
@@ -53,9 +56,9 @@ def test_a_healthy_pair_conforms_and_its_results_never_pass_for_a_later_run(clus
     assert "Slurm has the node as down" in messages["n2"]
 
 
-def test_a_selection_of_no_tests_drains_no_node_with_gpus(cluster, tmp_path):
+def test_a_selection_of_no_tests_drains_no_node_with_gpus(start, tmp_path):
     arguments = ("--nodes=N1.example.org", "--out=out", "--", *ONE_TEST, "-k", "no_such_test")
-    fleet, _ = wait_for_report(cluster.start(*arguments, cwd=tmp_path), tmp_path / "out")
+    fleet, _ = wait_for_report(start(*arguments), tmp_path / "out")
     assert (fleet["exit_code"], fleet["nodes"], fleet["drain"]) == (6, ["n1"], [])
     assert "no test was judged" in [finding["message"] for finding in fleet["findings"]]
 
@@ -98,11 +101,11 @@ def test_an_interruption_cancels_our_jobs_and_no_others(cluster, tmp_path):
     cluster.wait_until(lambda: cluster.jobs() == ["RUNNING theirs"])
 
 
-def test_what_slurm_refuses_is_bad_input(cluster, tmp_path):
+def test_what_slurm_refuses_is_bad_input(start):
     for arguments, expected in (
         (["--nodes=n[1-3]"], "Slurm lists no node n3"),
         (["--nodes=n1", "--sbatch=--no-such-option"], "no-such-option"),
     ):
-        process = cluster.start(*arguments, "--out=out", cwd=tmp_path)
+        process = start(*arguments, "--out=out")
         assert expected in process.communicate(timeout=60)[0]
         assert process.returncode == 4
