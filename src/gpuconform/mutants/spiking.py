@@ -16,10 +16,14 @@ Body = Callable[[Engine, str, Run], None]
 
 MUTANTS: list[Mutant] = []
 
+SMALL_NETWORK = "bit_identical and pooled"
+"""A difference is located by a replay stage by stage, which takes the CPU long on a large network."""
 
-def mutant(kind: Kind) -> Callable[[Body], Body]:
+
+def mutant(kind: Kind, cpu_sample: str | None = None) -> Callable[[Body], Body]:
     def add(body: Body) -> Body:
-        MUTANTS.append(Mutant("spiking", name_of(body), kind, functools.partial(_around_stages, body)))
+        applied = functools.partial(_around_stages, body)
+        MUTANTS.append(Mutant("spiking", name_of(body), kind, applied, cpu_sample=cpu_sample))
         return body
 
     return add
@@ -80,7 +84,7 @@ def weights_from_a_stale_clock(engine: Engine, stage: str, run: Run) -> None:
     return engine.write("clock", clock)
 
 
-@mutant(Kind.OVERFLOW)
+@mutant(Kind.OVERFLOW, "volley")
 def pool_total_wraps_at_65536(engine: Engine, stage: str, run: Run) -> None:
     run(stage)
     if stage == "gather_spikes":
@@ -88,7 +92,7 @@ def pool_total_wraps_at_65536(engine: Engine, stage: str, run: Run) -> None:
             pools["sum_e_raw"] = pools["sum_e_raw"].astype(np.int64) % (2**40 // pools["size"].astype(np.int64))
 
 
-@mutant(Kind.OVERFLOW)
+@mutant(Kind.OVERFLOW, "volley")
 def pool_total_wraps_at_512(engine: Engine, stage: str, run: Run) -> None:
     """axon's own GPU code has this fault: it sums in units of 2⁻²² at any pool size. Smaller totals stay exact here."""
     run(stage)
@@ -98,7 +102,7 @@ def pool_total_wraps_at_512(engine: Engine, stage: str, run: Run) -> None:
             pools["sum_e_raw"] = (pools["sum_e_raw"] + period // 2) % period - period // 2
 
 
-@mutant(Kind.ROUNDING)
+@mutant(Kind.ROUNDING, SMALL_NETWORK)
 def one_multiply_add_contracted(engine: Engine, stage: str, run: Run) -> None:
     if stage != "cycle":
         return run(stage)
@@ -110,7 +114,7 @@ def one_multiply_add_contracted(engine: Engine, stage: str, run: Run) -> None:
     return None
 
 
-@mutant(Kind.LAYOUT)
+@mutant(Kind.LAYOUT, SMALL_NETWORK)
 def two_fields_swapped(engine: Engine, stage: str, run: Run) -> None:
     run(stage)
     if stage == "plus_phase":
@@ -118,7 +122,7 @@ def two_fields_swapped(engine: Engine, stage: str, run: Run) -> None:
             neurons["act_m"], neurons["act_p"] = neurons["act_p"].copy(), neurons["act_m"].copy()
 
 
-@mutant(Kind.RACE)
+@mutant(Kind.RACE, "bit_identical")
 def one_update_lost_in_a_large_network(engine: Engine, stage: str, run: Run) -> None:
     if stage != "send_spike" or engine.counts["rings"] < 5000 or engine.read("clock")["t"][0] != 260:
         return run(stage)
@@ -130,7 +134,7 @@ def one_update_lost_in_a_large_network(engine: Engine, stage: str, run: Run) -> 
     return None
 
 
-@mutant(Kind.PRECISION)
+@mutant(Kind.PRECISION, SMALL_NETWORK)
 def subnormals_flushed(engine: Engine, stage: str, run: Run) -> None:
     run(stage)
     if stage == "cycle":

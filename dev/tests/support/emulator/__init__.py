@@ -38,7 +38,7 @@ def emulated(capability=(9, 0), multiprocessors=MULTIPROCESSORS, reachable=()):
     """Runs every launch of the context on the host. `reachable` lists tensors passed only inside a structure."""
     properties = SimpleNamespace(multi_processor_count=multiprocessors)
     with (
-        patch.object(Source, "launch", functools.partialmethod(_launch, reachable)),
+        patch.object(Source, "launch", functools.partialmethod(_launch, _spans(reachable))),
         patch.object(launching, "tensor_map", _map),
         patch.object(launching, "im2col_map", _map),
         patch.object(torch.cuda, "get_device_properties", lambda device=None: properties),
@@ -101,7 +101,7 @@ def _launch(
     if shared_bytes > architecture.block_shared_bytes or (source.target and not architecture.has_wgmma):
         raise Fault(f"{kernel}: {architecture.name} runs no {source.target or 'code'} with {shared_bytes} shared bytes")
     values = [value if isinstance(value, np.ndarray) else np.array([_word(value)], np.int64) for value in arguments]
-    spans = [_span(value) for value in (*arguments, *reachable) if isinstance(value, torch.Tensor) and value.numel()]
+    spans = _spans(arguments) + reachable
     tables = [np.array(table, np.uint64) for table in ([v.ctypes.data for v in values], [v.nbytes for v in values])]
     owned = np.array(spans, np.uint64)
     fault = runtime().launch(
@@ -127,7 +127,7 @@ def _word(argument):
     return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument or 0
 
 
-def _span(tensor):
-    """Returns the bounds of the whole storage, since a view of the packed codes stands for their records."""
-    storage = tensor.untyped_storage()
-    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+def _spans(values):
+    """Returns the bounds of each tensor's whole storage, since a view of the packed codes stands for their records."""
+    storages = (value.untyped_storage() for value in values if isinstance(value, torch.Tensor) and value.numel())
+    return [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]

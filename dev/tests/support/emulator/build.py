@@ -31,7 +31,7 @@ def load(source, capability):
     defines += ["-D__CUDA_ARCH_FEAT_SM90_ALL"] if source.target == "sm_90a" else []
     expanded = _run([*COMPILE, "-E", "-P", *defines], with_plain_attributes(source.text))
     flags = (*INSTRUMENTED, "-fvisibility=hidden", f"-ffp-contract={'fast' if source.fuse else 'off'}")
-    return _library(for_the_host(expanded), flags, ("-nostartfiles", runtime()._name))
+    return _library(for_the_host(expanded), flags, ("-nostdlib", runtime()._name))
 
 
 def _library(text, flags, linking):

@@ -17,10 +17,7 @@ from gpuconform.workloads.spiking.copies import side_by_side
 from gpuconform.workloads.spiking.engines import HostEngine
 from gpuconform.workloads.spiking.model.state import HIDDEN, INPUT
 from gpuconform.workloads.spiking.network import Inhibition, LayerSpec, Network, ProjectionSpec, bench, pooled
-from gpuconform.workloads.spiking.schedule import trial_steps
 from gpuconform.workloads.spiking.simulation import Simulation
-
-INHIBITION_STEPS = [s for s in trial_steps(True) if s.cycle == 1][:4]
 
 
 class Faulty(HostEngine):
@@ -58,7 +55,7 @@ def inhibition_from(layers, e_ext):
     state = initial_state(network, seed=0)
     state["neurons"]["e_ext"] = e_ext
     simulation = Simulation(network, HostEngine, state=state)
-    simulation.run(INHIBITION_STEPS)
+    simulation.engine.submit(("gather_spikes", "lay_gi", "between_gi", "pool_gi"))
     return simulation
 
 

@@ -111,7 +111,7 @@ def wgmma_plan_for(m: int, n: int, k: int, multiprocessors: int) -> WgmmaPlan:
 
 @functools.lru_cache(maxsize=1024)
 def narrow_plan_for(m: int, n: int, format_: KernelFormat, multiprocessors: int) -> NarrowPlan:
-    """Takes as many warps as let all blocks run at once. Only the leanest format has max_warps for several tiles."""
+    """Takes as many warps as let all blocks run at once. Only the leanest format has registers for several tiles."""
     rows = 8 if m <= 8 else NARROW_ROWS
     lean = format_.bits == 4 and format_.group_size == K_TILE and 2 * blocks_for(n, 32) > multiprocessors
     # Outputs of a block, and the warps of that kind for which a multiprocessor has registers.

@@ -1,6 +1,6 @@
 """A network running on an engine, trial by trial."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
@@ -33,14 +33,9 @@ class Simulation:
         """Run a trial with no stages fused, pausing after each step."""
         self.engine.write("pattern", pattern)
         for step in trial_steps(learn):
-            self.run([step])
+            self.engine.run(step.stage.name)
             yield step
         self._end_trial(learn)
-
-    def run(self, steps: Iterable[TrialStep]) -> None:
-        """Queue steps, with no work on the host in between."""
-        for step in steps:
-            self.engine.run(step.stage.name)
 
     def neurons(self, layer: str) -> Buffer:
         return self.engine.read("neurons")[self.network.neurons(layer)]

@@ -26,7 +26,7 @@ MAX_CORNER_OFFSET, MAX_WIDTH, MAX_TILES = 127, 2**15, 2**30
 MAX_SHARED_BYTES, MAX_STAGES, BARRIER_BYTES = architecture_named("sm_90").block_shared_bytes, 6, 8
 
 BYTES_PER_CLOCK, PRODUCTS_PER_CLOCK, END_CLOCKS = 64, 2048, 1000
-"""The cost model that ranks plans: what a multiprocessor is_producer and multiplies, and the fixed cost of a tile."""
+"""The cost model that ranks plans: what a multiprocessor fetches and multiplies, and the fixed cost of a tile."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def grouped(dense: torch.Tensor, bits: int, group_size: int | None) -> torch.Ten
         raise ValueError(f"bits must be from 2 to 8, not {bits}")
     if group_size is not None and group_size < 1:
         raise ValueError(f"group_size must be positive, or None for one scale a row, not {group_size}")
-    if not dense.isfinite().all():
+    if not all(end.isfinite() for end in dense.aminmax()):
         raise ValueError("weights that hold NaN or infinity cannot be quantized")
     n, k = dense.shape
     size = min(group_size or k, k)

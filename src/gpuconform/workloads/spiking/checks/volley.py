@@ -6,10 +6,8 @@ import numpy.typing as npt
 from gpuconform.core.finding import Finding
 from gpuconform.workloads.spiking.construction import initial_state, matrix
 from gpuconform.workloads.spiking.engines import EngineFactory
-from gpuconform.workloads.spiking.model import inhibition, phases, spikes
 from gpuconform.workloads.spiking.model.state import FIXED_ONE, HIDDEN, INPUT
 from gpuconform.workloads.spiking.network import LayerSpec, Network, ProjectionSpec
-from gpuconform.workloads.spiking.schedule import TrialStep
 from gpuconform.workloads.spiking.simulation import Simulation
 
 SENDERS, RECEIVERS = 1024, 2048
@@ -34,13 +32,13 @@ def volley_sums(engine: EngineFactory, seed: int) -> list[Finding]:
     arrived = slots.astype(np.float32) / np.float32(FIXED_ONE)
     pooled = (arrived * np.float32(FIXED_ONE / RECEIVERS)).astype(np.int64).sum()
 
-    simulation = Simulation(network, engine, state=state)
-    simulation.run([TrialStep(stage, 0) for stage in (spikes.clear_volley, spikes.list_spikes, spikes.send_spike)])
-    volley, spiking, rings = map(simulation.engine.read, ("volley", "spiking", "rings"))
-    simulation.run([TrialStep(stage, 0) for stage in (phases.tick, spikes.gather_spikes)])
-    pools = simulation.engine.read("pools")
-    simulation.run([TrialStep(inhibition.lay_gi, 1)])
-    fast = simulation.engine.read("pools")["fs"][1]
+    running = Simulation(network, engine, state=state).engine
+    running.submit(("clear_volley", "list_spikes", "send_spike"))
+    volley, spiking, rings = map(running.read, ("volley", "spiking", "rings"))
+    running.submit(("tick", "gather_spikes"))
+    pools = running.read("pools")
+    running.run("lay_gi")
+    fast = running.read("pools")["fs"][1]
     return [
         _equal("length of the spike list", volley["spikes"], np.array([network.neuron_count])),
         _equal("spike list, sorted", np.sort(spiking), np.arange(network.neuron_count)),

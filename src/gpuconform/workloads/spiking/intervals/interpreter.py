@@ -114,9 +114,7 @@ class Interpreter:
         if isinstance(place, p.Element):
             index = self._value(place.index, frame, active).exactly(f"an index of {place.buffer}")
             return BufferField(place.buffer, None), self._memory.cells(place.buffer, frame.threads[active], index)
-        buffer, *others = (name for name, of in self._elements if of == place.owner.type)
-        if others:
-            raise UnjudgeableError(f"{buffer} and {others[0]} hold the same structure")
+        (buffer,) = (name for name, of in self._elements if of == place.owner.type)
         return BufferField(buffer, place.name), self._value(place.owner, frame, active)
 
     def _value(self, expression: p.Expression, frame: Frame, active: Column) -> Value:

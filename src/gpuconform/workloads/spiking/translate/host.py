@@ -10,6 +10,7 @@ from gpuconform.workloads.spiking.translate import program as p
 
 CASTS: dict[p.Type, str] = {p.Scalar.FLOAT: "float32", p.Scalar.INT: "int32"}
 HEADER = """\
+import numpy
 from numba import float32, int32, njit
 
 from gpuconform.workloads.spiking.translate.intrinsics import *
@@ -21,7 +22,7 @@ CHUNK_INDEXES = 32
 
 def emit_host(program: p.Program) -> str:
     """Return a module with `run(buffers, stage, count, thread, threads)`, which does one thread's part of a stage."""
-    emitter, lines = _Emitter(program.buffers), [HEADER]
+    emitter, lines = _Emitter(program.buffers), []
     for function in program.functions:
         lines += ["@compiled", f"def {function.name}_({', '.join(f'{v.name}_' for v in function.parameters)}):"]
         lines += [*emitter.block(function.body), ""]
@@ -39,13 +40,17 @@ def emit_host(program: p.Program) -> str:
             f"            for index in range(first, min(first + {run}, count)):",
             f"                {task.function.name}_(buffers, int32(index){lanes})",
         ]
-    return "\n".join(lines) + "\n"
+    constants = [f"{name} = numpy.{value}" for value, name in emitter.constants.items()]
+    return "\n".join([HEADER, *constants, *lines, ""])
 
 
 class _Emitter:
+    """Emits statements, and collects their `constants`, which compile faster as globals than as casts."""
+
     def __init__(self, buffers: p.Buffers) -> None:
         self._slots = {name: slot for slot, (name, _) in enumerate(buffers.elements)}
         self._structs = {struct.name: struct for struct in buffers.structs.values()}
+        self.constants: dict[str, str] = {}
 
     def block(self, statements: Sequence[p.Statement]) -> list[str]:
         return [f"    {line}" for statement in statements for line in self._statement(statement)] or ["    pass"]
@@ -74,19 +79,21 @@ class _Emitter:
     def _store(self, target: p.Variable | p.Element | p.Field, value: str) -> str:
         if isinstance(target, p.Variable):
             return f"{target.name}_ = {value}"
-        return f"store({self._address(target)}, {CASTS.get(target.type, 'int32')}({value}))"
+        return f"store({self._address(target)}, {f'int32({value})' if target.type is p.Scalar.BOOL else value})"
 
     def _address(self, place: p.Element | p.Field) -> str:
         if isinstance(place, p.Element):
-            start = f"load_address({place.buffers.name}_ + {8 * self._slots[place.buffer]})"
-            return f"({start} + {place.type.dtype.itemsize} * {self._expression(place.index)})"
+            slot, size = self._slots[place.buffer], place.type.dtype.itemsize
+            return f"element({place.buffers.name}_, {slot}, {size}, {self._expression(place.index)})"
         assert isinstance(place.owner.type, p.Struct)
-        return f"({self._expression(place.owner)} + {self._structs[place.owner.type.name].offset(place.name)})"
+        return f"field({self._expression(place.owner)}, {self._structs[place.owner.type.name].offset(place.name)})"
 
     def _expression(self, expression: p.Expression) -> str:
         match expression:
+            case p.Constant(p.Scalar.BOOL, value):
+                return repr(value)
             case p.Constant(of, value):
-                return f"{CASTS.get(of, '')}({value!r})"
+                return self.constants.setdefault(f"{CASTS[of]}({value!r})", f"constant{len(self.constants)}")
             case p.Variable(_, name):
                 return f"{name}_"
             case p.Element(of) | p.Field(of):

@@ -1,21 +1,25 @@
-"""What generated host code needs and Numba lacks: raw loads and stores, atomics, and a bit cast."""
+"""What generated host code needs and Numba lacks: addresses, raw loads and stores, atomics, and a bit cast."""
 
 from typing import Any
 
 from numba import types
 from numba.extending import intrinsic
 
-__all__ = [
-    "atomic_add",
-    "atomic_max",
-    "first_max",
-    "first_min",
-    "float_from_bits",
-    "load_address",
-    "load_float",
-    "load_int",
-    "store",
-]
+
+def _element(typing_context: Any, table: Any, slot: Any, size: Any, index: Any) -> Any:
+    """Give the address of element `index`, of `size` bytes, in the buffer whose address is in `slot` of the table."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        table, slot, size, index = arguments
+        start = builder.load(builder.gep(builder.inttoptr(table, table.type.as_pointer()), [slot]))
+        return builder.add(start, builder.mul(size, index))
+
+    return types.int64(*[types.int64] * 4), generate
+
+
+def _field(typing_context: Any, structure: Any, offset: Any) -> Any:
+    """Add an offset to an address. Numba takes far longer to work out the types of a `+`."""
+    return types.int64(types.int64, types.int64), lambda context, builder, signature, arguments: builder.add(*arguments)
 
 
 def _load(loaded: Any) -> Any:
@@ -67,7 +71,8 @@ def _float_from_bits(typing_context: Any, bits: Any) -> Any:
     return types.float32(types.int32), generate
 
 
-load_address, load_float, load_int = _load(types.int64), _load(types.float32), _load(types.int32)
+element, field = intrinsic(_element), intrinsic(_field)
+load_float, load_int = _load(types.float32), _load(types.int32)
 store, atomic_add, atomic_max = intrinsic(_store), _atomic("add"), _atomic("max")
 first_min, first_max = _second_if("<"), _second_if(">")
 float_from_bits = intrinsic(_float_from_bits)

@@ -215,7 +215,7 @@ class _FunctionParser:
         return place
 
     def _declare(self, name: str, of: Type, node: ast.AST) -> Variable:
-        """A variable keeps the type of its limit value."""
+        """A variable keeps the type of its first value."""
         if of is None or isinstance(of, tuple):
             raise self._error(node, f"'{name}' cannot hold {describe(of)}")
         self._scope.assigned.add(name)

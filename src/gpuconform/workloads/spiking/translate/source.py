@@ -1,6 +1,7 @@
 """Reading the source and the annotations of translatable code, and pointing at a line of it."""
 
 import ast
+import functools
 import inspect
 import textwrap
 import typing
@@ -46,17 +47,9 @@ class SourceTree:
         )
 
 
+@functools.cache
 def record_type(record: type) -> Struct | Buffers:
     """A class of scalar fields is a structure; a class of `Array` fields holds the buffers."""
-    if record not in _records:
-        _records[record] = _read_record(record)
-    return _records[record]
-
-
-_records: dict[type, Struct | Buffers] = {}
-
-
-def _read_record(record: type) -> Struct | Buffers:
     definition, hints = SourceTree(record), typing.get_type_hints(record)
     nodes = {ast.unparse(node.target): node for node in ast.walk(definition.node) if isinstance(node, ast.AnnAssign)}
     holds_buffers = any(typing.get_origin(hint) is Array for hint in hints.values())
