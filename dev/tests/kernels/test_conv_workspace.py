@@ -1,5 +1,6 @@
 """The workspace that each algorithm declares, the splitting that caps it, and the marks of the stages."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -93,12 +94,8 @@ def cases(draw):
 
 
 def test_the_cap_is_the_least_power_of_two_that_splits_no_timed_case(h100):
-    timed = [(implementation, case) for implementation in MODULES.values() for case in timed_cases(h100, Level.DEEP)]
-    timed = [
-        (implementation, case)
-        for implementation, case in timed
-        if implementation is not winograd or not winograd.why_not(case)
-    ]
+    pairs = itertools.product(MODULES.values(), timed_cases(h100, Level.DEEP))
+    timed = [(module, case) for module, case in pairs if not (module is winograd and winograd.why_not(case))]
     assert CAP_BYTES.bit_count() == 1
     assert max(implementation.workspace_bytes(case) for implementation, case in timed) > CAP_BYTES / 2
     assert all(split(f.workspace_bytes, case, 4, False, CAP_BYTES).extents == case.out_shape for f, case in timed)
@@ -108,10 +105,8 @@ def test_the_cap_is_the_least_power_of_two_that_splits_no_timed_case(h100):
 @pytest.mark.parametrize("name", MODULES)
 def test_the_declared_workspace_is_what_the_cuda_implementation_holds(launches, name, case):
     implementation = MODULES[name]
-    held, declared = (
-        held_bytes(ConvAlgorithm(AsOnCuda(implementation)), operands(case)),
-        implementation.workspace_bytes(case),
-    )
+    held = held_bytes(ConvAlgorithm(AsOnCuda(implementation)), operands(case))
+    declared = implementation.workspace_bytes(case)
     # The meter cannot see inside an operation: cuFFT's scratch, and the filters that matmul repeats.
     hidden = implementation is fft or (implementation is im2col and min(case.batch, case.groups) > 1)
     assert declared / 2 < held <= declared if hidden else held == declared
@@ -130,10 +125,8 @@ def test_a_split_call_stays_under_the_cap_with_its_copies(launches, name, cap_by
 
 @given(case=cases(), bytes_each=st.tuples(*[st.sampled_from([0, 4, 64])] * 3), part=st.integers(2, 30), data=st.data())
 def test_pieces_fit_and_make_up_the_whole(case, bytes_each, part, data):
-    implementation, inputs = (
-        DeclaredWorkspace(*bytes_each),
-        integer_inputs(case, torch.float32, RandomSource(0, case, torch.device("cpu")), 100),
-    )
+    implementation = DeclaredWorkspace(*bytes_each)
+    inputs = integer_inputs(case, torch.float32, RandomSource(0, case, torch.device("cpu")), 100)
     cap_bytes = max(implementation.workspace_bytes(case) // part, smallest_cap(implementation, case))
     y = ConvAlgorithm(implementation, data.draw(st.booleans()), cap_bytes)(*inputs)
     assert torch.equal(y.double(), reference(inputs).value)

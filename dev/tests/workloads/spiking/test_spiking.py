@@ -20,29 +20,22 @@ from gpuconform.workloads.spiking.network import Inhibition, LayerSpec, Network,
 from gpuconform.workloads.spiking.simulation import Simulation
 
 
-class Faulty(HostEngine):
-    """An engine that flips one bit of one field after the n-th run of a stage."""
+def faulty(stage, nth, buffer, field, index, bit=1):
+    """Make an engine that flips one bit of one field after the n-th run of a stage."""
 
-    def __init__(self, program, state, lanes, stage, nth, buffer, field, index, bit=1):
-        super().__init__(program, state, lanes)
-        self.stage, self.remaining, self.place, self.bit = stage, nth, (buffer, field, index), bit
+    class Faulty(HostEngine):
+        runs = 0
 
-    def run(self, launch):
-        for stage in self.program.launches[launch].stages:
-            self.run_alone(stage)
+        def run(self, launch):
+            for one in self.program.launches[launch].stages:
+                super().run(one)
+                self.runs += one == stage
+                if one == stage and self.runs == nth:
+                    values = self.read(buffer)
+                    (values[field] if field else values)[index : index + 1].view(np.int32)[:] ^= bit
+                    self.write(buffer, values)
 
-    def run_alone(self, stage):
-        super().run(stage)
-        self.remaining -= stage == self.stage
-        if stage == self.stage and self.remaining == 0:
-            buffer, field, index = self.place
-            values = self.read(buffer)
-            (values[field] if field else values)[index : index + 1].view(np.int32)[:] ^= self.bit
-            self.write(buffer, values)
-
-
-def faulty(*fault):
-    return lambda *arguments: Faulty(*arguments, *fault)
+    return Faulty
 
 
 def with_all(network, part, **changes):
@@ -154,8 +147,7 @@ def test_a_mismatch_names_the_first_cycle_stage_field_and_index(fault, named):
 
 
 def test_a_fault_that_does_not_repeat_still_fails():
-    engines = iter([faulty("wt_from_dwt", 1, "w", None, 7), HostEngine])
-    (finding,) = bit_identical(bench(25), lambda *arguments: next(engines)(*arguments), HostEngine, seed=0)
+    (finding,) = bit_identical(bench(25), engines_in_turn(faulty("wt_from_dwt", 1, "w", None, 7)), HostEngine, seed=0)
     assert "field w, index 7" in finding.failure
     assert "comes and goes" in finding.failure
 

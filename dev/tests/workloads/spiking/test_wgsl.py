@@ -40,10 +40,11 @@ def engine_of(*stages, order=None, lanes=1, **buffers):
     return VulkanEngine(program, state, lanes, software_adapter())
 
 
-def after(one, buffer, **buffers):
-    engine = engine_of(one, **buffers)
-    engine.run(one.name)
-    return engine.read(buffer).tolist()
+def after(*stages, order=None, **buffers):
+    """Return every buffer as a list, after one launch."""
+    engine = engine_of(*stages, order=order, **buffers)
+    engine.run("fused" if order else stages[0].name)
+    return {name: engine.read(name).tolist() for name in engine.dtypes}
 
 
 def select(fn: int, _: int) -> int:
@@ -59,7 +60,7 @@ def main(world: World, var: int) -> None:
 
 
 def test_names_may_be_reserved_words_or_those_of_buffers():
-    assert after(main, "cells", cells=[(0, 0, 0, 0)] * 2) == [(2, 0.5, 0, 0), (3, 0.5, 0, 0)]
+    assert after(main, cells=[(0, 0, 0, 0)] * 2)["cells"] == [(2, 0.5, 0, 0), (3, 0.5, 0, 0)]
 
 
 @stage(over="a")
@@ -71,10 +72,9 @@ def constants(world: World, index: int) -> None:
 
 
 def test_arithmetic_on_constants_has_32_bits_and_may_overflow():
-    engine, f32 = engine_of(constants, a=[0], reals=[9, 9, 9]), np.float32
-    engine.run("constants")
-    assert engine.read("reals").tolist() == [0, f32(1.4) / f32(3.57) * f32(0.1), 7]
-    assert engine.read("a").tolist() == [-(2**31)]
+    got, f32 = after(constants, a=[0], reals=[9, 9, 9]), np.float32
+    assert got["reals"] == [0, f32(1.4) / f32(3.57) * f32(0.1), 7]
+    assert got["a"] == [-(2**31)]
 
 
 @stage(over="a")
@@ -88,9 +88,8 @@ def quotient_and_remainder(a: int, b: int) -> tuple[int, int]:
 
 def test_division_rounds_down_whatever_the_signs():
     pairs = [(a, b) for a in (*range(-7, 8), 2**31 - 1, 1 - 2**31) for b in (-3, -1, 1, 2, 3)]
-    engine = engine_of(divide, a=[a for a, _ in pairs], b=[b for _, b in pairs])
-    engine.run("divide")
-    assert list(zip(engine.read("a"), engine.read("b"), strict=True)) == [divmod(*pair) for pair in pairs]
+    got = after(divide, a=[a for a, _ in pairs], b=[b for _, b in pairs])
+    assert list(zip(got["a"], got["b"], strict=True)) == [divmod(*pair) for pair in pairs]
 
 
 def steps_to(end: int) -> int:
@@ -109,9 +108,8 @@ def choose(world: World, index: int) -> None:
 
 def test_only_the_chosen_side_of_a_conditional_is_worked_out():
     """The other side would use up the iterations that Mesa allows a thread, and cut the second loop short."""
-    engine = engine_of(choose, a=[3, 2**31 - 1], b=[5, 5])
-    engine.run("choose")
-    assert (engine.read("a").tolist(), engine.read("b").tolist()) == ([3, -1], [5, 5])
+    got = after(choose, a=[3, 2**31 - 1], b=[5, 5])
+    assert (got["a"], got["b"]) == ([3, -1], [5, 5])
 
 
 @stage(over="a")
@@ -127,10 +125,9 @@ def tally(world: World, index: int) -> None:
 
 def test_an_int_may_be_both_atomic_and_plain():
     values = range(-500, 1)
-    engine = engine_of(tally, a=values, b=[0] * 502, cells=[(-900, 0, 0, 0), (0, 0, 0, 0), (0, 0, 0, 7)])
-    engine.run("tally")
-    assert engine.read("cells").tolist() == [(0, 0, 0, sum(values)), (0, 0, 0, 7), (0, 0, 0, 7)]
-    assert engine.read("b").tolist() == [501, *range(501)]
+    got = after(tally, a=values, b=[0] * 502, cells=[(-900, 0, 0, 0), (0, 0, 0, 0), (0, 0, 0, 7)])
+    assert got["cells"] == [(0, 0, 0, sum(values)), (0, 0, 0, 7), (0, 0, 0, 7)]
+    assert got["b"] == [501, *range(501)]
 
 
 @stage(over="a")
@@ -144,9 +141,8 @@ def mirror(world: World, index: int) -> None:
 
 
 def test_stages_in_one_block_see_what_the_earlier_ones_wrote():
-    engine = engine_of(increment, mirror, order=Order.ONE_BLOCK, a=range(600), b=[0] * 600)
-    engine.run("fused")
-    assert engine.read("b").tolist() == list(range(600, 0, -1))
+    got = after(increment, mirror, order=Order.ONE_BLOCK, a=range(600), b=[0] * 600)
+    assert got["b"] == list(range(600, 0, -1))
 
 
 def test_a_recurring_submission_runs_once_each_time_and_in_order_with_writes():
@@ -159,7 +155,7 @@ def test_a_recurring_submission_runs_once_each_time_and_in_order_with_writes():
 
 
 def test_a_stage_over_an_empty_buffer_does_nothing():
-    assert after(increment, "a") == []
+    assert after(increment)["a"] == []
 
 
 @stage(over="a")
@@ -170,7 +166,7 @@ def count_lanes(world: World, index: int, lane: int, lanes: int) -> None:
 
 def test_a_launch_may_have_more_blocks_than_a_dimension_holds():
     blocks = software_adapter().limits["max-compute-workgroups-per-dimension"] + 2
-    assert after(count_lanes, "a", a=[0] * blocks) == [128] * blocks
+    assert after(count_lanes, a=[0] * blocks)["a"] == [128] * blocks
 
 
 def listed(world: World) -> int:
@@ -184,7 +180,7 @@ def count_listed_lanes(world: World, index: int, lane: int, lanes: int) -> None:
 
 
 def test_the_indexes_below_a_limit_are_shared_among_fewer_blocks():
-    assert after(count_listed_lanes, "a", lanes=300, a=[0] * 50, b=[40]) == [1000] * 40 + [0] * 10
+    assert after(count_listed_lanes, lanes=300, a=[0] * 50, b=[40])["a"] == [1000] * 40 + [0] * 10
 
 
 def test_a_buffer_too_large_to_bind_is_refused_by_name():

@@ -50,7 +50,7 @@ def _cudnn(precision: Literal["ieee", "tf32"]) -> Callable[..., torch.Tensor]:
 
 def register_inductor() -> None:
     for tile in inductor.tiles():
-        register(VendorSubject(f"inductor.{tile.name}", tile, arithmetic=tile.arithmetic, compiles_each_shape=True))
+        register(VendorSubject(f"inductor.{tile.name}", tile, arithmetic=Arithmetic(), compiles_each_shape=True))
 
 
 for dtype, precision, arithmetic in CUDNN_PRECISIONS:

@@ -14,7 +14,7 @@ import torch
 
 from gpuconform.core.outcomes import Inconclusive, NotApplicable
 from gpuconform.numerics.arithmetic import Arithmetic, Fft, Winograd
-from gpuconform.operators.conv2d.case import ConvCase, ConvInputs, Pair
+from gpuconform.operators.conv2d.case import ConvCase, ConvInputs
 
 LIBRARY = "libcudnn.so.9"
 DATA_FLOAT, CROSS_CORRELATION, FMA_MATH = 0, 1, 3
@@ -81,19 +81,10 @@ class Algorithm:
     number: int
     arithmetic: Arithmetic
 
-    def __call__(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        stride: Pair,
-        padding: Pair,
-        dilation: Pair,
-        groups: int,
-    ) -> torch.Tensor:
-        inputs = ConvInputs(x, weight, bias, stride, padding, dilation, groups)
+    def __call__(self, *arguments: Any) -> torch.Tensor:
+        inputs = ConvInputs(*arguments)
         require_fp32_on_one_gpu(inputs)
-        case, layout = inputs.case, Layout.of(inputs)
+        x, weight, case, layout = inputs.x, inputs.weight, inputs.case, Layout.of(inputs)
         plain = Layout.plain(case)
         # ctypes would wrap a larger number without a word.
         if max(*plain.x_strides, *plain.y_strides, *case.x_shape, *case.weight_shape) > MAX_INT:

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 
 from gpuconform.core.outcomes import NotApplicable
-from gpuconform.numerics.arithmetic import Arithmetic
-from gpuconform.operators.conv2d.case import ConvInputs, Pair
+from gpuconform.operators.conv2d.case import ConvInputs
 from gpuconform.operators.conv2d.vendors.cudnn_algorithms import require_fp32_on_one_gpu
 
 Compiled = Callable[[torch.Tensor, torch.Tensor], Sequence[torch.Tensor]]
@@ -57,20 +56,8 @@ class Tile:
     def name(self) -> str:
         return f"m{self.block_m}n{self.block_n}k{self.block_k}w{self.warps}s{self.stages}"
 
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return Arithmetic()
-
-    def __call__(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        stride: Pair,
-        padding: Pair,
-        dilation: Pair,
-        groups: int,
-    ) -> torch.Tensor:
+    def __call__(self, *arguments: Any) -> torch.Tensor:
+        x, weight, bias, stride, padding, dilation, groups = arguments
         if tuple(dilation) != (1, 1):
             raise NotApplicable("Inductor's convolution template has no dilation")
         inputs = ConvInputs(x.detach(), weight.detach(), bias, stride, padding, dilation, groups)

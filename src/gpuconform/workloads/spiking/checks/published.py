@@ -6,6 +6,7 @@ The values in data/axon.json are from axon/basic_test.go of emer/axon v1.7.9 (BS
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +45,8 @@ class Experiment:
     id: str
     run: Callable[[EngineFactory, Any], Iterator[Measurement]]
 
-    def values(self, engine: EngineFactory) -> list[Measurement]:
-        return list(self.run(engine, json.loads((DATA / "axon.json").read_text())[self.id]))
-
     def reproduce(self, engine: EngineFactory) -> list[Finding]:
-        values = self.values(engine)
+        values = list(self.run(engine, json.loads((DATA / "axon.json").read_text())[self.id]))
         shares = [np.abs(np.subtract(v.got, v.published, dtype=np.float64)).max() / v.tolerance for v in values]
         shares = [float(np.nan_to_num(share, nan=np.inf, posinf=np.inf)) for share in shares]
         failures = [
@@ -111,50 +109,44 @@ def _delays(engine: EngineFactory, published: Any) -> Iterator[Measurement]:
         yield Measurement(f"cycles until a spike is felt, delay {delay}", lag, expected)
 
 
-def _activity(network: Network) -> Callable[[EngineFactory, Any], Iterator[Measurement]]:
-    def run(engine: EngineFactory, published: Any) -> Iterator[Measurement]:
-        simulation = Simulation(network, engine)
-        readings = {(reading["trial"], reading["after_cycles"]): reading["values"] for reading in published}
-        for trial in range(max(readings)[0] + 1):
-            for step in simulation.stepwise(_one_hot(network, trial), learn=False):
-                expected = readings.get((trial, step.cycle + 1), {}) if step.stage is phases.tick else {}
-                for layer, fields in expected.items():
-                    for field, values in fields.items():
-                        label = f"trial {trial}, after {step.cycle + 1} cycles, {layer} {field}"
-                        yield Measurement(label, simulation.neurons(layer)[field], values)
-
-    return run
+def _activity(network: Network, engine: EngineFactory, published: Any) -> Iterator[Measurement]:
+    simulation = Simulation(network, engine)
+    readings = {(reading["trial"], reading["after_cycles"]): reading["values"] for reading in published}
+    for trial in range(max(readings)[0] + 1):
+        for step in simulation.stepwise(_one_hot(network, trial), learn=False):
+            expected = readings.get((trial, step.cycle + 1), {}) if step.stage is phases.tick else {}
+            for layer, fields in expected.items():
+                for field, values in fields.items():
+                    label = f"trial {trial}, after {step.cycle + 1} cycles, {layer} {field}"
+                    yield Measurement(label, simulation.neurons(layer)[field], values)
 
 
-def _learning(network: Network) -> Callable[[EngineFactory, Any], Iterator[Measurement]]:
-    def run(engine: EngineFactory, published: Any) -> Iterator[Measurement]:
-        simulation = Simulation(network, engine)
-        for trial in range(UNITS):
-            for step in simulation.stepwise(_one_hot(network, trial)):
-                if step.stage is learning.dwt:
-                    dw = simulation.engine.read("plasticity")["dw"]
-            hidden, output, w = simulation.neurons("Hidden"), simulation.neurons("Output"), simulation.engine.read("w")
-            got = {"hidden_rl": hidden["rl"]}
-            for layer, neurons in (("hidden", hidden), ("output", output)):
-                got |= {f"{layer}_l_p": neurons["l_p"][trial], f"{layer}_l_d": neurons["l_d"][trial]}
-            for position, name in enumerate(("input_hidden", "hidden_output")):
-                got |= {f"{name}_{k}": matrix(network, v, position)[0, trial] for k, v in (("dw", dw), ("w", w))}
-            for name, values in published.items():
-                # dw is proportional to rl, so where rl makes it tiny the bound shrinks with it.
-                scaled = name == "input_hidden_dw" and "hidden_rl" in published
-                scale = published["hidden_rl"][trial][trial] if scaled else 1.0
-                yield Measurement(f"trial {trial}, {name}", got[name], values[trial], TOLERANCE * scale)
-
-    return run
+def _learning(network: Network, engine: EngineFactory, published: Any) -> Iterator[Measurement]:
+    simulation = Simulation(network, engine)
+    for trial in range(UNITS):
+        for step in simulation.stepwise(_one_hot(network, trial)):
+            if step.stage is learning.dwt:
+                dw = simulation.engine.read("plasticity")["dw"]
+        hidden, output, w = simulation.neurons("Hidden"), simulation.neurons("Output"), simulation.engine.read("w")
+        got = {"hidden_rl": hidden["rl"]}
+        for layer, neurons in (("hidden", hidden), ("output", output)):
+            got |= {f"{layer}_l_p": neurons["l_p"][trial], f"{layer}_l_d": neurons["l_d"][trial]}
+        for position, name in enumerate(("input_hidden", "hidden_output")):
+            got |= {f"{name}_{k}": matrix(network, v, position)[0, trial] for k, v in (("dw", dw), ("w", w))}
+        for name, values in published.items():
+            # dw is proportional to rl, so where rl makes it tiny the bound shrinks with it.
+            scaled = name == "input_hidden_dw" and "hidden_rl" in published
+            scale = published["hidden_rl"][trial][trial] if scaled else 1.0
+            yield Measurement(f"trial {trial}, {name}", got[name], values[trial], TOLERANCE * scale)
 
 
 EXPERIMENTS = (
     Experiment("weights", _weights),
     Experiment("delays", _delays),
-    Experiment("activity", _activity(_axon_test_network())),
-    Experiment("inhibitory_projection", _activity(_axon_test_network(inhibition=False))),
-    Experiment("learning", _learning(_axon_test_network())),
-    Experiment("learning_rate", _learning(_axon_test_network(hidden_rl=True))),
+    Experiment("activity", partial(_activity, _axon_test_network())),
+    Experiment("inhibitory_projection", partial(_activity, _axon_test_network(inhibition=False))),
+    Experiment("learning", partial(_learning, _axon_test_network())),
+    Experiment("learning_rate", partial(_learning, _axon_test_network(hidden_rl=True))),
 )
 
 

@@ -41,7 +41,7 @@ class SourceTree:
         if typing.get_origin(annotation) is tuple and parts and all(part in SCALARS for part in parts):
             return tuple(SCALARS[part] for part in parts)
         if inspect.isclass(annotation) and inspect.get_annotations(annotation):
-            return record_type(annotation)
+            return record_type(typing.cast(type, annotation))
         raise self.error(
             node, f"{annotation!r} is not float, int, bool, a tuple of them or a class of annotated fields"
         )
