@@ -220,7 +220,7 @@ def test_the_advised_refresh_leaves_out_a_backend_that_measured_nothing(small_su
 
 def test_only_auto_above_the_smoke_level_adds_vulkan_to_cuda():
     def adds(device, level):
-        unset = dict.fromkeys(("out", "baselines", "recording", "require_baseline"))
+        unset = dict.fromkeys(("out", "baselines", "recording", "require_baseline", "resume"))
         option = SimpleNamespace(device=device, level=level, seed=0, kernels=[], **unset)
         return read_settings(SimpleNamespace(option=option), writes_results=False).all_backends
 

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
-import pydantic
 
 from gpuconform.core.outcomes import FatalError
+from gpuconform.core.reading import adapter_of
 
 
 def write_json(path: Path, content: object) -> None:
     """Write a record with sorted keys and one value a line, so that it diffs well."""
-    document = json.loads(pydantic.TypeAdapter(type(content)).dump_json(content))
+    document = json.loads(adapter_of(type(content)).dump_json(content))
     write_bytes(path, (json.dumps(document, indent=1, sort_keys=True, ensure_ascii=False) + "\n").encode())
 
 

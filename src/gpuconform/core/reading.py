@@ -24,7 +24,7 @@ class Versioned(Protocol):
 
 T = TypeVar("T", bound=Versioned)
 
-_validator = functools.cache(pydantic.TypeAdapter[Any])
+adapter_of = functools.cache(pydantic.TypeAdapter[Any])
 
 
 def read_bytes(path: Path) -> bytes:
@@ -68,7 +68,7 @@ def read_large_versioned(path: Path, schema: type[T], format_version: int) -> T:
     """Read as `read_versioned` does, several times faster, but without looking for a field that appears twice."""
     content = read_bytes(path)
     try:
-        parsed: T = _validator(schema).validate_json(content.decode(json.detect_encoding(content)))
+        parsed: T = adapter_of(schema).validate_json(content.decode(json.detect_encoding(content)))
     except ValueError as error:
         # Broken syntax or a newer format is a better explanation than the first field that does not fit.
         _require_version(path, _version_in(read_json(path)), format_version)
@@ -82,7 +82,7 @@ def validate_versioned(path: Path, document: object, schema: type[T], format_ver
     _require_version(path, _version_in(document), format_version)
     try:
         # Only from JSON does a strict schema take an object for a dataclass, and an array for a tuple.
-        parsed: T = _validator(schema).validate_json(json.dumps(document, default=str))
+        parsed: T = adapter_of(schema).validate_json(json.dumps(document, default=str))
     except pydantic.ValidationError as error:
         raise _schema_error(path, error) from error
     return parsed
