@@ -19,6 +19,9 @@ ROOT = Path(__file__).parents[2]
 # Several subprocesses run at once, and torch's idle threads would spin on the others' cores.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "200", "OMP_NUM_THREADS": "1"}
 
+# The same holds for pytest-xdist's workers, which import torch after this.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

@@ -15,10 +15,7 @@ ONE_MODEL = "--models=gpt2xl", "--switches=none"
 def decode(profile, in_process, monkeypatch):
     for name in ("CPU_TOKENS", "PROMPT_TOKENS", "GENERATED_TOKENS"):
         monkeypatch.setattr(plan, name, 4)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield lambda *arguments: profile("decode", "--repeats=1", *arguments)
-    torch.set_num_threads(threads)
+    return lambda *arguments: profile("decode", "--repeats=1", *arguments)
 
 
 def test_the_tables_and_the_summary_agree(decode):

@@ -27,15 +27,6 @@ FAMILIES = {"vicuna7b": "llama", "dolly12b": "gpt_neox", "gptj6b": "gptj", "gpt2
 RMS, LARGEST = "RMS error of the logits", "largest error of a logit"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """These tensors are tiny, and threads that wait for each other on a busy machine take ten times as long."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.fixture(scope="module")
 def parameters():
     return random_parameters(VICUNA, CPU, seed=0)
