@@ -17,6 +17,7 @@ from gpuconform.workloads.vram.prediction.predict import Role, fits, predict
 from gpuconform.workloads.vram.prediction.target_gpu import H100
 from gpuconform.workloads.vram.prediction.trace import Allocation
 from gpuconform.workloads.vram.program import JobProgram
+from gpuconform.workloads.vram.techniques import generation
 from gpuconform.workloads.vram.techniques.formats import Matrix, Part, format_of
 from gpuconform.workloads.vram.techniques.generation import CachedLayers
 from gpuconform.workloads.vram.validation import judgement
@@ -148,6 +149,15 @@ def test_leaving_out_most_new_tokens_changes_no_figure(cpu, settings, length):
     assert not judgement.peak_as_predicted(pair).failure
 
 
+def test_a_cache_of_another_kind_is_grown_in_one_pass_that_leaves_no_peak(monkeypatch):
+    one = job(TINY, "bf16 none 2 8", new_tokens=100)
+    plain = predict(one, H100)
+    monkeypatch.setattr(generation, "PLAIN_LAYERS", ())
+    other = predict(one, H100)
+    assert (other.peak.requested_bytes, other.cache) == (plain.peak.requested_bytes, plain.cache)
+    assert held(other, "decode") == held(plain, "decode")
+
+
 def test_generation_makes_the_cache_and_the_tokens_of_transformers_own():
     program = JobProgram(job(WINDOWED, "fp32 none 2 24", new_tokens=4), CPU)
     calls = []
@@ -182,14 +192,17 @@ def test_one_pass_keeps_the_logits_apart_from_the_cache():
     assert (sizes[Role.OUTPUTS], sizes[Role.CACHE]) == (2 * 24 * 384 * 2, 2 * 24 * 256)
 
 
-def test_a_loop_over_chunks_is_cut_short_only_where_that_changes_no_peak(monkeypatch):
-    jobs = job(HYBRID, "bf16 none 1 1000", new_tokens=1), job(HYBRID, "bf16 sgd 1 330")
-    shortened = [predict(one, H100) for one in jobs]
-    monkeypatch.setattr(loops, "_until_steady", lambda turns, _: turns)
-    whole = [predict(one, H100) for one in jobs]
-    assert len(shortened[0].events) < len(whole[0].events)
-    assert len(shortened[1].events) == len(whole[1].events)
-    assert shortened[0].peak.requested_bytes == whole[0].peak.requested_bytes
+@pytest.mark.parametrize(
+    ("row", "techniques"), [("none", {"new_tokens": 1}), ("sgd", {}), ("sgd", {"checkpointing": True})], ids=str
+)
+def test_cutting_a_loop_over_chunks_short_changes_no_figure(row, techniques, monkeypatch):
+    one = job(HYBRID, f"bf16 {row} 1 560", **techniques)
+    shortened = predict(one, H100, one_step=True)
+    monkeypatch.setattr(loops, "FIRST_TURNS", 100)
+    whole = predict(one, H100, one_step=True)
+    assert len(shortened.events) < len(whole.events)
+    for name, phase in whole.phases.items():
+        assert astuple(replace(shortened.phases[name], held=()))[1:3] == (phase.requested_bytes, phase.peak_bytes)
 
 
 def test_checkpointing_keeps_each_layers_input_and_charges_nothing_to_a_stale_module():

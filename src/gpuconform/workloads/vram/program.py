@@ -12,7 +12,7 @@ from gpuconform.workloads.vram.job import Job, Optimizer, Precision
 from gpuconform.workloads.vram.loading import COMPUTE_DTYPES, materialize, meta_model, weight_dtype
 from gpuconform.workloads.vram.model import build_model
 from gpuconform.workloads.vram.techniques.adam_8bit import Adam8bit
-from gpuconform.workloads.vram.techniques.generation import CacheLayout, Generation
+from gpuconform.workloads.vram.techniques.generation import Abridging, CacheLayout, Generation
 
 LIBRARIES, LOAD = "libraries", "load"
 FORWARD, BACKWARD, UPDATE, RELEASE = "forward", "backward", "update", "release"
@@ -26,11 +26,11 @@ LEARNING_RATE = 1e-6
 class JobProgram:
     """Iterate over `phases` once, and read the memory at each pause. A phase of training is named like "forward 2".
 
-    An `abridged` program passes few of the new tokens through the model, and ends with the same tensors.
+    With `abridging`, few of the new tokens get a step of their own, and the phases end with the same tensors.
     """
 
-    def __init__(self, job: Job, device: torch.device, abridged: bool = False) -> None:
-        self.job, self.device, self._abridged = job, device, abridged
+    def __init__(self, job: Job, device: torch.device, abridging: Abridging | None = None) -> None:
+        self.job, self.device, self._abridging = job, device, abridging
         self.cache_layout: CacheLayout | None = None
         # This is before any memory is counted: a process's first model sets off imports, which may make tensors.
         with ExitStack() as resources:
@@ -60,7 +60,7 @@ class JobProgram:
         self.cache_layout = generation.cache_layout()
         yield PREFILL
         with torch.no_grad(), self._autocast():
-            generation.decode(self.job.new_tokens - 1, self._abridged)
+            generation.decode(self.job.new_tokens - 1, self._abridging)
         yield DECODE
         del generation
         yield RELEASE

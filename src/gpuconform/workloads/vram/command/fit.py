@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from gpuconform.core.outcomes import escaped
 from gpuconform.workloads.vram.command.architecture import MAX_SEARCH_CPU_S, CpuTimeExceeded, time_limit
 from gpuconform.workloads.vram.command.card import Card
+from gpuconform.workloads.vram.command.user_config import MAX_MESSAGE_LENGTH
 from gpuconform.workloads.vram.job import MAX_BATCH, MAX_LENGTH, MAX_TOKENS, Job
 from gpuconform.workloads.vram.prediction.capacity import largest_batch, least_bytes, longest_prompt
 from gpuconform.workloads.vram.prediction.predict import Prediction
-from gpuconform.workloads.vram.prediction.shape_only import Unpredictable
 from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.program import LOAD
 
@@ -73,8 +74,8 @@ def _searched(search: Callable[[], int]) -> tuple[int | None, str | None]:
             return search(), None
     except CpuTimeExceeded:
         return None, f"the search took more than the limit of {MAX_SEARCH_CPU_S} s of CPU time"
-    except Unpredictable as error:
-        return None, f"at another size {error}"
+    except Exception as error:
+        return None, escaped(f"at another size, {' '.join(str(error).split())[:MAX_MESSAGE_LENGTH]}")
 
 
 def _serving_room(job: Job, prediction: Prediction, limit_bytes: int) -> ServingRoom | None:

@@ -11,7 +11,7 @@ import torch
 
 from gpuconform.workloads.vram.job import Job
 from gpuconform.workloads.vram.prediction.allocator import CachingAllocator, placement_for
-from gpuconform.workloads.vram.prediction.loops import steady_loops_cut_short
+from gpuconform.workloads.vram.prediction.loops import LoopCutter
 from gpuconform.workloads.vram.prediction.recorder import AllocationRecorder
 from gpuconform.workloads.vram.prediction.target_gpu import TargetGpu
 from gpuconform.workloads.vram.prediction.trace import GATHERED, Allocation, Event, Release
@@ -98,13 +98,14 @@ def predict(job: Job, gpu: TargetGpu | None, one_step: bool = False) -> Predicti
 
     With `one_step`, training takes half the time: its second step is copied from the first.
     """
-    program = JobProgram(job, torch.device("cpu"), abridged=True)
     recorder = AllocationRecorder(gpu, COMPUTED_ELEMENTS + 2 * job.batch * (job.length + job.new_tokens))
-    with recorder.recording(), steady_loops_cut_short(type(program.model), recorder.events):
+    program = JobProgram(job, torch.device("cpu"), abridging=recorder.without_temporaries)
+    loops = LoopCutter(recorder.events)
+    with recorder.recording(), loops.applied_to(type(program.model)):
         for phase in program.phases(1 if one_step else STEPS):
             recorder.events.append(phase)
             length = len(recorder.events)
-    events = recorder.events[:length]
+    events = list(loops.completed(recorder.events[:length]))
     events += _second_step(events[events.index(LOAD) + 1 :]) if one_step and job.trains else ()
     return replace(replay(tuple(events), gpu), cache=program.cache_layout)
 

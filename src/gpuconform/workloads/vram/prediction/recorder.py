@@ -90,6 +90,17 @@ class AllocationRecorder(TorchDispatchMode):
             stack.enter_context(self)
             yield
 
+    @contextmanager
+    def without_temporaries(self) -> Iterator[None]:
+        """Leaves out all that is both allocated and released meanwhile."""
+        start = len(self.events)
+        yield
+        events = self.events[start:]
+        brief = {event.allocation for event in events if isinstance(event, Release)}.intersection(events)
+        self.events[start:] = [
+            one for one in events if (one.allocation if isinstance(one, Release) else one) not in brief
+        ]
+
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(one.__name__ == "DTensor" for one in types):
             # It comes back as operations on the local shards.

@@ -2,6 +2,8 @@
 
 import inspect
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,9 @@ PLAIN_LAYERS = {
 """Nothing but the keys and values of these layers of a cache grows with the tokens."""
 
 MAX_STRIDES = 16
+
+Abridging = Callable[[], AbstractContextManager[None]]
+"""Surrounds a pass that stands for many steps, and whose temporaries are therefore not the real ones."""
 
 
 @dataclass(frozen=True)
@@ -74,13 +79,18 @@ class Generation:
         self._arguments[name] = self._cache = outputs[name]
         self._tokens = outputs.logits[:, -1:].to(torch.float32, copy=True).argmax(-1)
 
-    def decode(self, tokens: int, abridged: bool) -> None:
-        """If `abridged`, only the first and last tokens pass through the model. The others just grow the cache."""
+    def decode(self, tokens: int, abridging: Abridging | None) -> None:
+        """With `abridging`, most tokens only grow the cache: directly if it is plain, or else all in one pass."""
         model = self._model
         if hasattr(model, "_optimize_model_for_decode") and model.config._experts_implementation == "grouped_mm":
             # Where `generate` has this method, it copies each token's experts on a GPU.
             model.set_experts_implementation("batched_mm")
-        if abridged and tokens > 2 and self._is_plain():
+        if abridging and tokens > MAX_STRIDES and not self._is_plain():
+            with abridging():
+                self._tokens = self._tokens.repeat(1, tokens - 2)
+                self.step()
+            tokens = 2
+        elif abridging and tokens > 2 and self._is_plain():
             # The first step frees what a sliding window still holds of the prompt.
             if any(getattr(layer, "sliding_window", None) for layer in self._growing_layers()):
                 self.step()
@@ -92,28 +102,29 @@ class Generation:
             self.step()
 
     def cache_layout(self) -> CacheLayout | None:
-        """Returns None for a cache of a kind that is not known."""
-        if not self._is_plain():
+        """Returns None for a cache that is not one of transformers' own kind."""
+        if not hasattr(self._cache, "layers"):
             return None
         sizes, counts = Counter[Any](), Counter[Any]()
         for layer in self._growing_layers():
             latent = bool(getattr(self._model.config, "kv_lora_rank", None)) and layer.keys.shape[1] == 1
             kind = str(layer.keys.dtype).removeprefix("torch."), getattr(layer, "sliding_window", None), latent
             sizes[kind] += layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes
+            # Sparse attention also keeps the keys of its indexer, or compressed ones.
+            sizes[kind] += (
+                sum(one[0].nbytes for one in _tensors(layer, "indexer_keys", "compressed_states")) // self._seen
+            )
             counts[kind] += 1
-        states = [
-            getattr(one, name, None) for one in self._cache.layers for name in ("conv_states", "recurrent_states")
-        ]
-        tensors = [one for state in states for one in (state.values() if isinstance(state, dict) else [state])]
+        states = [one for layer in self._cache.layers for one in _tensors(layer, "conv_states", "recurrent_states")]
         groups = tuple(CachedLayers(counts[kind], size, *kind) for kind, size in sizes.items())
-        return CacheLayout(groups, sum(one[0].nbytes for one in tensors if one is not None))
+        return CacheLayout(groups, sum(one[0].nbytes for one in states))
 
     def _is_plain(self) -> bool:
         is_default = type(self._cache).__name__ == "DynamicCache"
         return is_default and all(type(layer).__name__ in PLAIN_LAYERS for layer in self._cache.layers)
 
     def _growing_layers(self) -> list[Any]:
-        return [layer for layer in self._cache.layers if getattr(layer, "keys", None) is not None]
+        return [layer for layer in self._cache.layers if _tensors(layer, "keys")]
 
     def _grow(self, tokens: int) -> None:
         self._seen += tokens
@@ -125,3 +136,10 @@ class Generation:
                 layer.cumulative_length += tokens - added
             shapes = [(*held.shape[:2], added, held.shape[3]) for held in (layer.keys, layer.values)]
             layer.update(*map(layer.keys.new_empty(()).expand, shapes))
+
+
+def _tensors(layer: Any, *names: str) -> list[Tensor]:
+    """Each attribute may be absent, a tensor, or a dictionary of them."""
+    values = [getattr(layer, name, None) for name in names]
+    found = [one for value in values for one in (value.values() if isinstance(value, dict) else [value])]
+    return [one for one in found if isinstance(one, Tensor) and one.numel()]

@@ -19,6 +19,14 @@ class LoraLinear(nn.Module):
         self.lora_A = nn.Linear(columns, rank, bias=False, device="meta", dtype=torch.float32)
         self.lora_B = nn.Linear(rank, rows, bias=False, device="meta", dtype=torch.float32)
 
+    @property
+    def weight(self) -> Any:
+        return self.base_layer.weight
+
+    @property
+    def bias(self) -> Any:
+        return self.base_layer.bias
+
     def forward(self, x: Tensor) -> Any:
         result = self.base_layer(x)
         dtype = result.dtype

@@ -30,7 +30,8 @@ def quantize(model: Any, form: Format) -> None:
     for name, layer in linear_layers(model):
         part = Part.HEAD if layer is head else Part.LINEAR
         matrix = Matrix(_names(name), part, *rows_and_columns(layer), layer.weight.dtype.itemsize)
-        if layer.weight is not embedding.weight and (stored := form.stored(matrix)):
+        is_kept = layer.weight is embedding.weight or matrix.is_among(model._keep_in_fp32_modules)
+        if not is_kept and (stored := form.stored(matrix)):
             model.set_submodule(name, _linear_class(form)(form, matrix, stored, layer.bias))
             replaced = True
     for name, experts in expert_layers(model):

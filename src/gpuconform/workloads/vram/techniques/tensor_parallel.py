@@ -14,7 +14,7 @@ EMBEDDING = "embedding_rowwise"
 OLDER_NAMES = {"colwise_rep": GATHERED, "rowwise_rep": SPLIT_INPUT}
 USUAL_STYLES = dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), COLUMNS)
 USUAL_STYLES |= dict.fromkeys(("o_proj", "down_proj"), ROWS)
-"""These serve a model whose plan splits no layer, such as gpt-oss."""
+"""These serve a model that has Llama's names but no plan for them, such as gpt-oss."""
 
 
 def split_weights(model: Any, ranks: int) -> dict[str, str]:
@@ -96,7 +96,8 @@ def _own_tokens(rows: int, embedding: nn.Module, inputs: tuple[Tensor]) -> Tenso
 
 def _styles(model: Any) -> dict[str, str]:
     plan = {pattern: OLDER_NAMES.get(style, style) for pattern, style in (model.tp_plan or {}).items()}
-    usual = {} if any(style in (COLUMNS, ROWS, SPLIT_INPUT) for style in plan.values()) else USUAL_STYLES
+    has_plan = any(style in (COLUMNS, ROWS, SPLIT_INPUT) for style in plan.values())
+    usual = USUAL_STYLES if not has_plan and any(name.endswith(".o_proj") for name, _ in linear_layers(model)) else {}
     styles = {
         name: plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)) or usual.get(name.rpartition(".")[2], "")
         for name, _ in linear_layers(model)
