@@ -41,9 +41,8 @@ OTHER_MODELS = MODELS | {
 }
 QLORA = {"lora": Lora(16), "quantization": "nf4"}
 FIRST: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
-    (OURS, "gemma2", "bf16 adamw 2 512", {}),
-    (OURS, "gemma2", "mixed-bf16 sgd 2 512", {"attention": "eager"}),
-    (OURS, "gemma2", "bf16 none 2 512", {}),
+    (OURS, "gemma2", "mixed-bf16 momentum 2 512", {}),
+    (OURS, "gemma2", "fp32 sgd 2 512", {"attention": "eager"}),
 )
 """Reserved memory depends on the driver's addresses, so these run in processes that have not yet used the GPU."""
 
@@ -72,8 +71,8 @@ OTHERS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
     (OURS, "granite-6", "bf16 none 64 16", {"new_tokens": 6}),
     (LIBRARIES, "granite-6", "mixed-bf16 sgd 2 1024", {"tensor_parallel": 2}),
     (OURS, "gemma2", "bf16 none 2 4608", {"new_tokens": 3}),
-    (OURS, "gemma2", "bf16 sgd 2 512", {}),
-    (OURS, "gemma2", "mixed-bf16 adamw 2 512", {}),
+    (OURS, "gemma2", "mixed-bf16 sgd 2 512", {"attention": "eager"}),
+    (OURS, "gemma2", "fp32 momentum 2 512", {"attention": "eager"}),
 )
 
 

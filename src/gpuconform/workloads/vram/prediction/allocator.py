@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -55,10 +54,16 @@ class _Block:
     after: "_Block | None" = None
 
     def __lt__(self, other: "_Block") -> bool:
-        return (self.size, self.address) < (other.size, other.address)
+        """Two blocks tie only if a run's addresses are replayed, and the driver gave one of them twice."""
+        return id(self) < id(other)
+
+    @property
+    def entry(self) -> "_Entry":
+        return self.size, self.address, self
 
 
-_size_of = operator.attrgetter("size")
+_Entry = tuple[int, int, _Block]
+"""A pool's free blocks are sorted by size and address. Tuples compare several times faster than the blocks would."""
 
 
 class CachingAllocator:
@@ -67,7 +72,7 @@ class CachingAllocator:
     def __init__(self, limit_bytes: int | None = None, placement: Placement | None = None) -> None:
         self.requested_bytes = self.reserved_bytes = 0
         self._limit_bytes = limit_bytes
-        self._free: dict[_Pool, list[_Block]] = defaultdict(list)
+        self._free: dict[_Pool, list[_Entry]] = defaultdict(list)
         self._held: dict[Allocation, _Block] = {}
         self._placement = placement or by_address()
 
@@ -82,14 +87,14 @@ class CachingAllocator:
         size = _round_up(allocation.size_bytes, BLOCK_ALIGNMENT_BYTES)
         small = size <= MAX_SMALL_BYTES
         pool = self._free[small, allocation.stream]
-        best = bisect.bisect_left(pool, size, key=_size_of)
-        block = pool.pop(best) if best < len(pool) else self._new_segment(size, small, allocation.stream)
+        best = bisect.bisect_left(pool, (size,))
+        block = pool.pop(best)[2] if best < len(pool) else self._new_segment(size, small, allocation.stream)
         if (spare := block.size - size) > (0 if small else MAX_SMALL_BYTES):
             rest = _Block(block.pool, block.address + size, spare, True, block, block.after)
             if block.after:
                 block.after.before = rest
             block.size, block.after = size, rest
-            bisect.insort(pool, rest)
+            bisect.insort(pool, rest.entry)
         block.free, self._held[allocation] = False, block
         self.requested_bytes += allocation.size_bytes
 
@@ -97,23 +102,23 @@ class CachingAllocator:
         block = self._held.pop(allocation)
         pool = self._free[block.pool]
         if (before := block.before) and before.free:
-            del pool[bisect.bisect_left(pool, before)]
+            del pool[bisect.bisect_left(pool, before.entry)]
             block.address, block.size, block.before = before.address, before.size + block.size, before.before
         if (after := block.after) and after.free:
-            del pool[bisect.bisect_left(pool, after)]
+            del pool[bisect.bisect_left(pool, after.entry)]
             block.size, block.after = block.size + after.size, after.after
         if block.before:
             block.before.after = block
         if block.after:
             block.after.before = block
         block.free = True
-        bisect.insort(pool, block)
+        bisect.insort(pool, block.entry)
         self.requested_bytes -= allocation.size_bytes
 
     def empty_cache(self) -> None:
         for pool in self._free.values():
-            self.reserved_bytes -= sum(block.size for block in pool if not (block.before or block.after))
-            pool[:] = [block for block in pool if block.before or block.after]
+            self.reserved_bytes -= sum(size for size, _, block in pool if not (block.before or block.after))
+            pool[:] = [block.entry for _, _, block in pool if block.before or block.after]
 
     def _new_segment(self, size: int, small: bool, stream: int) -> _Block:
         if small:

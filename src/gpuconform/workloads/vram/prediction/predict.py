@@ -1,6 +1,5 @@
 """Predicts a job's memory, phase by phase, from a recording of its program."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -96,7 +95,7 @@ class Prediction:
 def predict(job: Job, gpu: TargetGpu | None, one_step: bool = False) -> Prediction:
     """`gpu` is None for the CPU, where reserved memory has no meaning. Raises Unpredictable, or the model's error.
 
-    With `one_step`, training takes half the time: its second step is copied from the first.
+    With `one_step`, training takes half the time: the sizes of its second step are copied from the first.
     """
     recorder = AllocationRecorder(gpu, COMPUTED_ELEMENTS + 2 * job.batch * (job.length + job.new_tokens))
     program = JobProgram(job, torch.device("cpu"), abridging=recorder.without_temporaries)
@@ -150,9 +149,9 @@ def fits(events: Sequence[Event], limit_bytes: int, gpu: TargetGpu | None = None
 
 
 def _second_step(first: list[Event]) -> list[Event]:
-    """Repeats a step without what it made for good, such as the optimizer's state."""
+    """Repeats a step's sizes, without what it made for good, such as the optimizer's state."""
     released = {event.allocation for event in first if isinstance(event, Release)}
-    copies = {event: copy.copy(event) for event in first if isinstance(event, Allocation) and event in released}
+    copies = {one: Allocation(one.size_bytes, one.operation, stream=one.stream) for one in released.intersection(first)}
     second: list[Event] = []
     for event in first:
         if isinstance(event, str):
@@ -166,9 +165,9 @@ def _peak(events: tuple[Event, ...], position: int, requested_bytes: int) -> Pre
     before = events[: position + 1]
     released = {event.allocation for event in before if isinstance(event, Release)}
     held = tuple(event for event in before if isinstance(event, Allocation) and event not in released)
-    return PredictedPeak(
-        requested_bytes, next(event for event in events[position:] if isinstance(event, str)), held[-1], held
-    )
+    # A kernel's last results may be scalars, which would explain nothing.
+    cause = next((one for one in reversed(held) if one.shape or not one.dtype), held[-1])
+    return PredictedPeak(requested_bytes, next(one for one in events[position:] if isinstance(one, str)), cause, held)
 
 
 def _role(allocation: Allocation, phase: str, kept: bool) -> Role:

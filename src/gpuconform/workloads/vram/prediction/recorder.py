@@ -103,8 +103,11 @@ class AllocationRecorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(one.__name__ == "DTensor" for one in types):
-            # It comes back as operations on the local shards.
-            return NotImplemented
+            if not _kind_of(func).name.startswith("_foreach_"):
+                # It comes back as operations on the local shards.
+                return NotImplemented
+            # For an optimizer's lists, DTensor's own way to the shards takes a time that is quadratic in their length.
+            args = mapped(Tensor, lambda tensor: getattr(tensor, "_local_tensor", tensor), args)
         kwargs, self._gradient_sum = kwargs or {}, None
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             # DTensor finds its results' shapes with fake tensors.
