@@ -39,7 +39,7 @@ def meta_model(job: Job, device: torch.device, resources: ExitStack) -> Any:
     if job.quantization:
         quantize(model, format_of(json.loads(job.quantization)))
     if job.lora:
-        add_adapters(model, job.lora)
+        add_adapters(model, job.lora.rank, job.lora.targets)
     tensor_parallel.add_collectives(model, styles, job.tensor_parallel)
     if job.checkpointing:
         if not model.supports_gradient_checkpointing:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from gpuconform.workloads.vram.techniques.layers import UnsupportedJob
 from gpuconform.workloads.vram.techniques.quantized import Linear4bit, QuantizedLinear
@@ -19,7 +20,7 @@ def fake_ranks(ranks: int, device: torch.device) -> Iterator[Any]:
 
     distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
-        yield distributed.init_device_mesh(device.type, (ranks,))
+        yield init_device_mesh(device.type, (ranks,))
     finally:
         distributed.destroy_process_group()
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpuconform.workloads.vram.job import Lora
 from gpuconform.workloads.vram.techniques.layers import UnsupportedJob, linear_layers, rows_and_columns
 from gpuconform.workloads.vram.techniques.quantized import Linear4bit, QuantizedLinear
 
@@ -42,8 +41,8 @@ class LoraLinear(nn.Module):
         return result + (self.lora_B(self.lora_A(x)) * 2.0).to(dtype)
 
 
-def add_adapters(model: Any, lora: Lora) -> None:
-    """Freezes a model on the meta device, and adapts the layers that `lora` names, or else all but the head."""
+def add_adapters(model: Any, rank: int, targets: tuple[str, ...]) -> None:
+    """Freezes a model on the meta device, and adapts the layers with these names, or else all but the head."""
     model.requires_grad_(False)
     layers = dict(linear_layers(model))
     layers |= {
@@ -51,11 +50,11 @@ def add_adapters(model: Any, lora: Lora) -> None:
         for name, module in model.named_modules()
         if isinstance(module, QuantizedLinear) and ".experts." not in name
     }
-    for target in lora.targets:
+    for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
             raise UnsupportedJob(f"--lora-targets: no linear layer is named {target!r}; the model has {known}")
-    head, endings = model.get_output_embeddings(), tuple(f".{target}" for target in lora.targets)
+    head, endings = model.get_output_embeddings(), tuple(f".{target}" for target in targets)
     for name, layer in layers.items():
         if f".{name}".endswith(endings) if endings else layer is not head:
-            model.set_submodule(name, LoraLinear(layer, lora.rank))
+            model.set_submodule(name, LoraLinear(layer, rank))

@@ -4,6 +4,7 @@ Those of bitsandbytes follow its CUDA code. All others stand for kernels that re
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-        return _FrozenProduct.apply(x.to(dtype), self)
+        return _frozen_product(x.to(dtype), self)
 
     def product(self, x: Tensor) -> Tensor:
         return x.new_zeros(*x.shape[:-1], self.out_features)
@@ -64,7 +65,7 @@ class QuantizedLinear(nn.Module):
 class Linear4bit(QuantizedLinear):
     def forward(self, x: Tensor) -> Any:
         dtype = getattr(torch, self.form.bnb_4bit_compute_dtype or "float32")
-        return _FrozenProduct.apply(x.to(dtype), self).to(x.dtype)
+        return _frozen_product(x.to(dtype), self).to(x.dtype)
 
     def product(self, x: Tensor) -> Tensor:
         if x.numel() <= MAX_FUSED_ROWS * self.in_features:
@@ -84,7 +85,7 @@ class Linear8bit(QuantizedLinear):
     """The columns with outliers, which bitsandbytes multiplies in 16 bits, depend on the data and are left out."""
 
     def forward(self, x: Tensor) -> Any:
-        return _FrozenProduct.apply(x, self)
+        return _frozen_product(x, self)
 
     def product(self, x: Tensor) -> Tensor:
         _codes = self._quantized(x.half())
@@ -112,6 +113,9 @@ class _FrozenProduct(torch.autograd.Function):
         return gradients[0] @ context.layer.expanded(gradients[0]), None
 
 
+_frozen_product: Callable[[Tensor, QuantizedLinear], Tensor] = _FrozenProduct.apply
+
+
 def _linear_class(form: Format) -> type[QuantizedLinear]:
     if isinstance(form, BitsAndBytes):
         return Linear4bit if form.load_in_4bit else Linear8bit
@@ -134,7 +138,8 @@ def _quantize_experts(name: str, experts: Any, form: Format) -> bool:
     for own, layer in layers.items():
         delattr(experts, own)
         experts.add_module(own, layer)
-    experts.forward = functools.partial(_routed, experts, *layers.values())
+    up, down = layers.values()
+    experts.forward = functools.partial(_routed, experts, up, down)
     return True
 
 

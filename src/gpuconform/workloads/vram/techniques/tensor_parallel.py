@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,11 +50,11 @@ def add_collectives(model: nn.Module, styles: dict[str, str], ranks: int) -> Non
     for name, style in styles.items():
         module = model.get_submodule(name)
         if style == SPLIT_INPUT:
-            module.register_forward_pre_hook(lambda _, inputs: _Scatter.apply(inputs[0], ranks))
+            module.register_forward_pre_hook(lambda _, inputs: _scatter(inputs[0], ranks))
         if style == EMBEDDING:
             module.register_forward_pre_hook(functools.partial(_own_tokens, len(module.get_parameter("weight"))))
         if style == GATHERED:
-            module.register_forward_hook(lambda _, __, output: _Gather.apply(output, ranks))
+            module.register_forward_hook(lambda _, __, output: _gather(output, ranks))
         elif style != COLUMNS:
             # The sum over the ranks is in place, unless autograd records it.
             module.register_forward_hook(lambda _, __, output: output.clone() if output.requires_grad else output)
@@ -79,6 +80,10 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         return _gathered(gradients[0], context.ranks), None
+
+
+_gather: Callable[[Tensor, int], Tensor] = _Gather.apply
+_scatter: Callable[[Tensor, int], Tensor] = _Scatter.apply
 
 
 def _gathered(x: Tensor, ranks: int) -> Tensor:
