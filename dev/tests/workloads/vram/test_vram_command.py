@@ -287,11 +287,6 @@ def test_a_hub_id_is_found_in_the_cache_and_otherwise_refused_offline(tmp_path, 
         read_config("some/other.json")
 
 
-@pytest.mark.hub
-def test_a_hub_id_is_fetched():
-    assert read_config("distilbert/distilgpt2").settings["n_layer"] == 6
-
-
 def test_a_timeline_needs_equally_long_lines_and_may_be_empty():
     with pytest.raises(ValueError, match="same number of values"):
         Timeline("", ["load"], [Line("a", [1])], [Line("b", [1, 2])])

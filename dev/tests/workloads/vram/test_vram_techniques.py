@@ -132,6 +132,11 @@ def test_the_head_is_quantized_only_if_asked_for_and_not_tied():
     assert stored_bytes(replace(plain, config=tied)) == stored_bytes(replace(asked, config=tied))
 
 
+def test_experts_of_4_bits_are_counted_in_an_fp8_model():
+    fp8, fp4 = (stored_bytes(job(EXPERTS | more, quantization="fp8")) for more in ({}, {"expert_dtype": "fp4"}))
+    assert fp8 - fp4 == 2 * 4 * 3 * (64 * 32 + 4 - 64 * 17)
+
+
 def test_each_technique_is_predicted_to_the_byte_on_the_cpu(cpu):
     for one in technique_jobs(cpu):
         pair = MemoryPair(measure(one, cpu), predict(one, None), exact=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gpuconform.workloads.vram.techniques.formats import BitsAndBytes, Format, Matrix, Part, Stored
+from gpuconform.workloads.vram.techniques.formats import BitsAndBytes, Format, Fp8, Matrix, Mxfp4, Part, Stored
 from gpuconform.workloads.vram.techniques.layers import (
     EXPERT_MATRICES,
     UnsupportedJob,
@@ -35,8 +35,10 @@ def quantize(model: Any, form: Format) -> None:
         if not is_kept and (stored := form.stored(matrix)):
             model.set_submodule(name, _linear_class(form)(form, matrix, stored, layer.bias))
             replaced = True
+    # DeepSeek V4 has fp8 layers, and says only here that its experts have 4 bits.
+    of_experts = Mxfp4() if isinstance(form, Fp8) and getattr(model.config, "expert_dtype", "") == "fp4" else form
     for name, experts in expert_layers(model):
-        replaced |= _quantize_experts(name, experts, form)
+        replaced |= _quantize_experts(name, experts, of_experts)
     if not replaced:
         raise UnsupportedJob(f"{form.label} quantizes none of this model's layers")
 
