@@ -14,7 +14,8 @@ from gpuconform.core.reading import adapter_of
 
 def write_json(path: Path, content: object) -> None:
     """Write a record with sorted keys and one value a line, so that it diffs well."""
-    document = json.loads(adapter_of(type(content)).dump_json(content))
+    kind: type = type(content)
+    document = json.loads(adapter_of(kind).dump_json(content))
     write_bytes(path, (json.dumps(document, indent=1, sort_keys=True, ensure_ascii=False) + "\n").encode())
 
 
