@@ -54,7 +54,7 @@ def test_the_exit_code_follows_from_the_verdicts(small_suite, selected, exit_cod
 def test_a_run_that_ends_early_is_not_green(small_suite, arguments):
     result = small_suite("def test_stop(): pytest.exit('enough', returncode=0)", *arguments)
     assert result.returncode == 6
-    assert "1 × collected, but never run" in result.stdout
+    assert "1 × stopped while it ran" in result.stdout
 
 
 def test_stopping_at_the_first_failure_is_a_failure(small_suite):
