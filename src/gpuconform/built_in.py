@@ -51,7 +51,7 @@ COVERAGE = {
         "fft.fused-fp32": TUNED,
         "winograd4-fp32": TUNED,
         "implicit-fp16": TUNED,
-        "implicit.portable-fp16": UNTIMED,
+        "implicit.portable-fp16": UNTIMED_DEEP,
         "implicit-bf16": UNTIMED_DEEP_ON_CPU,
     },
     # The standard level meets every kernel and every format, and the deep level every pair of them. On the CPU the
