@@ -150,8 +150,8 @@ def test_a_card_that_has_not_run_is_held_to_the_model_only_where_that_is_known_t
 @pytest.mark.parametrize(("version", "confirmed"), [((12, 6), False), ((13, 0), True), ((14, 0), False)])
 def test_fp8_through_fp16_is_confirmed_only_for_compilers_whose_code_is_known(monkeypatch, version, confirmed):
     monkeypatch.setattr(mma_table, "compiler_version", lambda: version)
-    assert model_of(HOPPER, MMA_SYNC, NAMED["e4m3"]).has_run == confirmed
-    assert model_of(HOPPER, WGMMA, NAMED["e4m3"]).has_run
+    assert bool(model_of(HOPPER, MMA_SYNC, NAMED["e4m3"]).recorded_terms) == confirmed
+    assert model_of(HOPPER, WGMMA, NAMED["e4m3"]).recorded_terms
 
 
 def test_recorded_operands_have_one_block_and_no_subnormal():
@@ -207,7 +207,7 @@ def test_a_confirmed_model_that_all_contradict_alike_gives_no_verdict(emulated_v
     with pytest.raises(
         Inconclusive, match=r"(?s)of sm_90, on ordinary\. .* not to the card.* on 3 of 3 multiprocessors"
     ):
-        emulated_verdict((9, 0), MMA_SYNC, "tf32", {"exact", "ordinary"})
+        emulated_verdict((9, 0), MMA_SYNC, "fp16", {"exact", "ordinary"})
 
 
 def test_an_unconfirmed_model_needs_only_agreement(emulated_verdict):
