@@ -98,3 +98,18 @@ def test_workers_share_a_gpu_only_where_there_is_room(monkeypatch, given_options
     assert default_workers(SimpleNamespace(option=option, args=["tests"]), [DeviceRef(0, "GPU-0")]) == workers
     assert default_workers(SimpleNamespace(option=option, args=["tests/test_conv.py"]), [DeviceRef(0, "GPU-0")]) == 1
     assert default_workers(SimpleNamespace(option=option, args=["tests"]), [DeviceRef()]) == 1
+
+
+def test_many_quick_tests_go_out_in_large_parts_and_a_function_with_few_is_shared():
+    ids = [
+        f"{name}[{number}]"
+        for name, count in (("layers", 150), ("probe", 60), ("more", 4000))
+        for number in range(count)
+    ]
+    scheduling = DeviceScheduling(1, lambda w: 0, lambda w: (), lambda w: w.is_primary, finished=set())
+    workers = [FakeNode(0, is_primary=not number) for number in range(10)]
+    for worker in workers:
+        scheduling.add_node(worker)
+        scheduling.add_node_collection(worker, ids)
+    scheduling.schedule()
+    assert [len(worker.queue) for worker in workers] == [37, 37, 37, 37, 8, 15, 15, 15, 9, 250]

@@ -1,9 +1,11 @@
 """An xdist scheduler that keeps each test on its device, and gives a measurement that device alone."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice, takewhile
 from typing import Any
 
 from gpuconform.core.outcomes import ExitCode, FatalError
@@ -15,6 +17,9 @@ MIN_CHUNK = 8
 CHUNKS_PER_QUEUE = 16
 """A long queue goes out in larger parts, so that a worker seldom waits for the controller."""
 
+CHUNKS_PER_FUNCTION = 4
+"""A function with few tests, such as a probe, often has slow ones. Several workers must share them."""
+
 
 @dataclass
 class _DeviceQueues:
@@ -24,6 +29,17 @@ class _DeviceQueues:
     shared: deque[int]
     alone: deque[int]
     sent: dict[Node, list[int]] = field(default_factory=dict)
+
+    @cached_property
+    def _tests_of(self) -> Counter[str]:
+        return Counter(map(_function_of, self.ids))
+
+    def next_chunk(self) -> int:
+        """Count the shared tests to send next. Beyond the minimum, they are all of one function."""
+        function = _function_of(self.ids[self.shared[0]])
+        most = min(len(self.shared) // CHUNKS_PER_QUEUE, self._tests_of[function] // CHUNKS_PER_FUNCTION)
+        alike = takewhile(lambda index: _function_of(self.ids[index]) == function, islice(self.shared, most))
+        return max(MIN_CHUNK, len(list(alike)))
 
 
 class DeviceScheduling:
@@ -96,10 +112,14 @@ class DeviceScheduling:
                     _refill(queues, node, self._is_primary(node))
 
 
+def _function_of(test_id: str) -> str:
+    return test_id.partition("[")[0]
+
+
 def _refill(queues: _DeviceQueues, node: Node, is_primary: bool) -> None:
     others = [other for other in queues.sent if other is not node]
     if queues.shared:
-        _send(queues, node, queues.shared, max(MIN_CHUNK, len(queues.shared) // CHUNKS_PER_QUEUE))
+        _send(queues, node, queues.shared, queues.next_chunk())
     if queues.shared:
         return
     if not queues.alone or (not is_primary and any(not other.shutting_down for other in others)):
