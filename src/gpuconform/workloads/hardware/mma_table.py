@@ -49,7 +49,7 @@ MODELS: dict[str, Models] = {
     "sm_86": _AMPERE,
     "sm_87": _unrecorded(_AMPERE),
     "sm_89": _row(MMA_SYNC, _HALF_24, _TF32_24, Model(Summation(16, 13, 13, min_exponent=-132), 32)),
-    "sm_90": _HOPPER | {(MMA_SYNC, "fp16"): replace(_HALF_25, has_run=True)},
+    "sm_90": {key: replace(model, has_run=True) for key, model in _HOPPER.items()},
     "sm_100": _SINCE_HOPPER,
     "sm_103": _unrecorded(_SINCE_HOPPER),
     "sm_110": _unrecorded(_SINCE_HOPPER),
