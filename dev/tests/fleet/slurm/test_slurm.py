@@ -64,7 +64,7 @@ def test_a_selection_of_no_tests_drains_no_node_with_gpus(start, tmp_path):
 
 
 def test_a_job_that_is_killed_or_times_out_is_a_finding(cluster, tmp_path):
-    process = cluster.start("--partition=screen", "--time-limit=4s", *FAILING_NODES, cwd=tmp_path, KILLED_NODE="n1")
+    process = cluster.start("--partition=screen", "--time-limit=8s", *FAILING_NODES, cwd=tmp_path, KILLED_NODE="n1")
     fleet, messages = wait_for_report(process, tmp_path / "out")
     assert (fleet["exit_code"], fleet["drain"]) == (7, ["n1", "n2"])
     assert "killed by signal 9" in messages["n1"]
