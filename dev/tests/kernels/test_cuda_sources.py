@@ -62,6 +62,7 @@ SOURCES = [
 ]
 FILES = {source.name: [variant for variant in SOURCES if variant.name == source.name] for source in SOURCES}
 OLDEST, *LATER = COMPILED_FOR
+optimized = functools.cache(compile_cubin)
 FOR_HOPPER = [tile.source(INT4[-1]) for tile in TILES] + [t.source(f) for t, f in zip(TILES, OTHERS, strict=False)]
 FOR_HOPPER += map(implicit.TilePlan.source, implicit.HOPPER_TILES, cycle((torch.float16, torch.bfloat16)))
 FOR_HOPPER += [products_source(WGMMA, format_) for format_ in FORMATS] + [mma_source(WGMMA, FORMATS[3])]
@@ -110,9 +111,10 @@ def test_the_hopper_kernel_compiles_with_its_instructions_overlapped(source):
 
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: f"{mutation.kernel}-{mutation.name}")
 def test_a_mutated_source_compiles_to_other_code(mutation):
+    """It is compiled as in a run, since a change that the optimizer removes plants no fault."""
     source = mma_source(WGMMA, FORMATS[3]) if mutation.kernel == "mma" else FILES[f"{mutation.kernel}.cu"][-3:][0]
     target = source.target or "sm_90"
-    assert cubin_of(mutation.apply(source), target) != cubin_of(source, target)
+    assert compile_cubin(mutation.apply(source), target) != optimized(source, target)
 
 
 def test_an_instruction_that_a_card_lacks_is_refused():
