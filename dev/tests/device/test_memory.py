@@ -35,7 +35,7 @@ def test_phi_has_the_published_number_of_parameters(h100):
 
 def test_a_fresh_process_measures_the_same_as_this_one(cpu):
     (case,) = models(cpu, Level.STANDARD)
-    processes.start_spares(1, SLOW_IMPORTS)
+    processes.start_spares([{}], SLOW_IMPORTS)
     there = processes.in_fresh_process(footprint.footprint_here, case, cpu)
     assert there == footprint.measure_footprint(case, cpu)
     assert set(there.parts) == {*PARTS, "leftover"}

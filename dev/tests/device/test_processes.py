@@ -89,8 +89,7 @@ def test_a_fresh_process_gets_its_own_environment(monkeypatch):
 
 
 def test_a_spare_process_serves_only_if_it_began_with_the_wanted_variables(monkeypatch):
-    monkeypatch.setenv("SETTING", "early")
-    processes.start_spares(1, ["no_such_module"])
+    processes.start_spares([{"SETTING": "early"}], ["no_such_module"])
     monkeypatch.setenv("WITNESS", "late")
     assert processes.in_fresh_process_with({"SETTING": None}, os.getenv, "SETTING") is None
     assert processes.in_fresh_process_with({"SETTING": "early"}, os.getenv, "WITNESS") is None

@@ -6,8 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from gpuconform.device import processes
+from gpuconform.runner import collection
 from gpuconform.runner.collection import Claim
 from gpuconform.runner.settings import SETTINGS
+from gpuconform.workloads.vram.prediction.target_gpu import H100
+from gpuconform.workloads.vram.validation import runs
 
 FIXTURE = """
 def pytest_addoption(parser): parser.addoption("--sizes")
@@ -39,15 +42,20 @@ def test_a_workloads_option_reaches_its_cases_its_notes_and_every_replay(small_s
 
 @pytest.mark.parametrize(
     ("on", "workload", "is_primary", "spares"),
-    [("h100", "vram", True, 3), ("h100", "vram", False, 0), ("h100", "conv", True, 0), ("cpu", "vram", True, 0)],
+    [("h100", "vram", True, 4), ("h100", "vram", False, 0), ("h100", "conv", True, 0), ("cpu", "vram", True, 0)],
 )
-def test_spares_start_only_where_a_gpus_memory_is_measured(
+def test_spares_and_predictions_start_only_where_a_gpus_memory_is_measured(
     root, request, monkeypatch, on, workload, is_primary, spares
 ):
-    started, cleanups = [], []
-    monkeypatch.setattr(processes, "start_spares", lambda count, modules: started.append(count))
+    started, cleanups, device = [], [], request.getfixturevalue(on)
+    monkeypatch.setattr(processes, "start_spares", lambda variables, modules: started.extend(variables))
+    monkeypatch.setattr(runs, "target_gpu_of", lambda device: H100)
+    monkeypatch.setattr(runs, "_predicted", {})
+    monkeypatch.setattr(collection, "arguments_of", lambda item: {"device": device, "job": "a job"})
     hook = runpy.run_path(root / "fixtures" / "vram.py")["pytest_gpuconform_selected"]
-    marker = SimpleNamespace(args=[Claim(request.getfixturevalue(on), workload, {})])
+    marker = SimpleNamespace(args=[Claim(device, workload, {})])
     config = SimpleNamespace(stash={SETTINGS: SimpleNamespace(is_primary=is_primary)}, add_cleanup=cleanups.append)
-    hook(config, [SimpleNamespace(get_closest_marker=lambda name: marker)])
-    assert (sum(started), cleanups) == (spares, [processes.end_spares] if spares else [])
+    hook(config, [SimpleNamespace(get_closest_marker=lambda name: marker)] * 2)
+    for cleanup in cleanups:
+        cleanup()
+    assert (len(started), [one.done() for one in runs._predicted.values()]) == (spares, [True] * bool(spares))

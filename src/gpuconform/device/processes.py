@@ -199,12 +199,16 @@ class Pool(ThreadPoolExecutor):
         try:
             self.shutdown(wait=kind is None, cancel_futures=kind is not None)
         finally:
-            self.shutdown(wait=False, cancel_futures=True)
-            for worker in self._workers:
-                worker.kill()
-            self.shutdown()
-            for worker in self._workers:
-                worker.close()
+            self.abandon()
+
+    def abandon(self) -> None:
+        """End all processes without waiting for their tasks."""
+        self.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.kill()
+        self.shutdown()
+        for worker in self._workers:
+            worker.close()
 
 
 def pool_without_gpus(tasks: int) -> Pool:
@@ -213,7 +217,7 @@ def pool_without_gpus(tasks: int) -> Pool:
     return Pool(count, variables={"CUDA_VISIBLE_DEVICES": ""})
 
 
-_spares: list[Worker] = []
+_spares: list[tuple[Variables, Worker]] = []
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
@@ -223,21 +227,21 @@ def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
 
 def in_fresh_process_with(variables: Variables, function: Callable[..., T], *arguments: object) -> T:
     """Do the same with these variables. Libraries read them as they load, so a spare must have started with them."""
-    spare_fits = _spares and all(_spares[0].environment.get(name) == value for name, value in variables.items())
-    with _spares.pop(0) if spare_fits else Worker(variables=variables) as worker:
+    fitting = [index for index, (started_with, _) in enumerate(_spares) if started_with == variables]
+    with _spares.pop(fitting[0])[1] if fitting else Worker(variables=variables) as worker:
         return worker.call(function, *arguments)
 
 
-def start_spares(count: int, modules: Sequence[str]) -> None:
+def start_spares(variables_of_each: Sequence[Variables], modules: Sequence[str]) -> None:
     """Start fresh processes ahead of need, since importing `modules` can take longer than a measurement."""
-    for _ in range(count):
-        _spares.append(Worker(partial(preload, modules)))
-        _spares[-1].start()
+    for variables in variables_of_each:
+        _spares.append((variables, worker := Worker(partial(preload, modules), variables)))
+        worker.start()
 
 
 def end_spares() -> None:
     while _spares:
-        _spares.pop().close()
+        _spares.pop()[1].close()
 
 
 def preload(modules: Sequence[str]) -> None:

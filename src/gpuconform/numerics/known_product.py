@@ -1,5 +1,6 @@
 """Large matrix products whose every output is known exactly, for the price of a small product on the host."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,8 +48,15 @@ class KnownProduct:
     def to(self, device: torch.device) -> "KnownProduct":
         return KnownProduct(self.shape, self.a_rows.to(device), self.b_rows.to(device), self.table.to(device))
 
-    def operands(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return _repeated(self.a_rows, 0, self.shape.m), _repeated(self.b_rows, 0, self.shape.n)
+    def operands(self, buffers: Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
+        """Return a and b, which lie at the start of two `buffers` of int64 if those are given."""
+        operands = []
+        for index, (rows, size) in enumerate(((self.a_rows, self.shape.m), (self.b_rows, self.shape.n))):
+            # Not every format can be indexed.
+            words = rows.view(torch.int64)
+            place = buffers[index][: size * words.shape[1]].view(size, -1) if buffers else None
+            operands.append(_repeated(words, 0, size, place).view(rows.dtype))
+        return operands
 
     def answer(self) -> torch.Tensor:
         return _repeated(_repeated(self.table, 1, self.shape.n), 0, self.shape.m)
@@ -82,5 +90,5 @@ def known_product(shape: ProductShape, limits: tuple[int, int], dtype: torch.dty
     return KnownProduct(shape, a.to(dtype), b.to(dtype), (a @ b.T).float())
 
 
-def _repeated(part: torch.Tensor, dimension: int, size: int) -> torch.Tensor:
-    return part.index_select(dimension, torch.arange(size, device=part.device) % part.shape[dimension])
+def _repeated(part: torch.Tensor, dimension: int, size: int, out: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.index_select(part, dimension, torch.arange(size, device=part.device) % part.shape[dimension], out=out)

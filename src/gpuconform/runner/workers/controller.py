@@ -18,7 +18,7 @@ import pytest
 from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device import nvml
 from gpuconform.device.discovery import DeviceRef
-from gpuconform.device.processes import describe_exit
+from gpuconform.device.processes import EXIT_WAIT_S, describe_exit
 from gpuconform.runner.collection import CollectedTests
 from gpuconform.runner.outputs import WORKER_VARIABLE
 from gpuconform.runner.recorder import RunRecorder
@@ -74,6 +74,7 @@ class ControllerPlugin:
         self._finished: set[str] = set()
         self._barrier = Barrier(Path(self._folder.name), len(refs))
         self._running: set[Node] = set()
+        self._leaving: set[Node] = set()
         self._restarts_left = int(option.maxworkerrestart)
 
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
@@ -127,6 +128,8 @@ class ControllerPlugin:
                 f"the worker for {device} {self._describe_exit(node)} before any test: {error}", ExitCode.FAILED
             )
         self._running.discard(node)
+        if not error:
+            self._clear_device_of(node)
         self._restarts_left -= bool(error)
         is_replaced = error and self._restarts_left >= 0
         if not is_replaced and not any(map(self._slot_of, self._running)):
@@ -164,6 +167,21 @@ class ControllerPlugin:
             self._recorder.abort_code = error.exit_code
             pytest.exit(str(error), error.exit_code)
 
+    def _clear_device_of(self, node: Node) -> None:
+        """End a finished worker now, or its context and operands would take memory from the one that measures.
+
+        Freeing them disturbs the GPU, so the last worker gets its tests only once the others are gone.
+        """
+        slot = self._slot_of(node)
+        if left := [other for other in self._running if self._slot_of(other) == slot]:
+            node.gateway.exit()
+            self._leaving.add(node)
+        if len(left) == 1:
+            deadline = time.monotonic() + EXIT_WAIT_S
+            for other in [other for other in self._leaving if self._slot_of(other) == slot]:
+                self._leaving.remove(other)
+                self._wait_for_exit(other, deadline)
+
     def _slot_of(self, node: Node) -> int:
         return _number_of(node) % len(self._refs)
 
@@ -182,16 +200,17 @@ class ControllerPlugin:
 
     def _describe_exit(self, node: Node) -> str:
         """Describe how the worker ended. It closes its pipes a moment before its status can be had."""
-        status, deadline = read_status(self._status_path(node)), time.monotonic() + 2
-        while status and time.monotonic() < deadline:
-            try:
-                ended = os.waitid(os.P_PID, status.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            except ChildProcessError:
-                break
-            if ended:
-                return describe_exit(ended)
-            time.sleep(0.02)
-        return "died"
+        ended = self._wait_for_exit(node, time.monotonic() + 2)
+        return describe_exit(ended) if ended else "died"
+
+    def _wait_for_exit(self, node: Node, deadline: float) -> os.waitid_result | None:
+        status = read_status(self._status_path(node))
+        with suppress(ChildProcessError):
+            while status and time.monotonic() < deadline:
+                if ended := os.waitid(os.P_PID, status.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    return ended
+                time.sleep(0.02)
+        return None
 
 
 def _number_of(node: Node) -> int:

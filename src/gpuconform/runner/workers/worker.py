@@ -93,7 +93,7 @@ class WorkerPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        """Free cached GPU memory: this process lives until the run ends, and another may be about to measure."""
+        """Free cached GPU memory: a device's last worker lives until the run ends, and a test of links may need it."""
         if self.device.uuid:
             import torch
 

@@ -7,7 +7,7 @@ import torch
 
 from gpuconform.core.finding import Finding
 from gpuconform.device.tensor_cores import OperandFormat
-from gpuconform.numerics.known_product import KnownProduct, known_product
+from gpuconform.numerics.known_product import known_product
 from gpuconform.workloads.soak.case import SoakCase
 from gpuconform.workloads.soak.kernels import POISON, TILE, Kernels
 from gpuconform.workloads.soak.log import UNKNOWN, CheckResult, Mismatch
@@ -60,7 +60,7 @@ class Products:
 
     def take_operands(self, operands: OperandSet) -> None:
         known, self._set = self._known[operands], operands
-        self.a, self.b = _operands_in(self._buffers, known)
+        self.a, self.b = known.operands(self._buffers)
         self.y = self._outputs.view(known.table.dtype)
 
     def unchecked(self, count: int) -> None:
@@ -128,7 +128,7 @@ class Products:
     def _damaged(self) -> str:
         """Wrong operands or a wrong table would put the blame on sound multiprocessors."""
         made = self._on_host[self._set]
-        operands = _operands_in([torch.empty_like(buffer, device="cpu") for buffer in self._buffers], made)
+        operands = made.operands()
         held = {"operand a": self.a, "operand b": self.b, "the table of answers": self._known[self._set].table}
         damaged = [
             name
@@ -136,16 +136,6 @@ class Products:
             if not torch.equal(tensor.view(torch.int32).cpu(), original.view(torch.int32))
         ]
         return f"{' and '.join(damaged)} {'is' if len(damaged) == 1 else 'are'}" if damaged else ""
-
-
-def _operands_in(buffers: list[torch.Tensor], known: KnownProduct) -> list[torch.Tensor]:
-    """Repeats the rows of a and of b into the start of their buffers."""
-    operands = []
-    for buffer, rows, size in zip(buffers, (known.a_rows, known.b_rows), (known.shape.m, known.shape.n), strict=True):
-        words, repeated = rows.view(torch.int64), torch.arange(size, device=rows.device) % len(rows)
-        place = buffer[: size * words.shape[1]].view(size, -1)
-        operands.append(torch.index_select(words, 0, repeated, out=place).view(rows.dtype))
-    return operands
 
 
 def _writers_of(outcome: CheckResult) -> str:

@@ -2,8 +2,8 @@
 
 SLOW_IMPORTS = (
     "gpuconform.workloads.vram.phi.footprint",
-    "transformers.models.auto.modeling_auto",
-    "transformers.models.phi.modeling_phi",
+    "gpuconform.workloads.vram.measurement",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("auto", "gpt2", "llama", "mistral", "phi")),
 )
 """A fresh process must import these before it can measure, so spare processes do it ahead of need."""
 
@@ -22,5 +22,5 @@ DEFAULT_SETTINGS: dict[str, str | None] = dict.fromkeys(
 )
 """Memory is measured without these variables, which change the allocator, the workspaces or attention's backend."""
 
-FRESH_PROCESSES = 3
-"""Each device needs this many: one measures phi-1.5's memory, one its time, and one the jobs."""
+FRESH_PROCESSES = (DEFAULT_SETTINGS, {}, DEFAULT_SETTINGS, DEFAULT_SETTINGS | {"CUDA_MODULE_LOADING": "LAZY"})
+"""The variables of the processes that measure phi-1.5's memory, its time, the jobs, and the long run."""
