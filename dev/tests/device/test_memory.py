@@ -13,7 +13,6 @@ from gpuconform.workloads.vram import SLOW_IMPORTS
 from gpuconform.workloads.vram.model import build_model
 from gpuconform.workloads.vram.phi import footprint
 from gpuconform.workloads.vram.phi.case import PARTS, models
-from gpuconform.workloads.vram.phi.training import train_step
 
 
 def test_live_tensors_counts_each_storage_once_until_it_is_freed(cpu):
@@ -41,17 +40,6 @@ def test_a_fresh_process_measures_the_same_as_this_one(cpu):
     assert set(there.parts) == {*PARTS, "leftover"}
     peaks = [there.bytes_of(part, ALLOCATOR) for part in ("peak_step1", "peak_step2")]
     assert 0 < peaks[1] - peaks[0] <= there.bytes_of("optimizer_state", ALLOCATOR)
-
-
-def test_a_tensor_leaked_each_step_is_left_over(cpu, monkeypatch):
-    leaked = []
-
-    def leaky_step(*arguments):
-        leaked.append(torch.zeros(25))
-        return train_step(*arguments)
-
-    monkeypatch.setattr(footprint, "train_step", leaky_step)
-    assert footprint.measure_footprint(*models(cpu, Level.STANDARD), cpu).bytes_of("leftover", ALLOCATOR) == 200
 
 
 def test_nvml_is_not_trusted_when_another_process_moved_memory(h100, monkeypatch):

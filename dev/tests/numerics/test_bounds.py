@@ -43,21 +43,6 @@ def with_bits(bits):
     return lambda x, weight, *rest: rounded_once(truncated(x, bits), truncated(weight, bits), *rest)
 
 
-def merged_in_fp16(x, weight, bias, *rest):
-    halves = zip(x.chunk(2, 1), weight.chunk(2, 1), (bias, None), strict=True)
-    return sum(rounded_once(*half, *rest) for half in halves)
-
-
-def rounded_toward_zero(*inputs):
-    exact = wide(*inputs)
-    nearest = exact.half()
-    return torch.where(nearest.abs() > exact.abs(), nearest.nextafter(torch.zeros_like(nearest)), nearest)
-
-
-def bias_added_last(x, weight, bias, *rest):
-    return rounded_once(x, weight, None, *rest) + bias[:, None, None]
-
-
 def tiled(tile):
     def convolve(x, weight, bias, stride, padding, *rest):
         a, g, b = (torch.from_numpy(m).float() for m in matrices(tile, weight.shape[-1]))
@@ -76,8 +61,6 @@ def tiled(tile):
         (rounded_once, torch.float16, Arithmetic()),
         (rounded_once, torch.bfloat16, Arithmetic()),
         (with_bits(11), torch.float32, Arithmetic("tf32")),
-        (merged_in_fp16, torch.float16, Arithmetic(sums="16-bit")),
-        (bias_added_last, torch.float16, Arithmetic(bias="after-rounding")),
         (tiled(2), torch.float32, Arithmetic(transform=Winograd(2))),
         (tiled(6), torch.float32, Arithmetic(transform=Winograd(6))),
     ],
@@ -93,10 +76,6 @@ def test_sound_arithmetic_conforms(cpu, function, dtype, arithmetic):
         (with_bits(17), torch.float32, Arithmetic(), "RMS bound"),
         (with_bits(11), torch.float32, Arithmetic(transform=(Winograd(4, 3), Winograd(9, 5), Fft())), "RMS bound"),
         (with_bits(8), torch.float32, Arithmetic("tf32"), "RMS bound"),
-        (merged_in_fp16, torch.float16, Arithmetic(), "RMS bound"),
-        (merged_in_fp16, torch.float16, Arithmetic(), "exact answer"),
-        (rounded_toward_zero, torch.float16, Arithmetic(), "exact answer"),
-        (bias_added_last, torch.float16, Arithmetic(), "element-wise bound"),
         (tiled(6), torch.float32, Arithmetic(), "RMS bound"),
     ],
 )

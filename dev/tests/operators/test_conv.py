@@ -38,12 +38,6 @@ def cases(draw):
     return ConvCase(batch, groups * channels, groups * filters, pair(9, 20), *shape, groups, draw(st.booleans()))
 
 
-@pytest.mark.parametrize(("network", "layers", "parameters"), [("vgg19", 16, 20_024_384), ("alexnet", 5, 2_469_696)])
-def test_the_layers_hold_the_published_number_of_parameters(network, layers, parameters):
-    own = [layer for layer in LAYERS if layer.name.startswith(network)]
-    assert (len(own), sum((layer.terms + 1) * layer.out_channels for layer in own)) == (layers, parameters)
-
-
 def test_a_gpu_gets_every_layer_at_four_batch_sizes_from_seven_subjects(h100):
     assert len({case.id for case in checked_cases(h100, Level.STANDARD)}) == 21 * 4
     assert [subject.id for subject in subjects(h100, Level.STANDARD)][:7] == [

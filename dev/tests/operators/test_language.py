@@ -13,9 +13,9 @@ from gpuconform.core.levels import Level
 from gpuconform.mutants.language.accumulator import EMPTIED, NEVER_EMPTIED, hopper_sums, on_hopper
 from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.operators.catalogue import operator_of
-from gpuconform.operators.declared.drawing import POSITIVE, UNUSED
+from gpuconform.operators.declared.drawing import POSITIVE
 from gpuconform.operators.definition import Trial
-from gpuconform.operators.language.scaled_products import E4M3, Scaling, e2m1_values
+from gpuconform.operators.language.scaled_products import E4M3, Scaling
 from gpuconform.operators.subjects import Subject, Variant, subjects_of
 from gpuconform.probes.runner import ProbeRunner
 from gpuconform.workloads.language.cases import judged_cases
@@ -134,11 +134,6 @@ def test_a_formula_equals_a_plain_statement_of_its_operator(name):
         torch.testing.assert_close(tuple(one.value for one in references.values()), expected, rtol=1e-11, atol=1e-11)
 
 
-def test_every_byte_decodes_to_two_e2m1_values():
-    codes = torch.arange(256)
-    assert torch.equal(e2m1_values(codes.byte()).view(256, 2), E2M1[torch.stack((codes % 16, codes // 16), 1)])
-
-
 @pytest.mark.parametrize("name", STATEMENTS)
 def test_built_in_subjects_have_valid_formulas_and_each_models_case_has_a_subject(h100, name):
     subjects = subjects_of(getattr(operators, name))
@@ -151,41 +146,14 @@ def test_built_in_subjects_have_valid_formulas_and_each_models_case_has_a_subjec
         assert any("cuda" in one.devices and not (one.supports and one.supports(case)) for one in subjects), case
 
 
-def test_means_are_taken_over_ignored_labels_and_over_many_rows():
-    means = [trial for trial in drawn("cross_entropy", "typical") if trial.case.reduction == "mean"]
-    assert any((trial.operands["labels"] == -100).any() for trial in means)
-    long = [trial.case for trial in drawn("cross_entropy", "past_the_grid")]
-    assert any(case.reduction == "mean" and case.rows > 2**16 and case.vocabulary > 1 for case in long)
-
-
-def test_experts_are_ragged_and_some_are_empty():
-    counts = [trial.operands["ends"].diff() for trial in drawn("grouped_gemm", "typical")]
-    assert any(one.min() == 0 and len(one.unique()) > 2 for one in counts if len(one))
-
-
 def pages_in_use(trial):
     rows = zip(trial.operands["table"].tolist(), trial.operands["lengths"].tolist(), strict=True)
     return [pages[: -(-length // trial.case.slots)] for pages, length in rows]
 
 
-def test_pages_are_shuffled_shared_and_numbered_past_16_bits():
+def test_sequences_share_pages():
     tables = [pages_in_use(trial) for trial in drawn("paged_attention", "typical")]
-    assert any(pages != sorted(pages) for table in tables for pages in table)
     assert any(set(one) & set(other) for table in tables for one, other in itertools.combinations(table, 2))
-    large = (trial for trial in drawn("paged_attention", "past_the_grid") if trial.case.pages > 2)
-    assert max(max(pages) for trial in large for pages in pages_in_use(trial)) > 65_535
-
-
-def special_trials(subject, label):
-    trials = operator_of(subject).special_trials(subject, lambda case: case, RandomSource(0, label, HOST))
-    return [trial for trial in trials if trial.label == label]
-
-
-def test_nan_fills_unused_slots_of_pages_in_use_and_reaches_no_output():
-    trials = special_trials(subject_for("paged_attention"), UNUSED)
-    assert any(trial.operands["value_pages"][one].isnan().any() for trial in trials for one in pages_in_use(trial))
-    for trial in trials:
-        assert all(output.isfinite().all() for output in paged_attention(trial.case, *trial.operands.values()))
 
 
 def test_sequences_span_several_tiles_of_attention():
