@@ -1,7 +1,10 @@
 """How a check or a run can end, and the exceptions that say so."""
 
 from enum import IntEnum, StrEnum
+from pathlib import Path
 from typing import ClassVar, Literal
+
+MAX_QUOTE_LENGTH = 200
 
 Suspect = Literal["card", "library", "kernel", "suite"]
 """What a failure points to."""
@@ -56,6 +59,13 @@ class FatalError(Exception):
         self.exit_code = exit_code
 
 
+class BadFile(FatalError):
+    """Refuses a user's file, whose names and values may be any text."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(escaped(f"{path}: {cause}"))
+
+
 class JudgeError(Exception):
     """The suite's own code failed while it judged, which says nothing about the subject."""
 
@@ -99,3 +109,8 @@ class BusyOrThrottled(CheckSkipped):
 def escaped(text: str) -> str:
     """Make a user's text safe for a message, by spelling out line breaks and a terminal's control codes."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def quoted(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= MAX_QUOTE_LENGTH else f"{text[:MAX_QUOTE_LENGTH]}..."

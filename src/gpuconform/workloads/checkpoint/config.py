@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
+from gpuconform.core.outcomes import BadFile, quoted
 from gpuconform.core.reading import read_json
-from gpuconform.workloads.checkpoint.errors import BadCheckpoint, quoted
 from gpuconform.workloads.checkpoint.formats import FORMATS
 from gpuconform.workloads.checkpoint.formats.format import Scheme, WeightFormat
 from gpuconform.workloads.checkpoint.fp8.config import (
@@ -155,9 +155,7 @@ def read_declaration(folder: Path) -> Declaration | Fp8Declaration | None:
             given |= _validated(path, within, section, schema).model_dump(exclude_unset=True)
         for name, value in given.items():
             if merged.setdefault(name, value) != value:
-                raise BadCheckpoint(
-                    folder, f"{source} disagree on field {name}: {quoted(merged[name])} and {quoted(value)}"
-                )
+                raise BadFile(folder, f"{source} disagree on field {name}: {quoted(merged[name])} and {quoted(value)}")
     config = schema.model_validate(merged)
     if isinstance(config, Fp8Config | FbgemmConfig | CompressedFloatsConfig):
         return Fp8Declaration(source, _counted(sections[0][0], list(dict.fromkeys(config.schemes()))))
@@ -176,7 +174,7 @@ def _holds_floats(section: dict[str, Any]) -> bool:
 
 def _counted(path: Path, schemes: list[AnyScheme]) -> tuple[AnyScheme, ...]:
     if not 0 < len(schemes) <= MAX_SCHEMES:
-        raise BadCheckpoint(path, f"declares {len(schemes)} ways to quantize, not 1 to {MAX_SCHEMES}")
+        raise BadFile(path, f"declares {len(schemes)} ways to quantize, not 1 to {MAX_SCHEMES}")
     return tuple(schemes)
 
 
@@ -194,7 +192,7 @@ def _sections(folder: Path) -> Iterator[tuple[Path, tuple[str, ...], dict[str, A
 def _fields(path: Path, within: tuple[str, ...], node: object) -> dict[str, Any]:
     """Returns the fields that are not null. Quantizers write null for a default."""
     if not isinstance(node, dict):
-        raise BadCheckpoint(path, f"{_field(*within) if within else 'the file'} must hold a JSON object")
+        raise BadFile(path, f"{_field(*within) if within else 'the file'} must hold a JSON object")
     return {name: value for name, value in node.items() if value is not None}
 
 
@@ -202,7 +200,7 @@ def _method_of(path: Path, within: tuple[str, ...], section: dict[str, Any]) -> 
     given = section.get("quant_method", section.get("method", QUANTIZER_CONFIGS.get(path.name)))
     if not isinstance(given, str) or given.lower() not in METHODS:
         problem = "is missing" if given is None else f"is {quoted(given)}, an unknown format"
-        raise BadCheckpoint(path, f"{_field(*within, 'quant_method')} {problem}; known are {', '.join(METHODS)}")
+        raise BadFile(path, f"{_field(*within, 'quant_method')} {problem}; known are {', '.join(METHODS)}")
     return given.lower()
 
 
@@ -213,9 +211,9 @@ def _validated(path: Path, within: tuple[str, ...], section: dict[str, Any], mod
         first = error.errors()[0]
         field, need = _field(*within, *first["loc"]), first["msg"].removeprefix("Value error, ").replace("Input", "it")
         if first["type"] == "missing":
-            raise BadCheckpoint(path, f"{field} is missing") from error
+            raise BadFile(path, f"{field} is missing") from error
         value = "" if isinstance(first["input"], dict) else f" is {quoted(first['input'])}, which is not supported"
-        raise BadCheckpoint(path, f"{field}{value}: {need}") from error
+        raise BadFile(path, f"{field}{value}: {need}") from error
 
 
 def _field(*names: object) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpuconform.core.outcomes import BadFile, quoted
 from gpuconform.operators.quantized_gemm.case import Weights
 from gpuconform.workloads.checkpoint.config import Declaration, Fp8Declaration, read_declaration
-from gpuconform.workloads.checkpoint.errors import BadCheckpoint, quoted
 from gpuconform.workloads.checkpoint.formats import FORMATS, mlc
 from gpuconform.workloads.checkpoint.formats.format import FormatError, Scheme, WeightFormat
 from gpuconform.workloads.checkpoint.fp8.layers import Fp8Layer, fp8_layers, is_fp8
@@ -52,7 +52,7 @@ class QuantizedLayer(Layer):
         return f"{self.format.name}, {self.scheme}{traits}"
 
     def load(self) -> Weights:
-        """Reads the weights into host memory. Raises BadCheckpoint for values that contradict what is declared."""
+        """Reads the weights into host memory. Raises BadFile for values that contradict what is declared."""
         try:
             return self.format.unpack({part: stored.load() for part, stored in self.parts.items()}, self.scheme)
         except FormatError as error:
@@ -75,7 +75,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if isinstance(declaration, Fp8Declaration):
         if not (layers := fp8_layers(tensors, declaration.schemes, declaration.source)):
             problem = f"{declaration.source} declares fp8, but none of its {len(tensors):,} tensors is fp8"
-            raise BadCheckpoint(path, f"no quantized layer: {problem}")
+            raise BadFile(path, f"no quantized layer: {problem}")
         if other := next((one for name, one in tensors.items() if name.rpartition(".")[2] in CODE_TENSORS), None):
             raise other.error(f"holds packed codes, but {declaration.source} declares only fp8 weights")
         return Checkpoint(path, tuple(map(_within_limits, layers)))
@@ -88,7 +88,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if fp8 := next(filter(is_fp8, tensors.values()), None):
             raise fp8.error(f"is {fp8.dtype}, but no config.json beside it declares fp8 weights")
         names = ", ".join(f"*.{codes}" for codes in CODE_TENSORS)
-        raise BadCheckpoint(path, f"no quantized layer: none of its {len(tensors):,} tensors is named {names}")
+        raise BadFile(path, f"no quantized layer: none of its {len(tensors):,} tensors is named {names}")
     quantized = sorted(
         (name for name, parts in modules.items() if parts.keys() - AMBIGUOUS_TENSORS), key=in_model_order
     )
@@ -106,7 +106,7 @@ def _layer(name: str, parts: Mapping[str, StoredTensor], declaration: Declaratio
     if declaration:
         raise _mismatch(name, parts, errors[0], source, declaration.schemes)
     found = ", ".join(f"{part} {stored.dtype} {quoted(list(stored.shape))}" for part, stored in parts.items())
-    raise BadCheckpoint(
+    raise BadFile(
         next(iter(parts.values())).path,
         f"layer {quoted(name)} is in an unknown format: no config beside the file names one, and its tensors "
         f"({found}) fit none of {', '.join(each.name for each in RECOGNIZED)} with 4 or 8 bits",
@@ -123,11 +123,11 @@ def _candidates(
 
 def _mismatch(
     name: str, parts: Mapping[str, StoredTensor], error: FormatError, source: str | None, schemes: Sequence[Scheme] = ()
-) -> BadCheckpoint:
+) -> BadFile:
     path = parts.get(error.tensor or "", next(iter(parts.values()))).path
     what = f"tensor {quoted(f'{name}.{error.tensor}'.lstrip('.'))}" if error.tensor else f"layer {quoted(name)}:"
     others = ", and no other declared scheme fits" if len(set(map(str, schemes))) > 1 else ""
-    return BadCheckpoint(path, f"{what} {error.cause}" + (f" (declared in {source}{others})" if source else ""))
+    return BadFile(path, f"{what} {error.cause}" + (f" (declared in {source}{others})" if source else ""))
 
 
 def _within_limits(layer: AnyLayer) -> AnyLayer:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from gpuconform.core.outcomes import BadFile, quoted
 from gpuconform.core.reading import read_json
-from gpuconform.workloads.checkpoint.errors import BadCheckpoint, quoted
 from gpuconform.workloads.checkpoint.formats.compressed_tensors import SHAPE
 
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
@@ -52,8 +52,8 @@ class StoredTensor:
             tensor: torch.Tensor = file.get_tensor(self.name)
         return tensor
 
-    def error(self, cause: str) -> BadCheckpoint:
-        return BadCheckpoint(self.path, f"tensor {quoted(self.name)} {cause}")
+    def error(self, cause: str) -> BadFile:
+        return BadFile(self.path, f"tensor {quoted(self.name)} {cause}")
 
 
 def read_headers(path: Path) -> dict[str, StoredTensor]:
@@ -61,10 +61,10 @@ def read_headers(path: Path) -> dict[str, StoredTensor]:
     if path.is_file():
         return _tensors_in([path])
     if not path.is_dir():
-        raise BadCheckpoint(path, "no such file or folder; a model on a hub must be downloaded first")
+        raise BadFile(path, "no such file or folder; a model on a hub must be downloaded first")
     indexes = _files(path, INDEX_SUFFIX)
     if len(indexes) > 1:
-        raise BadCheckpoint(path, f"holds several indexes, {indexes[0].name} and {indexes[1].name}; keep one")
+        raise BadFile(path, f"holds several indexes, {indexes[0].name} and {indexes[1].name}; keep one")
     return _indexed(indexes[0]) if indexes else _tensors_in(_unindexed(path))
 
 
@@ -73,12 +73,12 @@ def _files(folder: Path, suffix: str) -> list[Path]:
     try:
         return sorted(path for path in folder.iterdir() if path.name.endswith(suffix) and path.name[0] != ".")
     except OSError as error:
-        raise BadCheckpoint(folder, f"cannot be read: {error.strerror}") from error
+        raise BadFile(folder, f"cannot be read: {error.strerror}") from error
 
 
 def _unindexed(folder: Path) -> list[Path]:
     if not (paths := _files(folder, SUFFIX)):
-        raise BadCheckpoint(folder, f"holds no {SUFFIX} file; pickled weights (.bin, .pt) are not read")
+        raise BadFile(folder, f"holds no {SUFFIX} file; pickled weights (.bin, .pt) are not read")
     names = {path.name for path in paths}
     for series in filter(None, map(NUMBERED_SHARD.fullmatch, sorted(names))):
         number, count = int(series[2]), int(series[4])
@@ -87,7 +87,7 @@ def _unindexed(folder: Path) -> list[Path]:
             # A series that counts from 0 ends one short of its count.
             from_zero = f"{series[1]}{0:0{len(series[2])}}{series[3]}" in names
             if 1 <= neighbour <= count - from_zero and name not in names:
-                raise BadCheckpoint(folder, f"the shard {name} is missing")
+                raise BadFile(folder, f"the shard {name} is missing")
     return paths
 
 
@@ -95,15 +95,15 @@ def _indexed(index: Path) -> dict[str, StoredTensor]:
     document = read_json(index) if index.is_file() else None
     weight_map = document.get("weight_map") if isinstance(document, dict) else None
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
-        raise BadCheckpoint(index, "field weight_map must give the name of a file for each tensor")
+        raise BadFile(index, "field weight_map must give the name of a file for each tensor")
     shards, present = sorted(set(weight_map.values())), {path.name for path in _files(index.parent, SUFFIX)}
     for shard in shards:
         if shard not in present:
-            raise BadCheckpoint(index, f"field weight_map names the shard {quoted(shard)}, which is not in this folder")
+            raise BadFile(index, f"field weight_map names the shard {quoted(shard)}, which is not in this folder")
     tensors = _tensors_in([index.parent / shard for shard in shards])
     for name, shard in weight_map.items():
         if name not in tensors or tensors[name].path.name != shard:
-            raise BadCheckpoint(index, f"field weight_map puts tensor {quoted(name)} in {shard}, which lacks it")
+            raise BadFile(index, f"field weight_map puts tensor {quoted(name)} in {shard}, which lacks it")
     return tensors
 
 
@@ -111,11 +111,11 @@ def _tensors_in(paths: Collection[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in paths:
         if len(paths) > MAX_SHARDS:
-            raise BadCheckpoint(path.parent, f"has {len(paths):,} shards, over the limit of {MAX_SHARDS:,}")
+            raise BadFile(path.parent, f"has {len(paths):,} shards, over the limit of {MAX_SHARDS:,}")
         with _opened(path) as file:
             names = file.keys()
             if len(tensors) + len(names) > MAX_TENSORS:
-                raise BadCheckpoint(path, f"takes the checkpoint over the limit of {MAX_TENSORS:,} tensors")
+                raise BadFile(path, f"takes the checkpoint over the limit of {MAX_TENSORS:,} tensors")
             for name in names:
                 if name in tensors:
                     raise tensors[name].error(f"is in {path.name} too; name one file, or keep one model in a folder")
@@ -133,15 +133,15 @@ def _described(file: Any, path: Path, name: str) -> StoredTensor:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     if not path.is_file():
-        raise BadCheckpoint(path, "is not a file, or is a link to one that is gone")
+        raise BadFile(path, "is not a file, or is a link to one that is gone")
     try:
         # The library would report a file that it may not read as one that does not exist.
         with path.open("rb") as raw:
             if raw.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise BadCheckpoint(path, "is a Git LFS pointer, not the weights; run `git lfs pull`")
+                raise BadFile(path, "is a Git LFS pointer, not the weights; run `git lfs pull`")
         with safe_open(path, framework="pt") as file:
             yield file
     except OSError as error:
-        raise BadCheckpoint(path, f"cannot be read: {error.strerror or error}") from error
+        raise BadFile(path, f"cannot be read: {error.strerror or error}") from error
     except SafetensorError as error:
-        raise BadCheckpoint(path, f"truncated, corrupt or not safetensors: {str(error)[:300]}") from error
+        raise BadFile(path, f"truncated, corrupt or not safetensors: {str(error)[:300]}") from error

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
-from gpuconform.core.outcomes import FatalError, escaped
+from gpuconform.core.outcomes import BadFile, quoted
 from gpuconform.core.reading import read_json, require_regular_file
 from gpuconform.workloads.language import families
 from gpuconform.workloads.language.models import ModelShape
@@ -20,7 +20,7 @@ Fields = TypeVar("Fields", bound=BaseModel)
 
 FILE_NAME, TEXT = "config.json", "text_config"
 ID_PREFIX = "model."
-MAX_NAME_LENGTH, MAX_QUOTE_LENGTH = 48, 80
+MAX_NAME_LENGTH = 48
 MAX_HIDDEN, MAX_INTERMEDIATE, MAX_VOCABULARY = 2**15, 2**18, 2**20
 MAX_HEADS, MAX_HEAD_SIZE, MAX_EXPERTS, MAX_WINDOW = 256, 512, 2**16, 2**30
 FP8_BLOCK = [128, 128]
@@ -114,11 +114,11 @@ def read_models(paths: Sequence[Path]) -> list[UserModel]:
 def read_model(given: Path) -> UserModel:
     path = given / FILE_NAME if given.is_dir() else given
     if not path.exists():
-        raise _bad(path, "no such file; of a model on a hub, download its config.json first")
+        raise BadFile(path, "no such file; of a model on a hub, download its config.json first")
     if path.suffix in (".safetensors", ".gguf", ".bin"):
-        raise _bad(path, f"holds weights, but --model takes a {FILE_NAME} or its folder")
+        raise BadFile(path, f"holds weights, but --model takes a {FILE_NAME} or its folder")
     if not isinstance(document := read_json(require_regular_file(path)), dict):
-        raise _bad(path, "the file must hold a JSON object")
+        raise BadFile(path, "the file must hold a JSON object")
     outer = _validated(path, "", document, _Outer)
     within = "" if outer.text_config is None else f"{TEXT} > "
     text = _validated(path, within, document if outer.text_config is None else outer.text_config, _Text)
@@ -133,14 +133,14 @@ def read_model(given: Path) -> UserModel:
     try:
         shape = _shape(text)
     except ValueError as error:
-        raise _bad(path, f"field {within}{error}") from error
+        raise BadFile(path, f"field {within}{error}") from error
     scaling, about_scaling = _scaling(outer.quantization_config or _Quantization())
     shape = replace(shape, scaling=scaling)
     remarks = [about_scaling]
     if absent:
         remarks.append(f"defaults of {text.model_type}: {', '.join(f'{k} {v}' for k, v in absent.items())}")
     if not defaults:
-        remarks.append(f"model_type {_quoted(text.model_type)} has no known defaults, so only the file's fields count")
+        remarks.append(f"model_type {quoted(text.model_type)} has no known defaults, so only the file's fields count")
     if text.v_head_dim not in (None, shape.head_size):
         remarks.append(f"values are judged at the keys' size of {shape.head_size}, not at {text.v_head_dim}")
     return UserModel(given, replace(shape, id=_id(path, shape)), tuple(filter(None, remarks)))
@@ -234,7 +234,7 @@ def _scaling(quantization: _Quantization) -> tuple[str, str | None]:
     else:
         block, by_tensor = quantization.weight_block_size, (quantization.quant_method or "").lower() == "fp8"
     if block and block != FP8_BLOCK:
-        return "row", f"scaled_gemm has no blocks of {_quoted(block)}, so it is judged with a scale for each row"
+        return "row", f"scaled_gemm has no blocks of {quoted(block)}, so it is judged with a scale for each row"
     return "block" if block else "tensor" if by_tensor else "row", None
 
 
@@ -258,13 +258,4 @@ def _validated(path: Path, within: str, fields: dict[str, Any], schema: type[Fie
         first = error.errors()[0]
         need = first["msg"].removeprefix("Value error, ").replace("Input", "it").partition(" or instance of")[0]
         name = within + " > ".join(map(str, first["loc"]))
-        raise _bad(path, f"field {name} is {_quoted(first['input'])}: {need}") from error
-
-
-def _quoted(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= MAX_QUOTE_LENGTH else f"{text[:MAX_QUOTE_LENGTH]}..."
-
-
-def _bad(path: Path, cause: str) -> FatalError:
-    return FatalError(escaped(f"{path}: {cause}"))
+        raise BadFile(path, f"field {name} is {quoted(first['input'])}: {need}") from error

@@ -12,13 +12,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from gpuconform.core.outcomes import FatalError, escaped
+from gpuconform.core.outcomes import MAX_QUOTE_LENGTH, FatalError, escaped, quoted
 from gpuconform.workloads.networks.architecture import NETWORKS, ConvNetwork
 
 MAX_BYTES = 2**31
 """VGG-19 takes 548 MiB in fp32, and three times that with the state of Adam."""
 
-MAX_QUOTE_LENGTH = 200
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 ZIP, PICKLE, LFS_POINTER = b"PK\x03\x04", b"\x80", b"version https://git-lfs"
@@ -89,7 +88,7 @@ def _unpickle(path: Path, zipped: bool) -> object:
             except pickle.UnpicklingError as error:
                 # torch's own message advises loading without `weights_only`. A file may end within a name.
                 if (code := re.search(r"GLOBAL (\S+)", str(error))) and (zipped or file.read(1)):
-                    raise BadWeights(path, f"needs the code {_quoted(code[1])}, which is never run; {REMEDY}") from None
+                    raise BadWeights(path, f"needs the code {quoted(code[1])}, which is never run; {REMEDY}") from None
                 raise BadWeights(path, "is truncated, corrupt or not what torch.save writes by default") from None
     except FatalError:
         raise
@@ -106,7 +105,7 @@ def _check_archive(path: Path) -> None:
             raise BadWeights(path, f"is a TorchScript program, and its code is never run; {REMEDY}")
         # torch does not look at the checksums, and can be told to write none.
         if all(member.CRC or not member.file_size for member in members) and (damaged := archive.testzip()):
-            raise BadWeights(path, f"is corrupt: the checksum of {_quoted(damaged)} is wrong")
+            raise BadWeights(path, f"is corrupt: the checksum of {quoted(damaged)} is wrong")
 
 
 def _check_size(path: Path, size_bytes: int) -> None:
@@ -123,7 +122,7 @@ def _state_dict(path: Path, loaded: object) -> dict[object, object]:
     for key, value in inner.items():
         bare = re.sub(r"\bmodule\.", "", key) if isinstance(key, str) else key
         if bare in state:
-            raise BadWeights(path, f"holds the key {_quoted(bare)} both with and without 'module.'")
+            raise BadWeights(path, f"holds the key {quoted(bare)} both with and without 'module.'")
         state[bare] = value
     return state
 
@@ -140,13 +139,13 @@ def _mismatch(state: Mapping[object, object], key: str, shape: tuple[int, ...]) 
         return f"holds a {type(tensor).__name__}, not a tensor"
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
         return "is not a dense tensor with values"
-    return None if tensor.shape == shape else f"has the shape {_quoted(list(tensor.shape))}, expected {list(shape)}"
+    return None if tensor.shape == shape else f"has the shape {quoted(list(tensor.shape))}, expected {list(shape)}"
 
 
 def _parameters(path: Path, state: Mapping[object, object], network: ConvNetwork) -> dict[str, torch.Tensor]:
     def bad(key: object, cause: str) -> BadWeights:
         meant = network.name if _matching_keys(state, network) else " or ".join(known.name for known in NETWORKS)
-        return BadWeights(path, f"does not fit torchvision's {meant}: key {_quoted(key)} {cause}")
+        return BadWeights(path, f"does not fit torchvision's {meant}: key {quoted(key)} {cause}")
 
     shapes, parameters = network.shapes, {}
     for key, shape in shapes.items():
@@ -164,11 +163,6 @@ def _parameters(path: Path, state: Mapping[object, object], network: ConvNetwork
     if extra := [key for key in state if key not in shapes]:
         raise bad(extra[0], "is not one of its parameters")
     return parameters
-
-
-def _quoted(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= MAX_QUOTE_LENGTH else f"{text[:MAX_QUOTE_LENGTH]}..."
 
 
 def _first_line(error: Exception) -> str:

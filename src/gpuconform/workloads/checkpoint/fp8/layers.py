@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from gpuconform.core.outcomes import quoted
 from gpuconform.operators.language.scaled_products import BLOCK, Scaling
-from gpuconform.workloads.checkpoint.errors import quoted
 from gpuconform.workloads.checkpoint.fp8.config import Fp8Scheme
 from gpuconform.workloads.checkpoint.layer import Layer, in_model_order
 from gpuconform.workloads.checkpoint.shards import StoredTensor

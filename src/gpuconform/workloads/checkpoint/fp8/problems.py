@@ -62,7 +62,7 @@ class Fp8Case:
         return case
 
     def weights(self) -> Fp8Weights:
-        """Raise BadCheckpoint for values that contradict the config."""
+        """Raise BadFile for values that contradict the config."""
         return _loaded(self.layer, self.n)
 
     def __call__(self, runner: ProbeRunner) -> None:
