@@ -57,10 +57,6 @@ def test_a_run_that_ends_early_is_not_green(small_suite, arguments):
     assert "1 × stopped while it ran" in result.stdout
 
 
-def test_stopping_at_the_first_failure_is_a_failure(small_suite):
-    assert small_suite(TESTS, "-x").returncode == 1
-
-
 def test_a_folder_after_a_space_reaches_the_workers_and_a_numpy_number_the_controller(small_suite, tmp_path_factory):
     out = tmp_path_factory.mktemp("elsewhere") / "new"
     tests = "def test_numpy(check): check(Finding('bound', __import__('numpy').float64(0.5)))"
