@@ -88,6 +88,18 @@ def test_integers_and_control_flow_mean_what_they_do_in_python(translate, vulkan
     assert np.signbit(cells["y"]).all()
 
 
+def test_the_host_traps_on_no_division_and_compares_nan_as_python_does(translate):
+    body = """
+        c.on = c.x != c.x and not c.x <= c.x
+        c.y = float(7 // c.i) + float(7 % c.i) / 8 if c.i != 0 else min(c.x, 1)
+        c.i = (-2147483647 - 1) // c.i
+    """
+    cells, _ = run_on(translate(body), i=[-1, -2, 2, 0], x=[0, 0, 0, np.nan])
+    assert list(cells["on"]) == [False, False, False, True]
+    np.testing.assert_array_equal(cells["y"], [-7, -4 - 1 / 8, 3 + 1 / 8, np.nan])
+    assert list(cells["i"][:3]) == [-(2**31), 2**30, -(2**30)]
+
+
 @pytest.mark.parametrize("vulkan", [False, True], ids=["host", "vulkan"])
 def test_atomics_lose_nothing_between_threads(translate, vulkan):
     program = translate("atomic_add(world.total[0], 1)\natomic_max(world.total[1], c.i)")

@@ -1,20 +1,14 @@
 """Running a translated program on a device. An engine owns its copy of the buffers."""
 
 import functools
-import hashlib
-import importlib.util
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from gpuconform.core.files import write_atomically
-from gpuconform.device.cache import cache_dir
 from gpuconform.device.cuda import Source, by_value, multiprocessors_of
 from gpuconform.device.graphs import capture_stream
 from gpuconform.workloads.spiking.translate import cuda, host
@@ -95,7 +89,7 @@ class HostEngine(TorchEngine):
     def __init__(self, program: Program, state: State, lanes: int = 1, threads: int | None = None) -> None:
         super().__init__(program, state, lanes, torch.device("cpu"))
         self.threads = threads or min(MAX_THREADS, max(2, torch.get_num_threads()))
-        self._run = _compile_for_host(host.emit_host(program))
+        self._run = _compile_for_host(program)
         self._stage_numbers = {stage: number for number, stage in enumerate(program.stages)}
 
     def run(self, launch: str) -> None:
@@ -161,20 +155,18 @@ def _workers() -> ThreadPoolExecutor:
 
 
 @functools.cache
-def _compile_for_host(text: str) -> Callable[[int, int, int, int, int], None]:
-    """Import generated code from a file, since Numba caches machine code only for files.
+def _compile_for_host(program: Program) -> Callable[[int, int, int, int, int], None]:
+    """Compile the program as one intrinsic of Numba's. From Python, Numba would take many times as long."""
+    import numba.extending
 
-    Numba does not notice changes in imported modules, so the file's name hashes the intrinsics too.
-    """
-    intrinsics = Path(host.__file__).with_name("intrinsics.py").read_text()
-    name = f"gpuconform_spiking_{hashlib.sha256((text + intrinsics).encode()).hexdigest()[:32]}"
-    path = cache_dir() / f"{name}.py"
-    if not path.exists() or path.read_text() != text:
-        write_atomically(path, text.encode())
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    run: Callable[[int, int, int, int, int], None] = module.run
-    return run
+    signature = numba.void(*[numba.int64] * 5)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.call(host.emit_host(program, builder.module), arguments)
+        return context.get_dummy_value()
+
+    run = numba.extending.intrinsic(lambda typing, buffers, stage, count, thread, threads: (signature, generate))
+    compiled: Callable[[int, int, int, int, int], None] = numba.njit(signature, nogil=True)(
+        lambda buffers, stage, count, thread, threads: run(buffers, stage, count, thread, threads)
+    )
+    return compiled

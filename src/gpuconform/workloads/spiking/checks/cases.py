@@ -24,7 +24,7 @@ def experiments(device: Device, level: Level) -> list[Experiment]:
 
 
 def compared_networks(device: Device, level: Level) -> list[Network]:
-    """List the networks to compare with the CPU. The smoke level has none, as it would wait for Numba's compiler."""
+    """List the networks to compare with the CPU. The smoke level has none, as it would wait for the CPU's compiler."""
     networks = [*timed_networks(device, level), pooled(256), lvis(shrink=8)] if level > Level.SMOKE else []
     return networks + ([bench(2025 if device.is_gpu else 1024), lvis()] if level == Level.DEEP else [])
 

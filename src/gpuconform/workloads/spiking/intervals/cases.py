@@ -36,7 +36,7 @@ class SampledNetwork:
 
 
 def sampled_networks(device: Device, level: Level) -> list[SampledNetwork]:
-    """List the lockstep cases. The smoke level has none, as it would wait for Numba's compiler."""
+    """List the lockstep cases. The smoke level has none, as it would wait for the CPU's compiler."""
     networks = [SampledNetwork(pooled(72), 17)] if level > Level.SMOKE else []
     if level == Level.DEEP:
         networks += [SampledNetwork(pooled(256), 23), SampledNetwork(bench(25), 1), SampledNetwork(bench(400), 41)]

@@ -1,1 +1,1 @@
-"""The translator from a typed subset of Python to CUDA, WGSL and Numba source."""
+"""The translator from a typed subset of Python to CUDA, WGSL and LLVM IR."""

@@ -182,7 +182,7 @@ class Launch:
         return tuple(task.function.name for task in self.tasks)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     """Everything that an emitter needs.
 
