@@ -43,10 +43,13 @@ def copies_agree(network: SideBySide, engine: EngineFactory, seed: int) -> list[
     state = initial_state(network, seed)
     together = _run_trials(Simulation(network, engine, seed, state), seed)
     parts = {name: together.engine.read(name).reshape(network.copies, -1) for name in PER_COPY_BUFFERS}
-    failure = None
+    # One engine runs them all, since a new one would launch and record its trials anew.
+    alone, failure = Simulation(network.one, engine, seed), None
     for copy in range(network.copies):
-        alone = _run_trials(Simulation(network.one, engine, seed + copy), seed + copy)
-        expected = alone.engine.read_many(PER_COPY_BUFFERS)
+        for name, values in initial_state(network.one, seed + copy).items():
+            alone.engine.write(name, values)
+        alone.learning_trials = 0
+        expected = _run_trials(alone, seed + copy).engine.read_many(PER_COPY_BUFFERS)
         indexes = state["neurons"].reshape(network.copies, -1)[copy]
         expected["neurons"]["layer"], expected["neurons"]["pool"] = indexes["layer"], indexes["pool"]
         differences = (buffer_difference(name, parts[name][copy], expected[name]) for name in PER_COPY_BUFFERS)

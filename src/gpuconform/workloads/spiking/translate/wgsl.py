@@ -3,6 +3,7 @@
 So a buffer is read-only, and an int plain, in every launch that allows it, and a launch needs few bindings.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ class Shader:
     written: frozenset[str]
 
 
+@functools.cache
 def emit_wgsl(program: p.Program, launch_name: str) -> Shader:
     launch = program.launches[launch_name]
     functions = functions_of(program, launch)
