@@ -40,6 +40,7 @@ def made_up_times(fake_gpu, monkeypatch):
     )
     kernels = {"auto": lambda _: lambda x: 12 * len(x), "gemv": lambda _: lambda x: 20, "wgmma": too_old}
     monkeypatch.setattr(plan, "KERNELS", kernels)
+    monkeypatch.setattr(plan, "activate", lambda kind, x: [*x, "a row more"])
     for module in (plan, peers):
         monkeypatch.setattr(module, "time_calls", time_calls)
         monkeypatch.setattr(module, "cold_copies", lambda *_: 2)
@@ -58,10 +59,12 @@ def test_on_a_gpu_the_floor_that_starts_early_leads(profile, made_up_times):
         "over_read_floor": {"1": 1.2, "512": 614.4},
         "over_cublas": {"1": 0.25, "512": 128},
         "over_torch": {"1": 0.5, "512": 256},
+        "dependent_over_overlapped_floor": {"1": 3, "512": 769.5},
         "gemm_wins_from": None,
     }
     assert result.section.tables[-1].headings[1:3] == ["over overlapped floor", "over read floor"]
     assert "over overlapped-floor: 1.50 at M = 1, 768.00 at M = 512\nauto-fp16 over read-floor: 1.20" in result.stdout
+    assert "auto-dependent-fp16 over overlapped-floor: 3.00 at M = 1" in result.stdout
     assert [row["gemv-fp16"] for row in result.csv["qgemm"][:2]] == ["20.0", ""]
     assert "(not applicable): wgmma-fp16 on qkv; " in result.stdout
 

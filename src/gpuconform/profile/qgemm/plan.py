@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 
 from gpuconform.device.discovery import Device
+from gpuconform.kernels.decode.activation import activate
 from gpuconform.kernels.qgemm.linear import ENTRY_POINT, KERNELS
 from gpuconform.measure.timer import cold_copies, time_calls
 from gpuconform.numerics.draws import RandomSource
-from gpuconform.operators.quantized_gemm.case import QgemmCase, random_weights
+from gpuconform.operators.quantized_gemm.case import QgemmCase, Weights, random_weights
 from gpuconform.operators.quantized_gemm.projections import LAYER_OF_VICUNA_7B, projection
-from gpuconform.operators.quantized_gemm.timing import Pack
+from gpuconform.operators.quantized_gemm.timing import Pack, Product
 from gpuconform.profile.plan import Plan, Profile, Row
 from gpuconform.profile.qgemm.peers import CUBLAS, HUMMING, TORCH, peers, read_floor_us
 from gpuconform.profile.section import MAX_POINTS, Line, Panel, Plot, Statement, Table
@@ -27,6 +28,9 @@ MAX_GEMV_ROWS = 128
 
 OVERLAPPED_FLOOR, FLOOR = FLOORS = "overlapped-floor", "read-floor"
 """The overlapped floor is the stronger peer, and so comes first: it starts as early as our kernels do."""
+
+DEPENDENT = "auto-dependent-fp16"
+"""This is the entry point as a model runs it: a small kernel waits for each product and writes the next one's input."""
 
 RATIOS = {
     "over_overlapped_floor": OVERLAPPED_FLOOR,
@@ -96,6 +100,8 @@ def profile_of(times: Sequence[ProjectionTimes], device: Device) -> Profile:
     names = list(dict.fromkeys(name for entry in times for name in entry.median_us))
     totals, floors = _totals_us(times), [floor for floor in FLOORS if floor in names]
     ratios = {ratio: by_m for ratio, peer in RATIOS.items() if (by_m := _over(totals, ENTRY_POINT, peer))}
+    if dependent := _over(totals, DEPENDENT, OVERLAPPED_FLOOR):
+        ratios["dependent_over_overlapped_floor"] = dependent
     gemm_from = gemm_wins_from(totals)
 
     def cells(median_us: Mapping[str, float]) -> list[str]:
@@ -112,9 +118,9 @@ def profile_of(times: Sequence[ProjectionTimes], device: Device) -> Profile:
 
     crossover = f"The GEMV gives way to a GEMM {f'from M = {gemm_from} on' if gemm_from else 'at none of these M'}."
     statements = [
-        Statement(f"{ENTRY_POINT} over {peer}", ", ".join(f"{x:.2f} at M = {m}" for m, x in ratios[ratio].items()))
-        for ratio, peer in RATIOS.items()
-        if ratio in ratios and peer in FLOORS
+        Statement(f"{name} over {floor}", ", ".join(f"{x:.2f} at M = {m}" for m, x in by_m.items()))
+        for name, floor in (*((ENTRY_POINT, floor) for floor in FLOORS), (DEPENDENT, OVERLAPPED_FLOOR))
+        if (by_m := _over(totals, name, floor))
     ]
     statements.append(Statement("Crossover", crossover))
     if HUMMING not in names:
@@ -138,7 +144,12 @@ def gemm_wins_from(totals: Mapping[int, Mapping[str, float]]) -> int | None:
 
 
 def _packers(device: Device) -> dict[str, Pack]:
-    return {f"{name}-fp16": pack for name, pack in KERNELS.items()} | peers(device)
+    return {f"{name}-fp16": pack for name, pack in KERNELS.items()} | {DEPENDENT: _dependent} | peers(device)
+
+
+def _dependent(weights: Weights) -> Product:
+    product = KERNELS["auto"](weights)
+    return lambda x: product(activate("gated_silu", x))
 
 
 def _totals_us(times: Sequence[ProjectionTimes]) -> dict[int, dict[str, float]]:
