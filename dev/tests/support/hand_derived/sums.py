@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from gpuconform.operators.definition import OUTPUT, UPSTREAM
 
-FP32_ROUNDOFF = 2.0**-24
+FP32_ROUNDOFF, FP32_SMALLEST_NORMAL = 2.0**-24, 2.0**-126
 OPERAND_TRUNCATION = {"tf32": 2.0**-10, "3xtf32": 2.0**-20}
 
 
@@ -15,13 +15,17 @@ def roundoff(dtype):
     return torch.finfo(dtype).eps / 2
 
 
+def error_scale(operand, floor):
+    return operand.abs().clamp_min(floor) * (operand != 0)
+
+
 def product_error(arithmetic):
     return math.sqrt(2) * OPERAND_TRUNCATION.get(arithmetic.operands, 0.0)
 
 
-def squared_sum_error(terms, squares, total, arithmetic, dtype, on_gpu):
+def squared_sum_error(terms, squares, total, arithmetic, dtype, on_gpu, copies=1.0):
     """The squared budget of adding up products, relative to the mean square of the partial sums."""
-    squared = (roundoff(dtype) if arithmetic.sums == "16-bit" else FP32_ROUNDOFF) ** 2 * (terms + 2)
+    squared = (roundoff(dtype) if arithmetic.sums == "16-bit" else FP32_ROUNDOFF) ** 2 * (terms * copies + 2)
     if on_gpu and (dtype != torch.float32 or arithmetic.operands in OPERAND_TRUNCATION):
         by_chance = 2 * math.log(2e9 * total.numel()) * squares
         one_sided = (total / (terms * squares)).sqrt().where(total > by_chance, 0)
