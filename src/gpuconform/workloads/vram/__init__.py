@@ -22,5 +22,10 @@ DEFAULT_SETTINGS: dict[str, str | None] = dict.fromkeys(
 )
 """Memory is measured without these variables, which change the allocator, the workspaces or attention's backend."""
 
-FRESH_PROCESSES = (DEFAULT_SETTINGS, {}, DEFAULT_SETTINGS, DEFAULT_SETTINGS | {"CUDA_MODULE_LOADING": "LAZY"})
+FRESH_PROCESSES: tuple[dict[str, str | None], ...] = (
+    DEFAULT_SETTINGS,
+    {},
+    DEFAULT_SETTINGS,
+    DEFAULT_SETTINGS | {"CUDA_MODULE_LOADING": "LAZY"},
+)
 """The variables of the processes that measure phi-1.5's memory, its time, the jobs, and the long run."""
