@@ -12,6 +12,7 @@ from cuda.core import Program, ProgramOptions
 from kinds_of_card import COMPILED_FOR, needs_ampere
 
 from gpuconform.device.architectures import architecture_named
+from gpuconform.device.cache import RUN_FOLDER_VARIABLE
 from gpuconform.device.cuda import Source, compile_cubin
 from gpuconform.device.tensor_cores import FORMATS, MMA_SYNC, WGMMA
 from gpuconform.kernels.conv.spatial import channels_last, direct, direct_tiled, im2col, implicit, strips
@@ -133,6 +134,16 @@ def test_kernels_keep_the_names_that_baselines_hold(root):
     defined = {name for source in SOURCES + FOR_HOPPER for name in re.findall(r"(\w+)\(", source.text)}
     assert ours
     assert {name for entry in ours for name in entry["kernels"]} - defined == set()
+
+
+def test_the_workers_of_a_run_compile_each_source_once(tmp_path, monkeypatch):
+    monkeypatch.setenv(RUN_FOLDER_VARIABLE, str(tmp_path))
+    text = 'extern "C" __global__ void f(float* x) { x[0] = x[1] * x[2] + x[3]; }'
+    asked = [(Source("f.cu", text), "sm_90"), (Source("f.cu", text), "sm_80"), (Source("f.cu", text, False), "sm_90")]
+    cubins = [compile_cubin(*one) for one in asked]
+    monkeypatch.setattr("cuda.core.Program", None)
+    assert [compile_cubin(*one) for one in asked] == cubins
+    assert len(set(cubins)) == 3
 
 
 def test_fusing_can_be_switched_off():

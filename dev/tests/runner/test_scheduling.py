@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuconform.device import nvml
+from gpuconform.device import host, nvml
 from gpuconform.device.discovery import DeviceRef
 from gpuconform.runner.workers.controller import default_workers
 from gpuconform.runner.workers.scheduling import DeviceScheduling
@@ -78,20 +78,24 @@ def test_the_leader_makes_the_measurements_though_it_is_done_first():
 
 
 @pytest.mark.parametrize(
-    ("given_options", "cores", "free_gib", "workers"),
+    ("given_options", "cores", "host_gib", "free_gib", "workers"),
     [
-        ({}, 16, 79, 6),
-        ({}, 128, 139, 6),
-        ({}, 8, 79, 4),
-        ({}, 2, 79, 1),
-        ({}, 16, 23, 1),
-        ({}, 16, None, 1),
-        ({"gpus": "all"}, 16, 79, 1),
-        ({"keyword": "mine"}, 16, 79, 1),
-        ({"recording": "measurements"}, 16, 79, 1),
+        ({}, 16, 120, 79, 14),
+        ({}, 128, 1000, 139, 14),
+        ({}, 16, 120, 44, 5),
+        ({}, 16, 120, 31, 2),
+        ({}, 16, 32, 79, 6),
+        ({}, 8, 120, 79, 6),
+        ({}, 2, 120, 79, 1),
+        ({}, 16, 120, 23, 1),
+        ({}, 16, 120, None, 1),
+        ({"gpus": "all"}, 16, 120, 79, 1),
+        ({"keyword": "mine"}, 16, 120, 79, 1),
+        ({"recording": "measurements"}, 16, 120, 79, 1),
     ],
 )
-def test_workers_share_a_gpu_only_where_there_is_room(monkeypatch, given_options, cores, free_gib, workers):
+def test_workers_share_a_gpu_only_where_there_is_room(monkeypatch, given_options, cores, host_gib, free_gib, workers):
+    monkeypatch.setattr(host, "free_bytes", lambda: host_gib * 2**30)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
     monkeypatch.setattr(nvml, "free_bytes", lambda uuid: free_gib and free_gib * 2**30)
     option = SimpleNamespace(**{"gpus": None, "keyword": "", "recording": None} | given_options)
@@ -113,3 +117,25 @@ def test_many_quick_tests_go_out_in_large_parts_and_a_function_with_few_is_share
         scheduling.add_node_collection(worker, ids)
     scheduling.schedule()
     assert [len(worker.queue) for worker in workers] == [37, 37, 37, 37, 8, 15, 15, 15, 9, 250]
+
+
+def test_slow_tests_go_out_before_the_many_quick_ones_unless_one_worker_has_them_all():
+    ids = [*(f"layers[{number}]" for number in range(100)), "probe[0]", "timed[0]"]
+    for alone, first in ((ids[-1:], 100), ((), 0)):
+        scheduling = DeviceScheduling(1, lambda w: 0, lambda w, alone=alone: alone, lambda w: True, finished=set())
+        scheduling.add_node(worker := FakeNode(0, is_primary=True))
+        scheduling.add_node_collection(worker, ids)
+        scheduling.schedule()
+        assert worker.queue[0] == first
+
+
+@pytest.mark.parametrize(
+    ("listing", "limit"), [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/memory.limit_in_bytes")]
+)
+def test_a_jobs_limit_on_memory_counts_wherever_above_the_process_it_is_set(monkeypatch, listing, limit):
+    files = {"/proc/meminfo": "MemAvailable:  8 kB", "/proc/self/cgroup": f"5:cpu:/other\n{listing}\n"}
+    files |= {"/sys/fs/cgroup/job/step/memory.max": "max"}
+    monkeypatch.setattr(host, "_text", lambda path: files.get(str(path), ""))
+    assert host.free_bytes() == 8192
+    files[f"/sys/fs/cgroup/{limit}"] = "4096\n"
+    assert host.free_bytes() == 4096

@@ -90,11 +90,17 @@ def test_tf32_does_not_pass_for_fp32():
 
 def test_the_kernel_adds_up_every_word(cpu):
     read = Read("read", 2**16)
-    words, expected = read.words(0).view(-1, work.WORDS_PER_WARP), read.work(cpu.torch, 0).expected
+    words, expected = read.rows(cpu.torch, 0)
     sums = ~expected
     with emulator.emulated():
         work.add_up_on_cuda(words, sums)
     assert torch.equal(sums, expected)
+
+
+def test_no_two_rows_of_a_read_are_equal_though_the_draws_repeat(cpu):
+    words, sums = Read("read", 2**23).rows(cpu.torch, 0)
+    assert len(words.unique(dim=0)) == len(words) > work.DRAWN_ROWS
+    assert torch.equal(words.sum(dim=1, dtype=torch.int32), sums)
 
 
 def test_the_deep_level_has_every_ceiling(h100):

@@ -1,4 +1,4 @@
-"""Where compiled code is kept between runs: never in the installed package."""
+"""Where compiled code is kept: never in the installed package."""
 
 import atexit
 import functools
@@ -9,6 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+RUN_FOLDER_VARIABLE = "GPUCONFORM_RUN_FOLDER"
+"""Names a folder that lasts for one run, in which its workers share what they compile."""
 
 
 @functools.cache

@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from gpuconform.core.files import write_atomically
 from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.device import launching
 from gpuconform.device.architectures import Architecture, architecture_of
-from gpuconform.device.cache import cache_dir
+from gpuconform.device.cache import RUN_FOLDER_VARIABLE, cache_dir
 
 Argument = torch.Tensor | np.ndarray[Any, Any] | int | None
 
@@ -82,7 +84,23 @@ def _with_includes(path: Path) -> str:
 
 
 def compile_cubin(source: Source, architecture: str) -> bytes:
-    """Compile for an architecture such as "sm_90", with subnormals kept and IEEE division."""
+    """Compile for an architecture such as "sm_90", with subnormals kept and IEEE division.
+
+    The compiler is part of the stack under test, so every run compiles anew, but only in one of its workers.
+    """
+    if not (folder := os.environ.get(RUN_FOLDER_VARIABLE)):
+        return _compile(source, architecture)
+    path = Path(folder, hashlib.sha256(repr((source, architecture)).encode()).hexdigest())
+    with suppress(OSError):
+        return path.read_bytes()
+    cubin = _compile(source, architecture)
+    # A cleaner of temporary files must not end a run.
+    with suppress(OSError):
+        write_atomically(path, cubin)
+    return cubin
+
+
+def _compile(source: Source, architecture: str) -> bytes:
     from cuda.core import Program, ProgramOptions
 
     # CuPy's own compile path always flushes subnormals, and some workloads depend on them.
@@ -152,7 +170,7 @@ def _kernel(source: Source, name: str, device_index: int) -> Any:
 def _module(source: Source, device_index: int) -> Any:
     import cupy
 
-    # The compiler is part of the stack under test, so every process compiles anew. CuPy loads only from a file.
+    # CuPy loads only from a file.
     cubin = compile_cubin(source, source.target or _architecture(device_index).name)
     path = cache_dir() / f"{hashlib.sha256(cubin).hexdigest()[:32]}.cubin"
     write_atomically(path, cubin)

@@ -5,6 +5,7 @@
 """
 
 import ctypes
+import gc
 import importlib
 import os
 import pickle
@@ -22,6 +23,8 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from queue import LifoQueue
 from typing import Any, Self, TypeVar
+
+from gpuconform.device import host
 
 T = TypeVar("T")
 
@@ -213,7 +216,7 @@ class Pool(ThreadPoolExecutor):
 
 def pool_without_gpus(tasks: int) -> Pool:
     """Return a pool for host work. Its processes see no GPU, so none can disturb NVML's readings with a context."""
-    count = max(1, min(tasks, len(os.sched_getaffinity(0)) - 1, MAX_HOST_WORKERS))
+    count = max(1, min(tasks, host.cores() - 1, MAX_HOST_WORKERS))
     return Pool(count, variables={"CUDA_VISIBLE_DEVICES": ""})
 
 
@@ -249,6 +252,9 @@ def preload(modules: Sequence[str]) -> None:
         # An import that fails here fails again in the call, which reports it.
         with suppress(Exception):
             importlib.import_module(module)
+    # A meter of memory collects garbage often, and would scan these modules each time.
+    gc.collect()
+    gc.freeze()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpuconform.core.outcomes import FatalError, escaped
+from gpuconform.device import host
 from gpuconform.device.processes import Pool
 from gpuconform.fleet.summary import RunSummary, stored_summary, summarize
 from gpuconform.results.record import FILE_NAME
@@ -22,7 +23,7 @@ def gather(sources: Sequence[Path]) -> dict[Path, RunSummary | str]:
     paths = [path for source in sources for path in _search(source, seen, found)]
     found |= {path: run for path in paths if (run := stored_summary(path))}
     unsummarized = [path for path in paths if path not in found]
-    readers = min(MAX_READERS, len(os.sched_getaffinity(0)))
+    readers = min(MAX_READERS, host.cores())
     if readers == 1 or len(unsummarized) < MIN_FILES_FOR_POOL:
         found.update(zip(unsummarized, map(_read, unsummarized), strict=True))
     else:

@@ -17,6 +17,7 @@ import torch
 
 from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
+from gpuconform.device import host
 from gpuconform.device.discovery import Device, cpu_device
 from gpuconform.device.processes import Pool
 from gpuconform.mutants import plugin
@@ -52,7 +53,7 @@ def run_mutants(mutants: Sequence[Mutant], device: Device, seed: int, processes:
     """Runs the mutants in several processes, and yields each result as soon as it is known."""
     # Those that take longest start first. Neighbours that meet the same probe share its references.
     ordered = sorted(mutants, key=lambda m: (m.kind not in (Kind.SOUND, Kind.SLOW), m.workload, m.keyword))
-    parallel = processes or processes_for(device, len(os.sched_getaffinity(0)))
+    parallel = processes or processes_for(device, host.cores())
     for alone, count in ((False, parallel), (True, 1)):
         # Ctrl-C kills the workers, which then cannot remove their own temporary files.
         with (

@@ -5,6 +5,7 @@ import functools
 import torch
 
 from gpuconform.device.discovery import Device
+from gpuconform.measure.draws import TimingDraws
 from gpuconform.measure.readings import Timing
 from gpuconform.measure.timer import time_calls
 from gpuconform.numerics.draws import HOST, RandomSource
@@ -44,4 +45,4 @@ def _solved(
 
 @functools.lru_cache(maxsize=1)
 def _timed_inputs(case: ConvCase, dtype: torch.dtype, device: Device) -> ConvInputs:
-    return random_inputs(case, dtype, RandomSource(0, case, device.torch))
+    return random_inputs(case, dtype, TimingDraws(case, device.torch))

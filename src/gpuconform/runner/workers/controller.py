@@ -10,13 +10,15 @@ import time
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from gpuconform.core.outcomes import ExitCode, FatalError
-from gpuconform.device import nvml
+from gpuconform.device import host, nvml
+from gpuconform.device.cache import RUN_FOLDER_VARIABLE
 from gpuconform.device.discovery import DeviceRef
 from gpuconform.device.processes import EXIT_WAIT_S, describe_exit
 from gpuconform.runner.collection import CollectedTests
@@ -30,7 +32,13 @@ from gpuconform.runner.workers.worker import INPUT_KEY, hang_limit_s, read_statu
 MAX_RESTARTS = 10_000
 """Each restart costs a test, so they cannot go on for ever. A worker that dies before any test ends the run."""
 
-MAX_WORKERS_PER_GPU, CORES_PER_WORKER, BYTES_PER_WORKER = 6, 2, 12 * 2**30
+GIB = 2**30
+GPU_BYTES_OF_WORKERS = (12 * GIB,) * 3 + (3 * GIB,) * 11
+"""The memory that each further worker of a GPU needs. The largest cases are few, so few workers have one at a time."""
+
+HOST_BYTES_PER_WORKER = 5 * GIB
+SPARE_CORES = 2
+"""These are left for the controller, and for the processes that get ready to measure memory."""
 
 
 def wants_workers(config: pytest.Config) -> bool:
@@ -49,8 +57,9 @@ def default_workers(config: pytest.Config, refs: Sequence[DeviceRef]) -> int:
     is_partial = option.keyword or option.recording == "measurements" or all(".py" in path for path in config.args)
     if not uuid or option.gpus or is_partial:
         return len(refs)
-    fit_in_memory = (nvml.free_bytes(uuid) or 0) // BYTES_PER_WORKER
-    return max(1, min(MAX_WORKERS_PER_GPU, _cores() // CORES_PER_WORKER, fit_in_memory))
+    free_bytes = nvml.free_bytes(uuid) or 0
+    fit_on_gpu = sum(needed <= free_bytes for needed in accumulate(GPU_BYTES_OF_WORKERS))
+    return max(1, min(fit_on_gpu, (host.free_bytes() or 0) // HOST_BYTES_PER_WORKER, host.cores() - SPARE_CORES))
 
 
 class ControllerPlugin:
@@ -81,7 +90,7 @@ class ControllerPlugin:
         for number, spec in enumerate(specs):
             spec.env[WORKER_VARIABLE] = str(number)
             if uuid := self._refs[number % len(self._refs)].uuid:
-                spec.env["CUDA_VISIBLE_DEVICES"] = uuid
+                spec.env["CUDA_VISIBLE_DEVICES"], spec.env[RUN_FOLDER_VARIABLE] = uuid, self._folder.name
                 # Each would otherwise take every core for its references, and its threads spin while they wait.
                 if len(specs) > 1:
                     spec.env["OMP_NUM_THREADS"] = str(_threads_each(len(specs)))
@@ -219,9 +228,5 @@ def _number_of(node: Node) -> int:
 
 
 def _threads_each(workers: int) -> int:
-    share, given = max(1, _cores() // workers), os.environ.get("OMP_NUM_THREADS", "")
+    share, given = max(1, host.cores() // workers), os.environ.get("OMP_NUM_THREADS", "")
     return min(share, int(given)) if given.isdecimal() else share
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0))

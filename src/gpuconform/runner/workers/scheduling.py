@@ -34,6 +34,11 @@ class _DeviceQueues:
     def _tests_of(self) -> Counter[str]:
         return Counter(map(_function_of, self.ids))
 
+    def put_quick_tests_last(self) -> None:
+        """A function with very many tests has quick ones, with which the workers all end at about the same time."""
+        many = len(self.ids) // CHUNKS_PER_QUEUE
+        self.shared = deque(sorted(self.shared, key=lambda i: self._tests_of[_function_of(self.ids[i])] > many))
+
     def next_chunk(self) -> int:
         """Count the shared tests to send next. Beyond the minimum, they are all of one function."""
         function = _function_of(self.ids[self.shared[0]])
@@ -83,7 +88,10 @@ class DeviceScheduling:
     def add_node_collection(self, node: Node, collection: Sequence[str], *group_names: object) -> None:
         alone, ids = self._alone_for(node), list(collection)
         first, last = (deque(i for i, test in enumerate(ids) if (test in alone) == waits) for waits in (False, True))
-        queues = self._queues.setdefault(self._slot_of(node), _DeviceQueues(ids, first, last))
+        queues = self._queues.setdefault(self._slot_of(node), new := _DeviceQueues(ids, first, last))
+        # A device's only worker has nothing to wait for, and keeps the order of the tests.
+        if queues is new and alone:
+            queues.put_quick_tests_last()
         if queues.ids != ids:
             raise FatalError("two workers of one device collected different tests", ExitCode.INTERNAL_ERROR)
         queues.sent[node] = []

@@ -1,6 +1,7 @@
 """A worker's side of a run. It keeps a status file for the controller, since xdist's messages die with it."""
 
 import faulthandler
+import gc
 import os
 import sys
 from collections.abc import Generator
@@ -14,6 +15,7 @@ import pytest
 from gpuconform.core.files import write_atomically
 from gpuconform.device.discovery import DeviceRef
 from gpuconform.device.processes import end_spares
+from gpuconform.device.releasing import make_room
 from gpuconform.runner.collection import CollectedTests, collected_tests, uses_all_devices
 from gpuconform.runner.workers.watchdog import Barrier
 
@@ -57,6 +59,7 @@ class WorkerPlugin:
         self.devices = tuple(DeviceRef(*device) for device in given["devices"])
         self.status_path, self._status = Path(given["status_path"]), WorkerStatus(os.getpid())
         self.barrier = Barrier(self.status_path.parent, len(self.devices))
+        self._function = ""
         self._update_status()
         # pytest watches each test for a hang, but not the imports before them.
         if limit_s := hang_limit_s(config):
@@ -70,6 +73,14 @@ class WorkerPlugin:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         faulthandler.cancel_dump_traceback_later()
         self._update_status(collected=collected_tests(session))
+        # A meter of memory collects garbage often, and would scan thousands of tests each time.
+        gc.collect()
+        gc.freeze()
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        before, self._function = self._function, nodeid.partition("[")[0]
+        if self.device.uuid:
+            make_room(keep_operands=before == self._function)
 
     # Outermost, so that the wait counts neither as a hang nor as the test's time.
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -15,10 +15,13 @@ import torch
 from gpuconform.core.outcomes import NotApplicable
 from gpuconform.device.cuda import Source, architecture_on, read_source
 from gpuconform.device.precision import fp32_precision, fp32_sums
+from gpuconform.numerics.draws import HOST
 from gpuconform.numerics.known_product import ProductShape, known_product
 
 LOADS = 8
 WORDS_PER_WARP = LOADS * 32 * 4
+DRAWN_ROWS = 1021
+"""A prime, so that rows whose addresses differ in one bit come from different draws."""
 
 DTYPES = {
     "fp64": torch.float64,
@@ -56,16 +59,22 @@ class Traffic:
     def rate(self, time_us: float) -> float:
         return self.size_bytes / time_us / 1e3
 
-    def words(self, seed: int) -> torch.Tensor:
-        """Returns random words, since memory that compresses would move zeros faster."""
-        return torch.from_numpy(np.random.PCG64(seed).random_raw(self.size_bytes // 8).view(np.int32))
+    def rows(self, device: torch.device, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns rows of random words, since memory that compresses would move zeros faster, and the host's sums.
+
+        The host draws only the first rows. They repeat, and each has its own number added so that no two are equal.
+        """
+        drawn = np.random.PCG64(seed).random_raw((DRAWN_ROWS, WORDS_PER_WARP // 2)).view(np.int32)
+        numbers = torch.arange(self.size_bytes // (4 * WORDS_PER_WARP), dtype=torch.int32)
+        sums = torch.from_numpy(drawn.sum(axis=1, dtype=np.int32))[numbers % DRAWN_ROWS] + numbers * WORDS_PER_WARP
+        numbers = numbers.to(device)
+        return torch.from_numpy(drawn).to(device)[numbers % DRAWN_ROWS].add_(numbers[:, None]), sums
 
 
 class Read(Traffic):
     def work(self, device: torch.device, seed: int) -> CheckedCall:
-        words = self.words(seed).view(-1, WORDS_PER_WARP)
-        expected = torch.from_numpy(words.numpy().sum(axis=1, dtype=np.int32))
-        words, sums = words.to(device), torch.empty_like(expected, device=device)
+        words, expected = self.rows(device, seed)
+        sums = torch.empty_like(expected, device=device)
         add_up = add_up_on_cuda if words.is_cuda else _add_up_on_cpu
         return CheckedCall(functools.partial(add_up, words, sums), sums, expected.to(device))
 
@@ -77,7 +86,7 @@ class Transfer(Traffic):
     to_device: bool
 
     def work(self, device: torch.device, seed: int) -> CheckedCall:
-        words = self.words(seed)
+        words, _ = self.rows(HOST, seed)
         ends = words.pin_memory(), words.to(device)
         source, target = ends if self.to_device else reversed(ends)
         return CheckedCall(lambda: target.copy_(source, non_blocking=True), target, words.to(target.device))

@@ -1,12 +1,9 @@
 """Which size of model a GPU gets, and whether it has enough free memory for one now. Importing this needs no torch."""
 
-import functools
-import gc
-import sys
-
 from gpuconform.core.outcomes import BusyOrThrottled, CheckSkipped, NotApplicable
 from gpuconform.device.architectures import architecture_named
 from gpuconform.device.discovery import Device
+from gpuconform.device.releasing import clear_operand_caches
 
 GIB = 2**30
 CONTEXT_HEADROOM_BYTES = 2 * GIB
@@ -35,7 +32,7 @@ def memory_shortage(name: str, needed_bytes: int, device: Device) -> CheckSkippe
     """Returns NotApplicable for a GPU that is too small and BusyOrThrottled for a busy one, or None if all fits."""
     free, total = _free_and_total_bytes(device)
     if needed_bytes > free:
-        _clear_operand_caches()
+        clear_operand_caches()
         free, total = _free_and_total_bytes(device)
     if needed_bytes <= free:
         return None
@@ -57,12 +54,3 @@ def _free_and_total_bytes(device: Device) -> tuple[int, int]:
 
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device.torch)
-
-
-def _clear_operand_caches() -> None:
-    """Earlier tests of this worker keep their last operands and references, which would pass for another's memory."""
-    modules = [module for name, module in sys.modules.items() if name.startswith("gpuconform.")]
-    for value in (value for module in modules for value in vars(module).values()):
-        if isinstance(value, functools._lru_cache_wrapper) and value.cache_parameters()["maxsize"] is not None:
-            value.cache_clear()
-    gc.collect()

@@ -2,10 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from gpuconform.core.outcomes import FatalError, escaped
-from gpuconform.device import nvml
+from gpuconform.device import host, nvml
 from gpuconform.device.discovery import Device
 
 MIB, GIB = 2**20, 2**30
@@ -39,13 +38,4 @@ def card_in(device: Device) -> Card:
 
 
 def free_bytes(device: Device) -> int | None:
-    """For the CPU, this is what Linux can give without swapping, within a container's limit."""
-    if device.is_cuda:
-        return nvml.free_bytes(device.uuid or "")
-    available = re.findall(r"MemAvailable: +(\d+) kB", _text(Path("/proc/meminfo")))
-    limit = re.findall(r"\d+", _text(Path("/sys/fs/cgroup/memory.max")))
-    return min([*(1024 * int(size) for size in available), *map(int, limit)], default=None)
-
-
-def _text(path: Path) -> str:
-    return path.read_text() if path.exists() else ""
+    return nvml.free_bytes(device.uuid or "") if device.is_cuda else host.free_bytes()
