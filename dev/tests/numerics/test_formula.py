@@ -1,6 +1,7 @@
 """Each kind of step has a budget that torch's own kernel stays within, and that a small error exceeds."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from torch.nn import functional
 import gpuconform
 from gpuconform import Axis, Index, Operand, assert_conforms
 from gpuconform.core.outcomes import NotRun
+from gpuconform.numerics.bounds import rounding_budget
+from gpuconform.numerics.formula.references import references_of
+from gpuconform.numerics.formula.tracing import trace
 from gpuconform.operators import layer_norm, subjects
 from gpuconform.operators.catalogue import operator_of
 from gpuconform.probes import shapes
@@ -180,3 +184,26 @@ def test_a_probe_on_which_the_formula_has_no_answer_is_no_pass(declare, cpu):
     runner.cases = type(runner.cases)(**vars(runner.cases) | {"typical": runner.cases.typical[:2]})
     with pytest.raises(NotRun, match="no answer for any case"):
         runner.run(shapes.typical_cases)
+
+
+def test_the_main_errors_alone_give_nearly_the_whole_budget():
+    def formula(named):
+        return {"y": (named["x"].float().softmax(1).bfloat16().float() @ named["x"].float().T).bfloat16()}
+
+    whole = references_of(trace(formula, {"x": operand(torch.bfloat16)}))["y"]
+    budgets = (
+        rounding_budget(replace(whole, main_errors_only=only), gpuconform.Arithmetic(), torch.bfloat16)
+        for only in (True, False)
+    )
+    assert 0 < (torch.div(*budgets) - 1).abs().max() < 0.01
+
+
+def test_an_output_that_needs_more_than_the_main_errors_is_judged_with_all():
+    def formula(x):
+        return (x.float() + 2**20 - 2**20).bfloat16().float() * 3
+
+    x = operand(torch.bfloat16)
+    assert (formula(x) - 3 * x.float()).abs().max() > 0.1
+    assert_conforms(formula, formula, x)
+    with pytest.raises(AssertionError, match="bound"):
+        assert_conforms(lambda x: formula(x) + 3, formula, x)

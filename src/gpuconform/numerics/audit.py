@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from gpuconform.numerics.dependence import INDEPENDENT
 from gpuconform.numerics.reference import Index, Reference, WrongReference
 
 SAMPLED_OUTPUTS = 62
@@ -35,8 +35,7 @@ def audited(reference: Reference, terms_of: TermsOf) -> Reference:
     """
 
     def audit(positions: Sequence[int]) -> None:
-        picks = torch.tensor(positions, device=reference.value.device)
-        values, norms = (tensor.take(picks).tolist() for tensor in (reference.value, reference.norm))
+        values, norms = _taken([reference.value, reference.norm], positions).tolist()
         for position, value, norm in zip(positions, values, norms, strict=True):
             index = tuple(int(i) for i in np.unravel_index(position, reference.value.shape))
             products, bias = terms_of(index)
@@ -62,35 +61,30 @@ def sampled_positions(count: int) -> list[int]:
 
 def on_host(got: torch.Tensor, reference: Reference, positions: Sequence[int]) -> tuple[torch.Tensor, Reference]:
     """Return a subject's outputs at some positions and their reference, as vectors on the CPU."""
-    picks = torch.tensor(positions, device=got.device)
-
-    def take(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().expand(got.shape).take(picks).cpu()
-
-    dependence, geometry = reference.dependence, reference.geometry
-    if dependence is not INDEPENDENT:
-        copies, run, offsets = (
-            take(field) if isinstance(field, torch.Tensor) else field
-            for field in (dependence.copies, dependence.run, dependence.offsets)
+    dependence, geometry, peaks = reference.dependence, reference.geometry, reference.row_peak_norm or ()
+    fields = {name: one for name, one in vars(reference).items() if isinstance(one, torch.Tensor)}
+    in_step = {name: one for name, one in vars(dependence).items() if isinstance(one, torch.Tensor)}
+    y, *rows = _taken([got.detach(), *fields.values(), *in_step.values(), *peaks], positions)
+    taken: dict[str, Any] = {name: rows.pop(0) for name in fields}
+    if in_step:
+        taken["dependence"] = replace(dependence, **{name: cast(Any, rows.pop(0)) for name in in_step})
+    if geometry:
+        taken["geometry"] = replace(
+            geometry, peak_norm=lambda reach: _taken([geometry.peak_norm(reach).expand(got.shape)], positions)[0]
         )
-        dependence = replace(dependence, copies=copies, run=run, offsets=offsets)
-    return take(got), replace(
-        reference,
-        value=take(reference.value),
-        norm=take(reference.norm),
-        error_norm=None if reference.error_norm is None else take(reference.error_norm),
-        row_peak_norm=reference.row_peak_norm and (take(reference.row_peak_norm[0]), take(reference.row_peak_norm[1])),
-        bias=None if reference.bias is None else take(reference.bias),
-        geometry=geometry and replace(geometry, peak_norm=lambda reach: take(geometry.peak_norm(reach))),
-        for_gpu=reference.for_gpu or got.is_cuda,
-        dependence=dependence,
-    )
+    return y.to(got.dtype), replace(reference, **taken, row_peak_norm=tuple(rows) or None, for_gpu=reference.on_gpu)
 
 
-def _checksum(tensor: torch.Tensor) -> tuple[int, int]:
+def _taken(tensors: Sequence[torch.Tensor], positions: Sequence[int]) -> torch.Tensor:
+    """Return a float64 row on the CPU for each tensor. It is one transfer, since each waits for a shared GPU's turn."""
+    picks = torch.tensor(positions).to(tensors[0].device, non_blocking=True)
+    return torch.stack([tensor.expand(tensors[0].shape).take(picks).double() for tensor in tensors]).cpu()
+
+
+def _checksum(tensor: torch.Tensor) -> list[int]:
     """The sum of the words, which wraps, and that of the last bytes. It is far quicker than a copy to the host."""
     data = tensor.contiguous().view(-1).view(torch.uint8)
     if data.storage_offset() % WORD_BYTES:
         data = data.clone()
     whole = len(data) - len(data) % WORD_BYTES
-    return int(data[:whole].view(torch.int64).sum()), int(data[whole:].sum())
+    return torch.stack((data[:whole].view(torch.int64).sum(), data[whole:].sum())).tolist()

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch.nn import functional
 
 from gpuconform.numerics.arithmetic import Arithmetic, Fft, Transform, Winograd
 from gpuconform.numerics.dependence import FP32_ROUNDOFF, INDEPENDENT
@@ -19,6 +20,7 @@ FALSE_ALARM_CHANCE = 1e-9
 
 MIN_BUDGET = 2.0**-149
 FP32_SMALLEST_NORMAL = 2.0**-126
+FLOAT64_EXPONENT_BITS = 0x7FF << 52
 OPERAND_TRUNCATION = {"tf32": 2.0**-10, "3xtf32": 2.0**-20}
 """The relative error of truncating an operand. Split into two TF32 numbers, it keeps twice the bits."""
 
@@ -41,8 +43,8 @@ def half_ulp(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The farthest that a real number can lie from each float64 value and still round to it in `dtype`."""
     if not dtype.is_floating_point:
         return torch.zeros_like(values)
-    magnitudes = values.abs().clamp_min(torch.finfo(dtype).smallest_normal)
-    return magnitudes / torch.frexp(magnitudes).mantissa * (roundoff(dtype) / 2)
+    powers_of_two = values.view(torch.int64).bitwise_and(FLOAT64_EXPONENT_BITS).view(torch.float64)
+    return powers_of_two.clamp_min_(torch.finfo(dtype).smallest_normal).mul_(roundoff(dtype))
 
 
 def rounding_budget(
@@ -53,11 +55,10 @@ def rounding_budget(
     A Winograd tile's outputs differ in accuracy. Each gets the worst one's budget, or their mean if `averaged`.
     Raises WrongReference if a budget is not finite.
     """
-    on_gpu = reference.for_gpu or reference.value.is_cuda
     if reference.spread:
-        budget = reference.spread(arithmetic, on_gpu, reference.runs).squares.div(reference.runs).sqrt_()
+        budget = reference.spread_for(arithmetic).squares.div(reference.runs).sqrt_()
     elif reference.terms:
-        budget = squared_budget_of_sums(reference, arithmetic, dtype, on_gpu, averaged).sqrt_()
+        budget = squared_budget_of_sums(reference, arithmetic, dtype, reference.on_gpu, averaged).sqrt_()
     else:
         budget = reference.value.new_zeros(reference.value.shape)
     if reference.spread and not budget.sum().isfinite():
@@ -83,7 +84,7 @@ def squared_budget_of_sums(
         products = torch.maximum(products, dependence.run * squares)
         partial_sums = products + dependence.offsets
     if reference.bias is not None:
-        partial_sums = partial_sums + 2 * reference.bias.square()
+        partial_sums = partial_sums.add(reference.bias.square(), alpha=2)
     sums = _sum_roundoff(arithmetic, dtype) ** 2 * (reference.terms * dependence.copies + 2)
     if on_gpu and _takes_tensor_cores(reference, arithmetic):
         count = reference.terms * (3 if arithmetic.operands == "3xtf32" else 1)
@@ -96,7 +97,9 @@ def squared_budget_of_sums(
             count * torch.as_tensor(dependence.copies).clamp_max(count) + (count * truncations) ** 2
         )
     operands = _operand_error(reference, arithmetic) ** 2
-    squared = sums * partial_sums + operands * products
+    squared = sums * partial_sums
+    if operands:
+        squared.add_(products, alpha=operands)
     if reference.row_peak_norm and arithmetic.activations in ACTIVATION_ERRORS:
         peak_norm = ACTIVATION_ERRORS[arithmetic.activations][1] * torch.mul(*reference.row_peak_norm)
         squared += peak_norm.square_() * (products / squares).nan_to_num_(1)
@@ -111,7 +114,7 @@ def squared_budget_of_sums(
         roundings, norm = _transform_terms(transform, reference.geometry, runs)
         in_step = roundings + reference.geometry.channels * (dependence.copies - 1)
         per_norm = _sum_roundoff(arithmetic, dtype) ** 2 * in_step + transformed_operands
-        squared = torch.maximum(squared, per_norm * (dependence.run * norm.square() + partial_sums))
+        squared.clamp_min_(torch.add(partial_sums, dependence.run * norm.square()).mul_(per_norm))
     return squared
 
 
@@ -127,8 +130,10 @@ def beyond_chance(squares: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
 
 def _one_sided_part(terms: int, squares: torch.Tensor, total: torch.Tensor) -> torch.Tensor | float:
     """The fraction of the products by which one sign prevails. It is 0 wherever random signs explain the sum."""
-    one_sided = beyond_chance(squares, total)
-    return (total / (terms * squares)).sqrt_().where(one_sided, 0) if one_sided.any() else 0.0
+    ratio, limit = (total / squares).nan_to_num_(0, math.inf), element_factor(total.numel()) ** 2
+    if terms < limit or not ratio.amax() > limit:
+        return 0.0
+    return functional.threshold(ratio, limit, 0, inplace=True).div_(terms).sqrt_()
 
 
 def error_scale(operand: torch.Tensor, floor: float = FP32_SMALLEST_NORMAL) -> torch.Tensor:
@@ -154,8 +159,7 @@ def mean_square_allowance(reference: Reference, arithmetic: Arithmetic) -> float
     """The fraction by which a mean of squared errors may exceed their variance by chance (Laurent and Massart)."""
     count = reference.value.numel()
     if reference.spread:
-        on_gpu = reference.for_gpu or reference.value.is_cuda
-        count = min(count, reference.spread(arithmetic, on_gpu, reference.runs).free_errors)
+        count = min(count, reference.spread_for(arithmetic).free_errors)
     elif _operand_error(reference, arithmetic):
         count = min(count, reference.independent or count)
     if reference.row_peak_norm and arithmetic.activations in ACTIVATION_ERRORS:

@@ -12,14 +12,23 @@ import numpy as np
 import torch
 
 from gpuconform.core.finding import Finding
-from gpuconform.numerics.arithmetic import Arithmetic
+from gpuconform.numerics.arithmetic import Arithmetic, Winograd
 from gpuconform.numerics.audit import on_host, sampled_positions
 from gpuconform.numerics.blocks import blocks, by_blocks
-from gpuconform.numerics.bounds import element_factor, half_ulp, mean_square_allowance, rounding_budget, sampling_slack
+from gpuconform.numerics.bounds import (
+    element_factor,
+    half_ulp,
+    mean_square_allowance,
+    rounding_budget,
+    sampling_slack,
+    usable_transforms,
+)
 from gpuconform.numerics.exact import is_exact_on_integers
-from gpuconform.numerics.reference import MAX_RUNS, Reference, WrongReference, require_finite
+from gpuconform.numerics.reference import MAX_RUNS, MIN_RUNS, Reference, WrongReference, require_finite
 
 DIGEST_MULTIPLIER = 0x2545F4914F6CDD1D
+MAX_QUICK_RUNS = 8
+"""An output that fails after so many runs with only the main errors is judged anew, with every error."""
 
 
 class Subject(Protocol):
@@ -41,13 +50,23 @@ def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> 
     if wrong_form := malformed(got, reference, subject):
         return [wrong_form]
     got, reference = _finite(got, reference, largest)
-    outputs = got.numel()
+    outputs, excess = got.numel(), _excess(got, reference, subject)
+    reference = replace(reference, main_errors_only=bool(reference.spread) and reference.runs <= MAX_QUICK_RUNS)
     while True:
-        shares = _shares(got, reference, subject, outputs)
-        worst, rms = float(shares.max()), _rms_share(got, reference, subject)
-        if not (reference.spread and reference.runs < MAX_RUNS and 1 < max(worst, rms) < sampling_slack(reference)):
+        budget = rounding_budget(reference, subject.arithmetic, subject.dtype)
+        rms = _rms_share(got, reference, subject, budget)
+        shares = torch.div(excess, budget.mul_(element_factor(outputs)), out=budget)
+        worst = float(shares.amax())
+        if not reference.spread or max(worst, rms) <= 1:
             break
-        reference = replace(reference, runs=2 * reference.runs)
+        if reference.runs < (MAX_QUICK_RUNS if reference.main_errors_only else MAX_RUNS) and (
+            max(worst, rms) < sampling_slack(reference)
+        ):
+            reference = replace(reference, runs=2 * reference.runs)
+        elif reference.main_errors_only:
+            reference = replace(reference, main_errors_only=False, runs=MIN_RUNS)
+        else:
+            break
     _confirm_on_host(got, reference, worst <= 1, lambda y, sample: ~(_shares(y, sample, subject, outputs) <= 1))
     element_failure = rms_failure = None
     if not worst <= 1:
@@ -194,31 +213,31 @@ def _excess(got: torch.Tensor, reference: Reference, subject: Subject) -> torch.
         beyond = (wide - value).abs_().sub_(half_ulp(wide, dtype))
         if twice:
             beyond -= half_ulp(unbiased.to(dtype).double(), dtype)
-        return beyond.nan_to_num_(math.inf, math.inf).clamp_min_(0)
+        return beyond.nan_to_num_(math.inf, math.inf, math.inf).clamp_min_(0)
 
     return by_blocks(excess, got.detach(), reference.value, reference.unbiased if twice else reference.value)
 
 
-def _rms_share(got: torch.Tensor, reference: Reference, subject: Subject) -> float:
+def _rms_share(got: torch.Tensor, reference: Reference, subject: Subject, budgets: torch.Tensor) -> float:
     """The error that the subject adds to that of the correctly rounded answer, over the most that it should add."""
-    declared, dtype = (reference, subject.arithmetic, subject.dtype), _dtype(reference, subject)
+    dtype = _dtype(reference, subject)
     if not dtype.is_floating_point:
         return 0.0
     twice, top = reference.bias is not None and _rounds_twice(subject.arithmetic, dtype), torch.finfo(dtype).max
-    budgets, added, due = rounding_budget(*declared, averaged=True), 0.0, 0.0
-    for y, value, budget, unbiased in blocks(
-        got.detach(), reference.value, budgets, reference.unbiased if twice else budgets
-    ):
-        # An error spread evenly up to a limit has a third of the limit's square as its variance.
-        last_rounding, variance = half_ulp(value, dtype).square_().div_(3), budget.square().div_(3)
+    if any(isinstance(one, Winograd) for one in usable_transforms(subject.arithmetic, reference.geometry)):
+        budgets = rounding_budget(reference, subject.arithmetic, subject.dtype, averaged=True)
+    sums: list[torch.Tensor] = []
+    for y, value, budget, unbiased in blocks(got, reference.value, budgets, reference.unbiased if twice else budgets):
+        last_rounding, due = half_ulp(value, dtype).square_(), budget.square()
         if twice:
             # A sum of two rounded numbers is often a tie, which makes the last rounding up to twice as large.
-            variance += half_ulp(unbiased, dtype).square() / 3 + last_rounding
-        total = variance + last_rounding
+            due += half_ulp(unbiased, dtype).square_().add_(last_rounding)
+        total = last_rounding.add_(due)
         error, least = ((one.double() - value).square_() for one in (y, value.clamp(-top, top).to(dtype)))
-        added += float(error.sub_(least).div_(total).nan_to_num_(math.inf, math.inf).sum()) / got.numel()
-        due += float(variance.div_(total).sum()) / got.numel()
-    return math.sqrt(max(added, 0.0) / (due + mean_square_allowance(*declared[:2])))
+        sums += error.sub_(least).div_(total).nan_to_num_(math.inf, math.inf).sum(), due.div_(total).sum()
+    added, allowed = (torch.stack(sums).view(-1, 2).sum(0) / got.numel()).tolist()
+    # An error spread evenly up to a limit has a third of the limit's square as its variance.
+    return math.sqrt(3 * max(added, 0.0) / (allowed + mean_square_allowance(reference, subject.arithmetic)))
 
 
 def _relative_error(got: torch.Tensor, reference: Reference) -> float:

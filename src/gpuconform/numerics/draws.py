@@ -17,7 +17,7 @@ class RandomSource:
         self._device = device
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype, deviation: float = 1.0) -> torch.Tensor:
-        return (self._place(self._generator.standard_normal(shape, dtype=np.float32)) * deviation).to(dtype)
+        return self._place(self._generator.standard_normal(shape, dtype=np.float32)).mul_(deviation).to(dtype)
 
     def uniform(self, shape: Sequence[int], dtype: torch.dtype, low: float, high: float) -> torch.Tensor:
         return self._place(self._generator.uniform(low, high, shape).astype(np.float32)).to(dtype)
@@ -31,7 +31,7 @@ class RandomSource:
         """Unsigned codes of up to 8 bits, as uint8."""
         count = int(np.prod(shape))
         raw = self._generator.bit_generator.random_raw(-(-count // 8)).view(np.uint8)[:count]
-        return self._place(raw).bitwise_and((1 << bits) - 1).view(*shape)
+        return self._place(raw).bitwise_and_((1 << bits) - 1).view(*shape)
 
     def permutation(self, count: int) -> torch.Tensor:
         return self._place(self._generator.permutation(count))

@@ -67,9 +67,11 @@ class Reference:
     """The fraction of the products by which one sign prevails. Only the budget of a short accumulator needs it."""
     dependence: Dependence = INDEPENDENT
     geometry: ConvGeometry | None = None
-    spread: Callable[[Arithmetic, bool, int], Spread] | None = None
-    """Gives the spread for an arithmetic, for a GPU or not, over a number of noisy runs."""
+    spread: Callable[[Arithmetic, bool, bool, int], Spread] | None = None
+    """Gives the spread for an arithmetic, for a GPU or not, with `main_errors_only` or not, over some noisy runs."""
     runs: int = MIN_RUNS
+    main_errors_only: bool = False
+    """Whether the runs leave out errors that seldom matter. The spread is then smaller, and far quicker to find."""
     has_jumps: bool = False
     """Whether a rounding error can move an output by far more than its own size, as it can a quantized value."""
     may_be_infinite: bool = False
@@ -83,6 +85,14 @@ class Reference:
     def unbiased(self) -> torch.Tensor:
         return self.value if self.bias is None else self.value - self.bias
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.for_gpu or self.value.is_cuda
+
+    def spread_for(self, arithmetic: Arithmetic) -> Spread:
+        assert self.spread
+        return self.spread(arithmetic, self.on_gpu, self.main_errors_only, self.runs)
+
 
 class WrongReference(AssertionError):
     """A reference or budget is wrong or not finite, so nothing can be held against it. The subject is not at fault."""
@@ -92,11 +102,16 @@ class OutOfDomain(WrongReference):
     """The formula has no usable answer for these operands."""
 
 
+def largest_magnitude(values: torch.Tensor) -> float:
+    """Return NaN if any value is NaN, and 0 if there is none."""
+    return float(torch.stack(values.aminmax()).abs().max()) if values.numel() else 0.0
+
+
 def require_finite(values: torch.Tensor, name: str) -> float:
     """Raise WrongReference unless there are values and all are finite. Return the largest magnitude."""
     if not values.numel():
         raise WrongReference(f"the {name} is empty, so there is nothing to judge")
-    if not math.isfinite(largest := float(torch.linalg.vector_norm(values, math.inf))):
+    if not math.isfinite(largest := largest_magnitude(values)):
         bad = ~values.isfinite()
         raise WrongReference(
             f"the {name}, computed on {values.device}, is not finite in {int(bad.sum()):,} of {bad.numel():,} places, "

@@ -245,7 +245,10 @@ class ProbeRunner:
             self.failures = kept
 
     def place(self, operands: Operands) -> Operands:
-        return {name: tensor.to(self.device.torch, copy=True) for name, tensor in operands.items()}
+        """Copy the operands to the device. Only a built-in subject is trusted to queue its work behind the copies."""
+        return {
+            name: t.to(self.device.torch, non_blocking=self.subject.built_in, copy=True) for name, t in operands.items()
+        }
 
     def prepare(self, trial: Trial[Any], placed: Operands) -> Call:
         self._launched = trial, placements_of(placed)
@@ -433,7 +436,7 @@ def _subjects_code() -> Iterator[None]:
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 class _ReferenceCache(dict[tuple[Any, bytes], dict[str, Reference]]):

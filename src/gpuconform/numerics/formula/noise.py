@@ -7,9 +7,10 @@ values share, and those that cancel. docs/methods/formulas.md has the method.
 import functools
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -19,8 +20,9 @@ from gpuconform.numerics.arithmetic import Arithmetic
 from gpuconform.numerics.blocks import by_blocks
 from gpuconform.numerics.bounds import roundoff, squared_budget_of_sums
 from gpuconform.numerics.dependence import FP32_ROUNDOFF
+from gpuconform.numerics.exact import is_exact_on_integers
 from gpuconform.numerics.formula import steps
-from gpuconform.numerics.formula.evaluation import exact_step, run, starting_values
+from gpuconform.numerics.formula.evaluation import Values, exact_step, run, starting_values
 from gpuconform.numerics.formula.pointwise import pointwise_error
 from gpuconform.numerics.formula.products import product_of
 from gpuconform.numerics.formula.program import Kind, Program, Slot, Step, leaves
@@ -35,6 +37,9 @@ TIE_BREAKER = 2.0**-40
 NORMAL_NUMBERS = 2**20
 KEY_BITS = 16
 COMPARED_OUTPUTS = 4096
+
+NoisyRun = Callable[[int], Values]
+"""Gives the outputs of the run with some number."""
 
 
 @dataclass
@@ -83,73 +88,98 @@ class Sampler:
 
     def __init__(self, program: Program, outputs: Mapping[str, Slot], exact: Mapping[str, Tensor]) -> None:
         self._program, self._outputs, self._exact = program, outputs, exact
-        self._totals: dict[tuple[Arithmetic, bool, int], dict[str, _Totals]] = {}
+        self._totals: dict[tuple[Arithmetic, bool, bool, int], dict[str, _Totals]] = {}
 
-    def spread(self, name: str, arithmetic: Arithmetic, on_gpu: bool, runs: int) -> Spread:
-        totals = self._after(arithmetic, on_gpu, runs)[name]
+    def spread(self, name: str, arithmetic: Arithmetic, on_gpu: bool, main_only: bool, runs: int) -> Spread:
+        totals = self._after((arithmetic, on_gpu, main_only), runs)[name]
         return Spread(totals.squares, totals.free_errors)
 
-    def _after(self, arithmetic: Arithmetic, on_gpu: bool, runs: int) -> dict[str, _Totals]:
+    def _after(self, errors: tuple[Arithmetic, bool, bool], runs: int) -> dict[str, _Totals]:
         """Each doubling of the runs adds to those before it, so a verdict never depends on what was asked earlier."""
-        if (key := (arithmetic, on_gpu, runs)) not in self._totals:
+        if (key := (*errors, runs)) not in self._totals:
             first = runs // 2 if runs > MIN_RUNS else 0
-            earlier = self._after(arithmetic, on_gpu, first) if first else None
+            earlier = self._after(errors, first) if first else None
             with torch.no_grad():
-                self._totals[key] = self._draw(arithmetic, on_gpu, range(first, runs), earlier)
+                if errors not in _last_prepared.get(self, ()):
+                    _last_prepared.clear()
+                    _last_prepared[self] = {errors: _prepare(self._program, list(self._outputs.values()), *errors)}
+                self._totals[key] = self._draw(_last_prepared[self][errors], range(first, runs), earlier)
         return self._totals[key]
 
-    def _draw(
-        self, arithmetic: Arithmetic, on_gpu: bool, runs: range, earlier: dict[str, _Totals] | None
-    ) -> dict[str, _Totals]:
-        program, wanted = self._program, {slot.index for slot in self._outputs.values()}
-        needed, rounding = program.steps_for(self._outputs.values()), rounding_steps(program)
-        tied = [slot for slot in program.operands if program.has_ties and slot.dtype.is_floating_point]
-        varying, repeated, first_noisy = program.mutated | {slot.base for slot in tied}, [], set()
-        for step in needed:
-            varies = any(slot.base in varying for slot in step.inputs)
-            if varies or step in rounding or step.result.base in varying:
-                repeated.append(step)
-                varying.update(slot.base for slot in step.results if slot)
-                first_noisy.update([] if varies else [step])
-        noises: dict[Step, _Noise] = {}
-        sums_of_two: dict[Slot, Tensor] = {}
-        narrowest = min((slot.dtype for slot in program.operands), key=_width)
-
-        def measure(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            result = exact_step(program, step, args, kwargs)
-            if step in rounding and (value := _only(result)).numel():
-                limit, keys = _error_of(step, args, kwargs, value, arithmetic, on_gpu, narrowest)
-                if step.name == "mul":
-                    limit = _distributed(limit, step, args, sums_of_two)
-                elif step.name in ("add", "sub", "rsub"):
-                    sums_of_two[step.result] = limit
-                reused = value if step in first_noisy and step.result.base not in program.mutated else None
-                noises[step] = _Noise(limit, keys, reused, value.abs() * PURE_ERROR if step.name == "sum" else None)
-            return result
-
-        fixed = {slot.index for step in repeated for slot in step.inputs if slot.base not in varying}
-        constants = run(needed, starting_values(program), fixed | wanted, measure)
-        constants = {index: constants[index] for index in fixed | wanted}
-        normal = _normal_numbers(
-            max([1, *(n.limit.numel() for n in noises.values()), *(math.prod(s.shape) for s in tied)]),
-            next(iter(self._exact.values())).device,
-        )
+    def _draw(self, noisy_run: NoisyRun, runs: range, earlier: dict[str, _Totals] | None) -> dict[str, _Totals]:
         squares = {
             name: earlier[name].squares.clone() if earlier else torch.zeros_like(value, dtype=torch.float64)
             for name, value in self._exact.items()
         }
         samples = {name: list(earlier[name].samples) if earlier else [] for name in self._exact}
-        for number in runs:
-            source = _NoiseSource(normal, number)
-            values = constants | (starting_values(program) if program.mutated or tied else {})
-            for slot in tied if not source.by_value else ():
-                values[slot.index] = values[slot.index] * (1 + TIE_BREAKER * source.independent(slot.shape))
-            values = run(repeated, values, wanted, functools.partial(_noisy_step, program, noises, source))
+        for values in map(noisy_run, runs):
             for name, slot in self._outputs.items():
                 deviation = _deviation(values[slot.index], self._exact[name])
                 squares[name].addcmul_(deviation, deviation)
                 samples[name].append(deviation.take(_compared_positions(deviation.numel(), deviation.device)))
         return {name: _Totals(squares[name], tuple(samples[name])) for name in squares}
+
+
+_last_prepared: WeakKeyDictionary[Sampler, dict[tuple[Arithmetic, bool, bool], NoisyRun]] = WeakKeyDictionary()
+"""More runs are often asked for at once. Only one sampler keeps its steps' errors for that, since they are large."""
+
+
+def _prepare(program: Program, outputs: list[Slot], arithmetic: Arithmetic, on_gpu: bool, main_only: bool) -> NoisyRun:
+    """Find the error of each step, and the values that no error reaches."""
+    wanted, needed, rounding = {slot.index for slot in outputs}, program.steps_for(outputs), rounding_steps(program)
+    noisy = _main_steps(program, outputs, rounding) if main_only and is_exact_on_integers(arithmetic) else rounding
+    tied = [slot for slot in program.operands if program.has_ties and slot.dtype.is_floating_point]
+    varying, repeated, first_noisy = program.mutated | {slot.base for slot in tied}, [], set()
+    for step in needed:
+        varies = any(slot.base in varying for slot in step.inputs)
+        if varies or step in noisy or step.result.base in varying:
+            repeated.append(step)
+            varying.update(slot.base for slot in step.results if slot)
+            first_noisy.update([] if varies else [step])
+    noises: dict[Step, _Noise] = {}
+    sums_of_two: dict[Slot, Tensor] = {}
+    narrowest = min((slot.dtype for slot in program.operands), key=_width)
+
+    def measure(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = exact_step(program, step, args, kwargs)
+        if step in noisy and (value := _only(result)).numel():
+            limit, keys = _error_of(step, args, kwargs, value, arithmetic, on_gpu, narrowest, main_only)
+            if step.name == "mul":
+                limit = _distributed(limit, step, args, sums_of_two)
+            elif step.name in ("add", "sub", "rsub"):
+                sums_of_two[step.result] = limit
+            reused = value if step in first_noisy and step.result.base not in program.mutated else None
+            noises[step] = _Noise(limit, keys, reused, value.abs() * PURE_ERROR if step.name == "sum" else None)
+        return result
+
+    fixed = {slot.index for step in repeated for slot in step.inputs if slot.base not in varying}
+    constants = run(needed, starting_values(program), fixed | wanted, measure)
+    constants = {index: constants[index] for index in fixed | wanted}
+    normal = _normal_numbers(
+        max([1, *(n.limit.numel() for n in noises.values()), *(math.prod(s.shape) for s in tied)]),
+        constants[outputs[0].index].device,
+    )
+    drawing = [step for step in needed if step in rounding and step.result.shape.numel()]
+
+    def noisy_run(number: int) -> Values:
+        source = _NoiseSource(normal, number, tied, drawing)
+        values = constants | (starting_values(program) if program.mutated or tied else {})
+        for slot in tied if not source.by_value else ():
+            values[slot.index] = values[slot.index] * (1 + TIE_BREAKER * source.independent(slot, slot.shape))
+        return run(repeated, values, wanted, functools.partial(_noisy_step, program, noises, source))
+
+    return noisy_run
+
+
+def _main_steps(program: Program, outputs: list[Slot], rounding: set[Step]) -> set[Step]:
+    """Leave out the steps in fp32 wherever a rounding to 16 bits, thousands of times as large, reaches the output too.
+
+    A sum of values that have such errors stays, since it may be one whose sign is turned.
+    """
+    coarse = {step for step in rounding if step.coarse or _width(step.result.dtype) == 2}
+    reached = program.reached_by(coarse)
+    sums = {step for step in rounding if step.name == "sum" and step.result.base in reached}
+    return coarse | sums | rounding.intersection(program.steps_for(s for s in outputs if s.base not in reached))
 
 
 class _NoiseSource:
@@ -162,20 +192,21 @@ class _NoiseSource:
     steps. A kernel may leave it out, so half of the runs turn its sign.
     """
 
-    def __init__(self, normal: Tensor, number: int) -> None:
-        self._normal, self._offsets, self.by_value = normal, random.Random(number), number % 2 == 0
+    def __init__(self, normal: Tensor, number: int, tied: list[Slot], drawing: list[Step]) -> None:
+        self._normal, chance, self.by_value = normal, random.Random(number), number % 2 == 0
         self.flips_zero_sums = number % 4 >= 2
+        # A step has the same noise whichever others are left out.
+        self._offsets = {
+            one: int(chance.random() * NORMAL_NUMBERS) for one in (*(() if self.by_value else tied), *drawing)
+        }
 
-    def independent(self, shape: torch.Size) -> Tensor:
-        return self._window(shape.numel()).view(shape)
+    def independent(self, owner: Slot | Step, shape: torch.Size) -> Tensor:
+        return self._normal.narrow(0, self._offsets[owner], shape.numel()).view(shape)
 
-    def _window(self, count: int) -> Tensor:
-        return self._normal.narrow(0, int(self._offsets.random() * NORMAL_NUMBERS), count)
-
-    def for_step(self, noise: _Noise) -> Tensor:
+    def for_step(self, step: Step, noise: _Noise) -> Tensor:
         if not self.by_value:
-            return self.independent(noise.limit.shape)
-        return self._window(2**KEY_BITS).index_select(0, noise.keys).view(noise.limit.shape)
+            return self.independent(step, noise.limit.shape)
+        return self._normal.narrow(0, self._offsets[step], 2**KEY_BITS).index_select(0, noise.keys).view_as(noise.limit)
 
 
 def _noisy_step(
@@ -189,12 +220,14 @@ def _noisy_step(
     if (noise := noises.get(step)) is None:
         return exact_step(program, step, args, kwargs)
     if noise.exact is not None or step.kind is Kind.ROUND:
-        value = torch.addcmul(args[0] if noise.exact is None else noise.exact, noise.limit, source.for_step(noise))
+        value = torch.addcmul(
+            args[0] if noise.exact is None else noise.exact, noise.limit, source.for_step(step, noise)
+        )
     else:
         value = _only(exact_step(program, step, args, kwargs))
         if source.flips_zero_sums and noise.pure_error_above is not None:
             value = torch.where(value.abs() > noise.pure_error_above, -value, value)
-        value.addcmul_(noise.limit, source.for_step(noise))
+        value.addcmul_(noise.limit, source.for_step(step, noise))
     return value if len(step.results) == 1 else [value if slot else None for slot in step.results]
 
 
@@ -206,6 +239,7 @@ def _error_of(
     arithmetic: Arithmetic,
     on_gpu: bool,
     narrowest: torch.dtype,
+    plain: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return the largest error of each result, with the result's sign, and the keys of the results."""
     dtype = step.result.dtype
@@ -218,7 +252,11 @@ def _error_of(
     ignored_bits = max(0, 21 + round(math.log2(torch.finfo(stored).eps)))
     given = [argument for argument in args if isinstance(argument, Tensor)] if step.kind is Kind.POINTWISE else []
     if step.kind is Kind.PRODUCT or step.name == "sum":
-        sums = product_reference(step, args, value) if step.kind is Kind.PRODUCT else sum_reference(args, value)
+        sums = (
+            product_reference(step, args, value, plain=plain)
+            if step.kind is Kind.PRODUCT
+            else sum_reference(args, value, plain)
+        )
         sums = _on_tensor_cores(sums, step, args, arithmetic, narrowest) if step.kind is Kind.PRODUCT else sums
         given, unit = [squared_budget_of_sums(sums, arithmetic, narrowest, on_gpu).sqrt_()], unit / FP32_ROUNDOFF
     elif step.kind is Kind.SUM:

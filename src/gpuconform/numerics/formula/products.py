@@ -15,6 +15,8 @@ from gpuconform.numerics.dependence import SummedAxis
 from gpuconform.numerics.formula.steps import per_axis
 
 MAX_LOOPED_TAPS = 256
+SAMPLES_PER_TAP = 8
+MAX_WINDOW_ELEMENTS = 2**23
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Convolution:
         return tuple((side + 2 * p - d * (taps - 1) - 1) // s + 1 for side, taps, s, p, d in axes)
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self._has_many_taps(x):
+        if self._suits_torch(x):
             return torch.convolution(x, weight, None, *self._geometry)
         filters = weight.unflatten(0, (self.groups, -1))
         y = x.new_zeros(len(x), *filters.shape[:2], math.prod(self.out_size))
@@ -60,7 +62,7 @@ class Convolution:
         return y.view(len(x), -1, *self.out_size)
 
     def x_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:
-        if self._has_many_taps(weight):
+        if self._suits_torch(weight):
             return self._torchs_gradient(0, upstream, upstream.new_zeros(self.x_shape), weight)
         filters, padded = weight.unflatten(0, (self.groups, -1)), self.padded(upstream.new_zeros(self.x_shape))
         for tap, window in self.windows(padded):
@@ -69,7 +71,7 @@ class Convolution:
         return padded[..., *inside]
 
     def weight_gradient(self, upstream: Tensor, x: Tensor) -> Tensor:
-        if self._has_many_taps(x):
+        if self._suits_torch(x):
             return self._torchs_gradient(1, upstream, x, x.new_zeros(self.weight_shape))
         taps = [(self._by_group(upstream) @ window.flatten(3).mT).sum(0) for _, window in self.windows(self.padded(x))]
         return torch.stack(taps, -1).view(*self.weight_shape)
@@ -84,9 +86,12 @@ class Convolution:
             axes = zip(tap, self.dilation, self.stride, self.out_size, strict=True)
             yield tap, grouped[..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)]
 
-    def _has_many_taps(self, operand: Tensor) -> bool:
-        """On the host, torch's own float64 convolution is then far quicker than a loop over the taps."""
-        return operand.is_cpu and math.prod(self.weight_shape[2:]) > MAX_LOOPED_TAPS
+    def _suits_torch(self, operand: Tensor) -> bool:
+        """On the host, torch's own float64 convolution loops over samples and groups, and holds all windows at once."""
+        taps, batch = math.prod(self.weight_shape[2:]), self.x_shape[0]
+        windows = batch * self.x_shape[1] * taps * math.prod(self.out_size)
+        small = batch * self.groups <= SAMPLES_PER_TAP * taps and windows <= MAX_WINDOW_ELEMENTS
+        return operand.is_cpu and (small or taps > MAX_LOOPED_TAPS)
 
     @property
     def _geometry(self) -> tuple[Any, ...]:

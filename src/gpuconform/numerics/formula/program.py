@@ -1,7 +1,7 @@
 """A traced formula: a list of ATen steps, each with the dtype that the formula declares for it."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
@@ -108,6 +108,14 @@ class Program:
                 needed.update(slot.base for slot in step.inputs)
                 steps.append(step)
         return steps[::-1]
+
+    def reached_by(self, steps: Container[Step]) -> set[int]:
+        """Return the bases of the tensors that the errors of these steps reach."""
+        reached: set[int] = set()
+        for step in self.steps:
+            if step in steps or any(slot.base in reached for slot in step.inputs):
+                reached.update(slot.base for slot in step.results if slot)
+        return reached
 
     def producer(self, slot: Slot) -> Step | None:
         """Return the step that makes a tensor, unless it is an operand or is written in place."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from gpuconform.numerics.formula import steps
 from gpuconform.numerics.formula.evaluation import evaluate, exact_step
 from gpuconform.numerics.formula.program import Kind, Program, Slot, Step, leaves
-from gpuconform.numerics.reference import OutOfDomain
+from gpuconform.numerics.reference import OutOfDomain, largest_magnitude
 
 HEADROOM = 2.0**12
 """A correct kernel may scale after it sums, or multiply in another order, so fp32 and bf16 keep this much spare."""
@@ -34,7 +34,7 @@ def require_answers(outputs: Mapping[str, Tensor]) -> None:
 
 def require_fitting(name: str, value: Tensor, dtype: torch.dtype) -> None:
     """An output near its dtype's largest number may or may not round to infinity."""
-    if dtype.is_floating_point and _largest(value.nan_to_num(0, 0, 0)) > torch.finfo(dtype).max:
+    if dtype.is_floating_point and largest_magnitude(value.nan_to_num(0, 0, 0)) > torch.finfo(dtype).max:
         raise OutOfDomain(f"the formula's {name} overflows {dtype}")
 
 
@@ -44,10 +44,10 @@ def step_in_range(program: Program, step: Step, args: tuple[Any, ...], kwargs: d
     if step.kind is Kind.EXACT or not step.result.shape.numel():
         return result
     value, top = next(leaf for leaf in leaves(result) if leaf is not None), torch.finfo(dtype).max
-    if not _largest(value) <= (limit := top / HEADROOM if top > 2**16 else top):
+    if not largest_magnitude(value) <= (limit := top / HEADROOM if top > 2**16 else top):
         # Minus infinity and the lowest finite number stand for masks.
         beyond = value[(value.abs() > limit) & ~value.isneginf() & ((value / top + 1).abs() > 2**-7)]
-        given = all(_largest(a) < math.inf for a in args if isinstance(a, Tensor) and a.is_floating_point())
+        given = all(largest_magnitude(a) < math.inf for a in args if isinstance(a, Tensor) and a.is_floating_point())
         if beyond.isfinite().any() or (given and len(beyond)):
             raise OutOfDomain(f"the formula's {step.name} overflows {dtype}")
     return result
@@ -101,11 +101,6 @@ def _bound(step: Step, largest: Mapping[int, float]) -> float:
     return max(sizes, default=1) if known and step.kind is not Kind.POINTWISE else math.inf
 
 
-def _largest(tensor: Tensor) -> float:
-    low, high = tensor.aminmax() if tensor.numel() else (0, 0)
-    return max(-float(low), float(high))
-
-
 def _largest_integer(constant: Tensor) -> float:
     wide = constant.double().nan_to_num(0, math.inf, -math.inf)
-    return _largest(wide) if torch.equal(wide, wide.round()) else math.inf
+    return largest_magnitude(wide) if torch.equal(wide, wide.round()) else math.inf

@@ -24,7 +24,7 @@ def references_of(program: Program, in_range: bool = False) -> dict[str, Referen
     rounding = rounding_steps(program)
     outputs = {name: _before_last_rounding(program, slot) for name, slot in program.outputs.items()}
     program = replace(program, steps=[_kept_exact(program, step) for step in program.steps])
-    noisy = _reached_by(program, rounding)
+    noisy = program.reached_by(rounding)
     closed = {
         step: factors
         for slot in outputs.values()
@@ -85,15 +85,6 @@ def _kept_exact(program: Program, step: Step) -> Step:
                 return step
             readers.add(later.result.base)
     return replace(step, kind=Kind.EXACT)
-
-
-def _reached_by(program: Program, rounding: set[Step]) -> set[int]:
-    """Return the bases of the tensors that the errors of these steps reach."""
-    reached: set[int] = set()
-    for step in program.steps:
-        if step in rounding or any(slot.base in reached for slot in step.inputs):
-            reached.update(slot.base for slot in step.results if slot)
-    return reached
 
 
 def _closed_form(program: Program, step: Step, rounding: set[Step], noisy: set[int]) -> list[torch.dtype | None] | None:

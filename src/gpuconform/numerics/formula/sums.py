@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from gpuconform.numerics.bounds import FP32_SMALLEST_NORMAL, error_scale
-from gpuconform.numerics.dependence import dependence_of, sum_dependence
+from gpuconform.numerics.dependence import INDEPENDENT, dependence_of, sum_dependence
 from gpuconform.numerics.formula import steps
 from gpuconform.numerics.formula.pointwise import ULP
 from gpuconform.numerics.formula.products import Product, product_of
@@ -19,13 +20,22 @@ SAMPLED_VALUES = 4096
 
 
 def product_reference(
-    step: Step, args: Sequence[Any], value: Tensor, rounded_to: Sequence[torch.dtype | None] = (None, None)
+    step: Step,
+    args: Sequence[Any],
+    value: Tensor,
+    rounded_to: Sequence[torch.dtype | None] = (None, None),
+    plain: bool = False,
 ) -> Reference:
-    """Describe a product step as sums of products. `rounded_to` holds the dtype that each factor was rounded to."""
+    """Describe a product step as sums of products. `rounded_to` holds the dtype that each factor was rounded to.
+
+    `plain` takes the errors to be independent and the factors to be normal numbers, which can only lower the budget.
+    """
     product = product_of(step.name, args)
     factors, is_matrix = (product.first, product.second), step.name in ("mm", "bmm")
     norm, row_peak_norm = _norms(product, is_matrix)
-    scales = [_error_scale(factor, dtype) for factor, dtype in zip(factors, rounded_to, strict=True)]
+    scales = [
+        factor if plain else _error_scale(factor, dtype) for factor, dtype in zip(factors, rounded_to, strict=True)
+    ]
     subnormal = any(scale is not factor for scale, factor in zip(scales, factors, strict=True))
     rounded = [(factor, dtype) for factor, dtype in zip(factors, rounded_to, strict=True) if dtype]
     sources = [step.args[position].source_dtype for position in product.positions]
@@ -39,18 +49,20 @@ def product_reference(
         factor_error=math.hypot(*(torch.finfo(dtype).eps / 2 for _, dtype in rounded)),
         error_norm=product.contract(*(scale.square() for scale in scales)).sqrt_() if subnormal else None,
         row_peak_norm=row_peak_norm,
-        dependence=dependence_of(*factors, product.summed, norm, is_matrix),
+        dependence=INDEPENDENT if plain else dependence_of(*factors, product.summed, norm, is_matrix),
     )
 
 
-def sum_reference(args: Sequence[Any], value: Tensor) -> Reference:
-    """Describe an `aten.sum` as sums of terms."""
+def sum_reference(args: Sequence[Any], value: Tensor, plain: bool = False) -> Reference:
+    """Describe an `aten.sum` as sums of terms. `plain` takes their errors to be independent."""
     x = args[0].double()
     axes = sorted(axis % max(1, x.dim()) for axis in (args[1] if len(args) > 1 and args[1] else range(x.dim())))
     terms = x.numel() // max(1, value.numel())
     lines = x.movedim(axes[: x.dim()], list(range(-min(len(axes), x.dim()), 0))).reshape(*value.shape, terms)
     norm = torch.linalg.vector_norm(lines, dim=-1)
-    return Reference(value, norm, terms, independent=x.numel(), dependence=sum_dependence(lines, norm))
+    return Reference(
+        value, norm, terms, independent=x.numel(), dependence=INDEPENDENT if plain else sum_dependence(lines, norm)
+    )
 
 
 def accumulation_error(step: Step, args: Sequence[Any], kwargs: dict[str, Any], value: Tensor) -> Tensor:
@@ -87,10 +99,10 @@ def accumulation_error(step: Step, args: Sequence[Any], kwargs: dict[str, Any], 
 def _error_scale(factor: Tensor, rounded_to: torch.dtype | None) -> Tensor:
     """Return the factor itself, unless it has values so small that their errors are not relative to them."""
     floor = torch.finfo(rounded_to).smallest_normal if rounded_to else FP32_SMALLEST_NORMAL
-    small = (factor.abs() < floor).logical_and_(factor)
-    if not small.any() or (rounded_to and torch.equal(factor[small].to(rounded_to).double(), factor[small])):
+    small = factor.abs().nan_to_num_(0).neg_()
+    if not small.numel() or functional.threshold(small, -floor, 0, inplace=True).amin() == 0:
         return factor
-    return error_scale(factor, floor)
+    return factor if rounded_to and torch.equal(small.to(rounded_to).double(), small) else error_scale(factor, floor)
 
 
 def _distinct(factor: Tensor) -> int:

@@ -105,9 +105,9 @@ class ConvInputs(NamedTuple):
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor in (self.x, self.weight, self.bias) if tensor is not None]
 
-    def to(self, device: torch.device) -> "ConvInputs":
-        bias = None if self.bias is None else self.bias.to(device)
-        return self._replace(x=self.x.to(device), weight=self.weight.to(device), bias=bias)
+    def to(self, target: torch.device | torch.dtype) -> "ConvInputs":
+        bias = None if self.bias is None else self.bias.to(target)
+        return self._replace(x=self.x.to(target), weight=self.weight.to(target), bias=bias)
 
     def copy(self) -> "ConvInputs":
         bias = None if self.bias is None else self.bias.clone()

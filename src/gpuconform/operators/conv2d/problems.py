@@ -37,10 +37,14 @@ def time_warm(subject: Subject, case: ConvCase, device: Device) -> Timing:
 def _solved(
     case: ConvCase, name: str, dtype: torch.dtype, device: Device, seed: int, limit: int | None
 ) -> tuple[ConvInputs, Reference]:
-    """Cases compare by shape; the name gives layers of one shape different operands."""
-    draws = RandomSource(seed, (case, name), HOST)
-    inputs = random_inputs(case, dtype, draws) if limit is None else integer_inputs(case, dtype, draws, limit)
-    return solved_on(device.torch, inputs)
+    return solved_on(device.torch, _drawn(case, name, seed, limit).to(dtype))
+
+
+@functools.lru_cache(maxsize=2)
+def _drawn(case: ConvCase, name: str, seed: int, limit: int | None) -> ConvInputs:
+    """Every dtype rounds these. Cases compare by shape; the name gives layers of one shape different operands."""
+    draws, dtype = RandomSource(seed, (case, name), HOST), torch.float32
+    return random_inputs(case, dtype, draws) if limit is None else integer_inputs(case, dtype, draws, limit)
 
 
 @functools.lru_cache(maxsize=1)

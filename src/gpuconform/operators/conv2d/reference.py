@@ -97,13 +97,14 @@ def host_terms(inputs: ConvInputs) -> TermsOf:
 def _terms(inputs: ConvInputs, index: Index) -> tuple[npt.NDArray[np.float64], float]:
     case, (sample, filter_, *position) = inputs.case, index
     first = filter_ // (case.out_channels // case.groups) * case.group_channels
-    x, weight = inputs.x[sample, first : first + case.group_channels], inputs.weight[filter_]
-    for axis in (0, 1):
-        read = position[axis] * case.stride[axis] - case.padding[axis]
-        read_at = read + case.dilation[axis] * torch.arange(case.filter_size[axis])
-        inside = (read_at >= 0) & (read_at < case.size[axis])
-        x, weight = x.index_select(axis + 1, read_at[inside]), weight.index_select(axis + 1, inside.nonzero()[:, 0])
-    return (x.double() * weight.double()).numpy(), 0.0 if inputs.bias is None else float(inputs.bias[filter_])
+    pixels, inside = [slice(first, first + case.group_channels)], [slice(None)]
+    for axis, step in enumerate(case.dilation):
+        start = position[axis] * case.stride[axis] - case.padding[axis]
+        read = [tap for tap in range(case.filter_size[axis]) if 0 <= start + step * tap < case.size[axis]]
+        pixels.append(slice(start + step * read[0], start + step * read[-1] + 1, step) if read else slice(0))
+        inside.append(slice(read[0], read[-1] + 1) if read else slice(0))
+    products = inputs.x[sample][*pixels].double() * inputs.weight[filter_][*inside].double()
+    return products.numpy(), 0.0 if inputs.bias is None else float(inputs.bias[filter_])
 
 
 def convolve(case: ConvCase, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

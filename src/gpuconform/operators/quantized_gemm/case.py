@@ -63,8 +63,9 @@ class Weights:
         return Weights(self.codes[rows], self.scales[rows], self.zeros[rows], self.group_index, self.bits)
 
     def dequantized(self, dtype: torch.dtype) -> torch.Tensor:
-        codes, zeros, scales = (tensor.to(dtype) for tensor in (self.codes, self.zeros, self.scales))
-        return (codes - zeros[:, self.group_index]) * scales[:, self.group_index]
+        groups = self.group_index.long().expand(self.codes.shape)
+        zeros, scales = (table.to(dtype).gather(1, groups) for table in (self.zeros, self.scales))
+        return self.codes.to(dtype, copy=True).sub_(zeros).mul_(scales)
 
     @property
     def tensors(self) -> tuple[torch.Tensor, ...]:

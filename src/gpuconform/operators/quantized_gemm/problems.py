@@ -41,7 +41,16 @@ def fused_problem(
 def _solved(
     case: QgemmCase, dtype: torch.dtype, device: Device, seed: int, limit: int | None
 ) -> tuple[torch.Tensor, Weights, Reference]:
-    draws = RandomSource(seed, case, HOST)
+    x, weights = _drawn(case, seed, limit)
+    return solved_on(
+        device.torch, x.to(dtype), replace(weights, scales=weights.scales.to(dtype), zeros=weights.zeros.to(dtype))
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _drawn(case: QgemmCase, seed: int, limit: int | None) -> tuple[torch.Tensor, Weights]:
+    """Every dtype rounds these."""
+    draws, dtype = RandomSource(seed, case, HOST), torch.float32
     weights = random_weights(case, dtype, draws, integers=limit is not None)
     x = draws.normal((case.m, case.k), dtype) if limit is None else integer_activations(case, dtype, draws, limit)
-    return solved_on(device.torch, x, weights)
+    return x, weights

@@ -15,7 +15,7 @@ def limits_of(reference: Reference, subject: Subject, exact: bool) -> dict[str, 
     dtype, value, arithmetic = reference.dtype or subject.dtype, reference.value, subject.arithmetic
     limits: dict[str, Any] = {"dtype": dtype, "value": value}
     twice = reference.bias is not None and arithmetic.bias == "after-rounding" and subject.dtype != torch.float32
-    first_rounding = half_ulp(reference.unbiased.to(dtype).double(), dtype) if twice else 0.0
+    first_rounding = half_ulp(reference.unbiased.to(dtype).double(), dtype).nan_to_num(posinf=0) if twice else 0.0
     if not value.numel() or (exact and is_exact_on_integers(arithmetic)):
         return limits | ({"bound": first_rounding} if twice else {})
     finite = value.isfinite()
