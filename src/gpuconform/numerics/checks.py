@@ -15,14 +15,7 @@ from gpuconform.core.finding import Finding
 from gpuconform.numerics.arithmetic import Arithmetic, Winograd
 from gpuconform.numerics.audit import on_host, sampled_positions
 from gpuconform.numerics.blocks import blocks, by_blocks
-from gpuconform.numerics.bounds import (
-    element_factor,
-    half_ulp,
-    mean_square_allowance,
-    rounding_budget,
-    sampling_slack,
-    usable_transforms,
-)
+from gpuconform.numerics.bounds import element_factor, half_ulp, mean_square_allowance, rounding_budget, sampling_slack
 from gpuconform.numerics.exact import is_exact_on_integers
 from gpuconform.numerics.reference import MAX_RUNS, MIN_RUNS, Reference, WrongReference, require_finite
 
@@ -57,11 +50,10 @@ def within_bounds(got: torch.Tensor, reference: Reference, subject: Subject) -> 
         rms = _rms_share(got, reference, subject, budget)
         shares = torch.div(excess, budget.mul_(element_factor(outputs)), out=budget)
         worst = float(shares.amax())
-        if not reference.spread or max(worst, rms) <= 1:
+        if not reference.spread or (worst <= 1 and rms <= 1):
             break
-        if reference.runs < (MAX_QUICK_RUNS if reference.main_errors_only else MAX_RUNS) and (
-            max(worst, rms) < sampling_slack(reference)
-        ):
+        most_runs = MAX_QUICK_RUNS if reference.main_errors_only else MAX_RUNS
+        if reference.runs < most_runs and max(worst, rms) < sampling_slack(reference):
             reference = replace(reference, runs=2 * reference.runs)
         elif reference.main_errors_only:
             reference = replace(reference, main_errors_only=False, runs=MIN_RUNS)
@@ -224,7 +216,7 @@ def _rms_share(got: torch.Tensor, reference: Reference, subject: Subject, budget
     if not dtype.is_floating_point:
         return 0.0
     twice, top = reference.bias is not None and _rounds_twice(subject.arithmetic, dtype), torch.finfo(dtype).max
-    if any(isinstance(one, Winograd) for one in usable_transforms(subject.arithmetic, reference.geometry)):
+    if any(isinstance(one, Winograd) for one in subject.arithmetic.transforms):
         budgets = rounding_budget(reference, subject.arithmetic, subject.dtype, averaged=True)
     sums: list[torch.Tensor] = []
     for y, value, budget, unbiased in blocks(got, reference.value, budgets, reference.unbiased if twice else budgets):

@@ -38,7 +38,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Convolution:
-    """A convolution along any number of axes, as one matrix product for each filter tap. It never calls cuDNN."""
+    """A convolution along any number of axes. It never calls cuDNN: on a GPU it is a matrix product for each tap."""
 
     x_shape: Sequence[int]
     weight_shape: Sequence[int]
@@ -58,7 +58,8 @@ class Convolution:
         filters = weight.unflatten(0, (self.groups, -1))
         y = x.new_zeros(len(x), *filters.shape[:2], math.prod(self.out_size))
         for tap, window in self.windows(self.padded(x)):
-            y += filters[..., *tap] @ window.flatten(3)
+            factors = filters[..., *tap], window.flatten(3)
+            y = y.addcmul_(*factors) if weight.shape[1] == 1 else y.add_(torch.matmul(*factors))
         return y.view(len(x), -1, *self.out_size)
 
     def x_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:
