@@ -41,7 +41,8 @@ class GuardZones(DispatchMode):
         return guarded.copy_(tensor) if keep_values else guarded
 
     def breached(self) -> list[str]:
-        return [name for name, r in self._buffers if (torch.cat((r[:GUARD_BYTES], r[-GUARD_BYTES:])) != POISON).any()]
+        zones = ((name, torch.cat((r[:GUARD_BYTES].cpu(), r[-GUARD_BYTES:].cpu()))) for name, r in self._buffers)
+        return [name for name, zone in zones if (zone != POISON).any()]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from gpuconform.core.finding import CRASH, DECLINED, Finding
@@ -297,7 +299,7 @@ class ProbeRunner:
         operands, digest = trial.equivalent or trial.operands, hashlib.sha1(usedforsecurity=False)
         for name, tensor in operands.items():
             digest.update(f"{name} {tensor.dtype}".encode())
-            digest.update(_bytes_of(tensor).numpy().data)
+            digest.update(_bytes_of(tensor).data)
         if not (references := self._cache.get(key := (trial.case, digest.digest()))):
             references = self._solve(self.operator, trial.case, operands)
             self._cache.elements += self.operator.elements(trial.case) * len(references)
@@ -419,8 +421,9 @@ def forward_of(named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def same_bits(a: object, b: torch.Tensor) -> bool:
+    """Compare on the host: a copy is quick, but a kernel waits for its turn on a shared GPU."""
     alike = isinstance(a, torch.Tensor) and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
-    return alike and torch.equal(_bytes_of(cast(torch.Tensor, a)), _bytes_of(b))
+    return alike and np.array_equal(_bytes_of(cast(torch.Tensor, a)), _bytes_of(b))
 
 
 @contextmanager
@@ -435,8 +438,8 @@ def _subjects_code() -> Iterator[None]:
         raise SubjectRaised(error) from error
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+def _bytes_of(tensor: torch.Tensor) -> npt.NDArray[np.uint8]:
+    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).cpu().numpy()
 
 
 class _ReferenceCache(dict[tuple[Any, bytes], dict[str, Reference]]):
