@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import emulator
+import pytest
 import torch
 
 from gpuconform.workloads.spiking.checks.bit_identity import bit_identical
@@ -32,7 +33,14 @@ def failures(findings):
 
 
 def test_a_cycle_is_four_launches():
-    assert submissions(learn=True, cycles=1)[7] == ("gather_spikes", "inhibiting", "firing", "sending_and_learning")
+    assert submissions(learn=True, cycles=1)[7] == ("learning_and_gathering", "inhibiting", "firing", "sending")
+
+
+@pytest.mark.parametrize(("cycles", "ticks"), [(1, [1] * 200), (70, [70, 70, 60]), (199, [199, 1]), (200, [200])])
+def test_submissions_divide_the_same_launches_by_cycles(cycles, ticks):
+    batches = submissions(learn=True, cycles=cycles)
+    assert [batch.count("sending") for batch in batches] == ticks
+    assert sum(batches, ()) == submissions(learn=True)[0]
 
 
 def test_learning_is_bit_identical_to_the_cpu():

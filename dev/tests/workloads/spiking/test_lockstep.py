@@ -144,7 +144,7 @@ def list_one_twice(spiking, before):
     ("launch", "buffer", "edit", "named"),
     [
         ("send_spike", "rings", lose_one, "stage send_spike: field rings, index"),
-        ("sending_and_learning", "calcium", lose_one, "syn_ca_recv, tick): field calcium."),
+        ("learning_and_gathering", "calcium", lose_one, "syn_ca_recv, gather_spikes): field calcium."),
         ("inhibiting", "pools", lose_one, "fusion inhibiting (lay_gi"),
         ("gather_spikes", "pools", count_one_more, "field pools.spikes, index 0: got 1 (0x00000001), allowed [0, 0]"),
         ("apply_exts", "neurons", flip_a_pad, "field neurons.pad0, index 5: got 1 (0x00000001), but nothing may"),

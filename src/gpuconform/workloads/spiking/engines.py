@@ -22,12 +22,14 @@ MAX_THREADS = 8
 MIN_INDEXES_PER_THREAD = 512
 """Fewer indexes would take a CPU thread less time than waking it does."""
 
-BLOCKS_PER_SM, BLOCKS_PER_SM_IF_LARGE, LARGE_NEURON_COUNT = 4, 16, 2**15
-"""A stage over the spike list gets this many blocks for each multiprocessor.
+BLOCKS_PER_SM, BLOCKS_PER_SM_IF_LARGE, LARGE_NEURON_COUNT = 10, 32, 2**15
+"""A launch's stages over the spike list share this many blocks for each multiprocessor.
 
-With few, the three such stages of a cycle are resident together. In a large network spikes then queue behind each
-other, and more blocks are faster.
+With few, all are resident together. In a large network spikes then queue behind each other, and more are faster.
 """
+
+MAX_PINNED_BYTES = 2**24
+"""Reads up to this size go to pinned memory, which is faster. torch never gives that back, so large ones do not."""
 
 
 class Engine(ABC):
@@ -116,14 +118,23 @@ class CudaEngine(TorchEngine):
         listed = (self.counts[task.over] for one in program.launches.values() for task in one.tasks if task.limit)
         blocks_per_sm = BLOCKS_PER_SM_IF_LARGE if max(listed, default=0) >= LARGE_NEURON_COUNT else BLOCKS_PER_SM
         max_blocks = blocks_per_sm * multiprocessors_of(device)
-        self._grids = {name: grid_of(one, self.counts, lanes, max_blocks) for name, one in program.launches.items()}
+        self._grids = {
+            name: grid_of(one, self.counts, lanes, max_blocks // max(1, sum(bool(task.limit) for task in one.tasks)))
+            for name, one in program.launches.items()
+        }
         self._graphs: dict[tuple[str, ...], torch.cuda.CUDAGraph | None] = {}
 
     def run(self, launch: str) -> None:
         (blocks, stages), threads = self._grids[launch], threads_of(self.program.launches[launch])
         if blocks:
             grid = by_value(np.array(stages, np.int32).ravel())
-            self._source.launch(cuda.kernel_name(launch), blocks, threads, self._buffers, grid, device=self.device)
+            kernel = cuda.kernel_name(launch)
+            self._source.launch(kernel, blocks, threads, self._buffers, grid, device=self.device, overlap=True)
+
+    def read(self, name: str) -> Buffer:
+        words = self.words[name]
+        pinned = words.is_cuda and words.nbytes <= MAX_PINNED_BYTES
+        return torch.empty_like(words, device="cpu", pin_memory=pinned).copy_(words).numpy().view(self.dtypes[name])
 
     def submit(self, launches: tuple[str, ...]) -> None:
         """Replay a CUDA graph from the second submission on. The first loads the kernels, which a capture cannot."""

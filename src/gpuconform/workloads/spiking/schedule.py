@@ -20,9 +20,9 @@ FUSIONS = (
     Fusion("inhibiting", Order.ONE_BLOCK, INHIBITING),
     Fusion("firing", Order.BY_INDEX, FIRING),
     Fusion("sending", Order.ANY, (spikes.send_spike, phases.tick)),
-    Fusion("sending_and_learning", Order.ANY, (spikes.send_spike, *SYNAPTIC_CALCIUM, phases.tick)),
+    Fusion("learning_and_gathering", Order.ANY, (*SYNAPTIC_CALCIUM, spikes.gather_spikes)),
 )
-"""These fusions make a cycle four launches."""
+"""These fusions make a cycle four launches. No neuron waits for its synapses' calcium, so that runs into the next."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class TrialStep:
 def trial_steps(learn: bool) -> tuple[TrialStep, ...]:
     """List a trial's steps. The network gives its own answer in the minus phase; the plus phase clamps its targets."""
     calcium = SYNAPTIC_CALCIUM if learn else ()
-    each_cycle = (spikes.gather_spikes, *INHIBITING, *FIRING, spikes.send_spike, *calcium, phases.tick)
+    each_cycle = (spikes.gather_spikes, *INHIBITING, *FIRING, spikes.send_spike, phases.tick, *calcium)
     before = {
         0: (phases.apply_exts, phases.new_state_pools, phases.new_state),
         MINUS_CYCLES: (phases.minus_phase_pools, phases.minus_phase),
@@ -51,11 +51,13 @@ def trial_steps(learn: bool) -> tuple[TrialStep, ...]:
 
 @functools.cache
 def submissions(learn: bool, cycles: int = TRIAL_CYCLES) -> tuple[tuple[str, ...], ...]:
-    """Return the names of a trial's fused launches, in batches of `cycles` cycles."""
+    """Return the names of a trial's fused launches, in batches of `cycles` ticks of the clock."""
     if not 1 <= cycles <= TRIAL_CYCLES:
         raise ValueError(f"a submission holds 1 to {TRIAL_CYCLES} cycles, not {cycles}")
-    batches = itertools.groupby(trial_steps(learn), lambda step: min(step.cycle, TRIAL_CYCLES - 1) // cycles)
-    return tuple(tuple(_fused(tuple(step.stage for step in steps))) for _, steps in batches)
+    stages = tuple(step.stage for step in trial_steps(learn))
+    ticks = [place + 1 for place, stage in enumerate(stages) if stage is phases.tick]
+    bounds = [0, *ticks[cycles - 1 : -1 : cycles], len(stages)]
+    return tuple(tuple(_fused(stages[start:end])) for start, end in itertools.pairwise(bounds))
 
 
 @functools.cache

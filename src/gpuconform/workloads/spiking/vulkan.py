@@ -15,7 +15,7 @@ from gpuconform.workloads.spiking.translate.grid import THREADS, grid_of
 from gpuconform.workloads.spiking.translate.program import Program
 
 MAX_SPIKE_BLOCKS = 512
-"""A stage over the spike list gets about the blocks that CUDA gives it on a large GPU. Vulkan reports no SM count."""
+"""A stage over the spike list gets enough blocks to fill a large GPU. Vulkan reports no SM count."""
 
 PARTS_PER_SOFTWARE_BLOCK = 256
 """A software driver pays for idle blocks, so each takes many parts, but Mesa ends a thread after 65,535 iterations."""

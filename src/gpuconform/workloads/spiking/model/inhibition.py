@@ -6,10 +6,11 @@ from gpuconform.workloads.spiking.translate.subset import atomic_add, atomic_max
 
 
 def add_to_pool(pool: Pool, n: Neuron) -> None:
+    unit = pool.unit
     atomic_add(pool.spikes, int(n.s))
-    atomic_add(pool.sum_e_raw, int(n.e_raw * pool.unit))
-    atomic_add(pool.sum_e_ext, int(n.e_ext * pool.unit))
-    atomic_add(pool.sum_act, int(n.act * pool.unit))
+    atomic_add(pool.sum_e_raw, int(n.e_raw * unit))
+    atomic_add(pool.sum_e_ext, int(n.e_ext * unit))
+    atomic_add(pool.sum_act, int(n.act * unit))
     atomic_max(pool.top_s_d, int(n.s_d * FIXED_ONE))
 
 

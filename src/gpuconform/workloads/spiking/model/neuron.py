@@ -19,6 +19,7 @@ def cycle(net: Net, index: int) -> None:
     n = net.neurons[index]
     layer = net.layers[n.layer]
     pool = net.pools[n.pool]
+    now = net.clock[0].cycle
     u = millivolts(n.vd)
     open_nmda = 0.15 * magnesium_block(u + 5)
 
@@ -29,7 +30,7 @@ def cycle(net: Net, index: int) -> None:
     voltages(n, 2 * pool.g_ss if layer.kind == HIDDEN else 0)
     spike(n)
     cascades(n, open_nmda * n.nm_l * ghk(u + 5))
-    net.raster[index * TRIAL_CYCLES + net.clock[0].cycle] = n.s > 0
+    net.raster[index * TRIAL_CYCLES + now] = n.s > 0
 
 
 def millivolts(v: float) -> float:

@@ -13,17 +13,18 @@ def gather_spikes(net: Net, index: int) -> None:
     n = net.neurons[index]
     layer = net.layers[n.layer]
     unit = index - layer.first_neuron
+    t = net.clock[0].t
     n.e_raw = 0
     n.e_syn = 0
     n.i_syn = 0
     for link in range(layer.first_incoming, layer.first_outgoing):
         p = net.projections[net.links[link]]
-        slot = slots_at(p, net.clock[0].t) + unit
-        if net.rings[slot] < 0:
-            atomic_add(net.clock[0].overflows, 1)
-        arrived = from_fixed(net.rings[slot])
-        net.rings[slot] = 0
+        slot = slots_at(p, t) + unit
+        # Loads come before stores, which a compiler cannot move them across, so that a thread waits for memory once.
+        total = net.rings[slot]
         g_syn = net.g_syn[p.first_g_syn + unit]
+        net.rings[slot] = 0
+        arrived = from_fixed(total)
         g_syn = (g_syn + arrived) - (1 / 7 if p.inhibitory else 1 / 5) * g_syn
         net.g_syn[p.first_g_syn + unit] = g_syn
         if p.inhibitory:
@@ -31,6 +32,8 @@ def gather_spikes(net: Net, index: int) -> None:
         else:
             n.e_raw += arrived
             n.e_syn += g_syn
+        if total < 0:
+            atomic_add(net.clock[0].overflows, 1)
     add_to_pool(net.pools[n.layer], n)
     if n.pool != n.layer:
         add_to_pool(net.pools[n.pool], n)

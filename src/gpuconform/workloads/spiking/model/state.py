@@ -28,7 +28,7 @@ class Clock:
 
 
 class Volley:
-    """The spikes of one cycle. It has its own copy of the time, so that the clock can tick while they are sent."""
+    """The spikes of one cycle. It has its own copy of the time, so that the clock can tick while they are at work."""
 
     spikes: int  # the length of the list in `spiking`
     t: int

@@ -22,6 +22,8 @@ from gpuconform.workloads.spiking.translate.subset import Order
 
 THREADS = 128
 SINGLE_BLOCK_THREADS = 256
+BY_INDEX_THREADS = 32
+"""Each thread's structure is in a cache line of its own, so warps that share a multiprocessor queue for its cache."""
 
 
 class StageGrid(NamedTuple):
@@ -34,7 +36,7 @@ class StageGrid(NamedTuple):
 
 
 def threads_of(launch: Launch) -> int:
-    return SINGLE_BLOCK_THREADS if launch.order is Order.ONE_BLOCK else THREADS
+    return {Order.ONE_BLOCK: SINGLE_BLOCK_THREADS, Order.BY_INDEX: BY_INDEX_THREADS, Order.ANY: THREADS}[launch.order]
 
 
 def grid_of(launch: Launch, counts: Mapping[str, int], lanes: int, max_blocks: int) -> tuple[int, list[StageGrid]]:
@@ -42,15 +44,16 @@ def grid_of(launch: Launch, counts: Mapping[str, int], lanes: int, max_blocks: i
 
     Only the device knows a stage's limit, so such a stage gets up to `max_blocks` blocks, and `lanes` threads an index.
     """
-    stages: list[StageGrid] = []
-    for task in launch.tasks:
+    stages: dict[int, StageGrid] = {}
+    # A stage with a limit may have more blocks than a GPU holds at once, so the others start before it.
+    for number, task in sorted(enumerate(launch.tasks), key=lambda numbered: numbered[1].limit is not None):
         count, parts = counts[task.over], blocks_for(lanes, THREADS) if task.limit else 1
         if launch.order is Order.ONE_BLOCK:
             blocks = 1
         elif task.limit:
             blocks = min(count * parts, max_blocks)
         else:
-            blocks = count if task.function.takes_lanes else blocks_for(count, THREADS)
-        first_block = sum(stage.blocks for stage in stages) if launch.order is Order.ANY else 0
-        stages.append(StageGrid(count, first_block, blocks, parts))
-    return stages[-1].first_block + stages[-1].blocks, stages
+            blocks = count if task.function.takes_lanes else blocks_for(count, threads_of(launch))
+        first_block = sum(stage.blocks for stage in stages.values()) if launch.order is Order.ANY else 0
+        stages[number] = StageGrid(count, first_block, blocks, parts)
+    return first_block + blocks, [stages[number] for number in sorted(stages)]

@@ -1,4 +1,5 @@
 // What generated CUDA needs in order to mean the same as the Python that it came from.
+#include "../../../device/overlap.cuh"
 
 // Python's min and max keep the first operand on a tie, which decides the sign of a zero.
 template <typename T>

@@ -42,7 +42,7 @@ class Order(Enum):
 
     BY_INDEX = "An index needs only what the earlier stages did at that index. All are over one buffer."
     ONE_BLOCK = "They are so small that one block of threads does all, with a barrier after each."
-    ANY = "None touches what another one writes."
+    ANY = "None touches the aligned 16 bytes of a structure, or the scalar in a buffer, that another one writes to."
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Walking a program: the nodes under a statement, and the functions that a launch calls."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gpuconform.workloads.spiking.translate import program as p
 
@@ -18,8 +18,12 @@ def nodes(root: object) -> Iterator[p.Statement | p.Expression]:
 
 
 def functions_of(program: p.Program, launch: p.Launch) -> list[p.Function]:
-    """List the functions that a launch calls, directly or not, with callees before callers."""
-    needed = {function.name for task in launch.tasks for function in (task.function, task.limit) if function}
+    return called_by(program, [f for task in launch.tasks for f in (task.function, task.limit) if f])
+
+
+def called_by(program: p.Program, callers: Iterable[p.Function]) -> list[p.Function]:
+    """List these functions and all that they call, directly or not, with callees before callers."""
+    needed = {function.name for function in callers}
     for function in reversed(program.functions):
         if function.name in needed:
             needed |= {node.function for node in nodes(function.body) if isinstance(node, p.Call)}
