@@ -118,14 +118,17 @@ class CudaEngine(TorchEngine):
         listed = (self.counts[task.over] for one in program.launches.values() for task in one.tasks if task.limit)
         blocks_per_sm = BLOCKS_PER_SM_IF_LARGE if max(listed, default=0) >= LARGE_NEURON_COUNT else BLOCKS_PER_SM
         max_blocks = blocks_per_sm * multiprocessors_of(device)
-        self._grids = {
-            name: grid_of(one, self.counts, lanes, max_blocks // max(1, sum(bool(task.limit) for task in one.tasks)))
-            for name, one in program.launches.items()
-        }
+        self._grids = {}
+        for name, one in program.launches.items():
+            blocks_each = max_blocks // max(1, sum(bool(task.limit) for task in one.tasks))
+            self._grids[name] = grid_of(one, self.counts, lanes, blocks_each, cuda.BY_INDEX_THREADS)
         self._graphs: dict[tuple[str, ...], torch.cuda.CUDAGraph | None] = {}
 
     def run(self, launch: str) -> None:
-        (blocks, stages), threads = self._grids[launch], threads_of(self.program.launches[launch])
+        (blocks, stages), threads = (
+            self._grids[launch],
+            threads_of(self.program.launches[launch], cuda.BY_INDEX_THREADS),
+        )
         if blocks:
             grid = by_value(np.array(stages, np.int32).ravel())
             kernel = cuda.kernel_name(launch)

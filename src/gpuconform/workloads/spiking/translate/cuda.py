@@ -13,6 +13,9 @@ from gpuconform.workloads.spiking.translate.grid import THREADS, threads_of
 from gpuconform.workloads.spiking.translate.registers import accesses, own_elements, read_only_variables, stored_fields
 from gpuconform.workloads.spiking.translate.subset import Order
 
+BY_INDEX_THREADS = 32
+"""Each thread's structure is in cache lines of its own, so warps that share a multiprocessor queue for its cache."""
+
 INFIX = {"and": "&&", "or": "||"}
 PREFIX = {
     "neg": "-",
@@ -47,7 +50,7 @@ def emit_cuda(program: p.Program) -> str:
             lines += _one_index(program, name, {task.function.name: own[task.function.name] for task in launch.tasks})
     for name, launch in program.launches.items():
         parameters = f"const {program.buffers.name}_ buffers, const Grid<{len(launch.tasks)}> grid"
-        lines.append(f'extern "C" __global__ void __launch_bounds__({threads_of(launch)})')
+        lines.append(f'extern "C" __global__ void __launch_bounds__({threads_of(launch, BY_INDEX_THREADS)})')
         lines += [f"{kernel_name(name)}({parameters}) {{", *(f"  {line}" for line in _kernel(name, launch)), "}", ""]
     return "\n".join(lines)
 
@@ -76,7 +79,7 @@ def _kernel(name: str, launch: p.Launch) -> Iterator[str]:
     # In this order only one kernel waits at a time. More would fill the multiprocessors that the running one needs.
     yield from ("wait_for_earlier_kernels();", "let_next_kernel_start();")
     if launch.order is Order.BY_INDEX:
-        yield f"const int index = blockIdx.x * {threads_of(launch)} + threadIdx.x;"
+        yield f"const int index = blockIdx.x * {BY_INDEX_THREADS} + threadIdx.x;"
         yield f"if (index < grid.stages[0].length) {name}_at(buffers, index);"
         return
     for number, task in enumerate(launch.tasks):

@@ -22,8 +22,6 @@ from gpuconform.workloads.spiking.translate.subset import Order
 
 THREADS = 128
 SINGLE_BLOCK_THREADS = 256
-BY_INDEX_THREADS = 32
-"""Each thread's structure is in a cache line of its own, so warps that share a multiprocessor queue for its cache."""
 
 
 class StageGrid(NamedTuple):
@@ -35,11 +33,14 @@ class StageGrid(NamedTuple):
     parts: int
 
 
-def threads_of(launch: Launch) -> int:
-    return {Order.ONE_BLOCK: SINGLE_BLOCK_THREADS, Order.BY_INDEX: BY_INDEX_THREADS, Order.ANY: THREADS}[launch.order]
+def threads_of(launch: Launch, by_index: int = THREADS) -> int:
+    """Return the threads of a block. A backend may choose them for the launches that are fused by index."""
+    return {Order.ONE_BLOCK: SINGLE_BLOCK_THREADS, Order.BY_INDEX: by_index, Order.ANY: THREADS}[launch.order]
 
 
-def grid_of(launch: Launch, counts: Mapping[str, int], lanes: int, max_blocks: int) -> tuple[int, list[StageGrid]]:
+def grid_of(
+    launch: Launch, counts: Mapping[str, int], lanes: int, max_blocks: int, by_index: int = THREADS
+) -> tuple[int, list[StageGrid]]:
     """Return the number of blocks of a launch, and each stage's part of them.
 
     Only the device knows a stage's limit, so such a stage gets up to `max_blocks` blocks, and `lanes` threads an index.
@@ -53,7 +54,7 @@ def grid_of(launch: Launch, counts: Mapping[str, int], lanes: int, max_blocks: i
         elif task.limit:
             blocks = min(count * parts, max_blocks)
         else:
-            blocks = count if task.function.takes_lanes else blocks_for(count, threads_of(launch))
+            blocks = count if task.function.takes_lanes else blocks_for(count, threads_of(launch, by_index))
         first_block = sum(stage.blocks for stage in stages.values()) if launch.order is Order.ANY else 0
         stages[number] = StageGrid(count, first_block, blocks, parts)
     return first_block + blocks, [stages[number] for number in sorted(stages)]

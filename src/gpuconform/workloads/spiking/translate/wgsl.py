@@ -63,7 +63,7 @@ def _entry_point(launch: p.Launch) -> Iterator[str]:
 def _kernel(launch: p.Launch) -> Iterator[str]:
     """Emit a launch's body, which divides the work as grid.py describes."""
     if launch.order is Order.BY_INDEX:
-        yield f"let index = launch_block * {threads_of(launch)} + thread;"
+        yield f"let index = launch_block * {THREADS} + thread;"
         yield from (f"if (index < stages[0].length) {{ f_{stage}(index); }}" for stage in launch.stages)
         return
     for number, task in enumerate(launch.tasks):
