@@ -202,3 +202,8 @@ def test_a_registered_function_keeps_its_declaration():
         gpuconform.attention("a", dtypes=[torch.float32], devices=["cpu"])(attend)
         q, k = (normal(2, 2, length, 16, dtype=torch.float32, grad=True) for length in (5, 9))
         assert_conforms(attend, functional.scaled_dot_product_attention, q, k, k, is_causal=True)
+
+
+def test_an_operand_can_still_grow_afterwards():
+    gpuconform.assert_conforms(torch.neg, torch.neg, x := torch.ones(4))
+    assert len(x.resize_(4096)) == 4096

@@ -439,7 +439,8 @@ def _subjects_code() -> Iterator[None]:
 
 
 def _bytes_of(tensor: torch.Tensor) -> npt.NDArray[np.uint8]:
-    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).cpu().numpy()
+    """Return a copy, since storage that NumPy has seen can no longer be resized."""
+    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).to("cpu", copy=True).numpy()
 
 
 class _ReferenceCache(dict[tuple[Any, bytes], dict[str, Reference]]):
