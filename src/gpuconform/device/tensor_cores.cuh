@@ -6,13 +6,6 @@
 
 enum Format { AS_FP16, AS_BF16, AS_TF32, AS_E4M3, AS_E5M2, AS_INT8 };
 
-constexpr int SWIZZLED_ROW_BYTES = 128;
-
-// Where a vector of 16 bytes lies among rows of 128 bytes, as wgmma expects them and as ldmatrix reads them fastest.
-__device__ inline Address swizzled_offset(int row, int vector) {
-  return row * SWIZZLED_ROW_BYTES + (vector ^ row % 8) * 16;
-}
-
 #define WORDS_4(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
 #define WORDS_16(i) WORDS_4(i), WORDS_4(i + 4), WORDS_4(i + 8), WORDS_4(i + 12)
 

@@ -2,6 +2,13 @@
 
 #include "half.cuh"
 
+constexpr int SWIZZLED_ROW_BYTES = 128;
+
+// Where a vector of 16 bytes lies among rows of 128 bytes, as wgmma expects them and as ldmatrix reads them fastest.
+__device__ inline Address swizzled_offset(int row, int vector) {
+  return row * SWIZZLED_ROW_BYTES + (vector ^ row % 8) * 16;
+}
+
 // Makes the descriptor of an operand in rows of 128 swizzled bytes, eight rows to 1024 bytes.
 __device__ inline unsigned long long descriptor_of(Address operand, int bytes_further) {
   return 1ull << 62 | 1024ull / 16 << 32 | ((operand & 0x3ffff) / 16 + unsigned(bytes_further / 16 + (1 << 16)));

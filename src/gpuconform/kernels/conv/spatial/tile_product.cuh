@@ -6,10 +6,7 @@
 
 #include "../../../device/warpgroups.cuh"
 
-constexpr int ROW_BYTES = 128;
-
-// Applies the swizzle that wgmma expects. It also puts the eight rows of an ldmatrix into different banks.
-__device__ inline int swizzled_offset(int row, int vector) { return row * ROW_BYTES + (vector ^ row % 8) * 16; }
+constexpr int ROW_BYTES = SWIZZLED_ROW_BYTES;
 
 // SS: both operands are in shared memory.
 #define WGMMA_SS_OF(types, n, count, operands)                                                      \
