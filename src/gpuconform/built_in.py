@@ -50,9 +50,13 @@ COVERAGE = {
         "direct.tiled-fp32": TUNED,
         "fft.fused-fp32": TUNED,
         "winograd4-fp32": TUNED,
+        "direct.tiled.portable-fp32": UNTIMED_DEEP,
+        "*.rotating-fp32": UNTIMED_DEEP,
         "implicit-fp16": TUNED,
+        "implicit.rotating-fp16": UNTIMED_DEEP,
         "implicit.portable-fp16": UNTIMED_DEEP,
         "implicit-bf16": UNTIMED_DEEP_ON_CPU,
+        "implicit.portable-bf16": UNTIMED_DEEP,
     },
     # The standard level meets every kernel and every format, and the deep level every pair of them. On the CPU the
     # standard level meets every packed layout, since the CPU implementations differ in little else.

@@ -84,12 +84,11 @@ def test_every_layer_has_a_plan_that_fits(architecture, h100):
                     convolve(subject, case)
             except NotApplicable:
                 declined.add(subject.id)
-    assert ("implicit.portable-fp16" in declined) != architecture.has_wgmma
-    assert declined - {"implicit.portable-fp16"} == (
-        {"implicit-fp16", "implicit-bf16"} if architecture == OLDEST else set()
-    )
+    portable = set() if architecture.has_wgmma else {"implicit.portable-fp16", "implicit.portable-bf16"}
+    ampere = {"implicit-fp16", "implicit-bf16", "implicit.rotating-fp16"} if architecture == OLDEST else set()
+    assert declined == portable | ampere
     assert ("implicit.cu" in launched) == (architecture != OLDEST)
-    assert {"direct_tiled.cu", "fused_fft.cu", "winograd_tuned.cu"} <= set(launched)
+    assert {"direct_tiled.cu", "fused_fft.cu", "winograd_tuned.cu", "product.cu"} <= set(launched)
     assert ("strips.cu" in launched) == (architecture.name == "sm_90")
 
 

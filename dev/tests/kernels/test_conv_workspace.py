@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpuconform.built_in import our_convolutions
 from gpuconform.core.levels import Level
 from gpuconform.device.cuda import Source
-from gpuconform.kernels.conv import stages
+from gpuconform.kernels.conv import stages, stream_k
 from gpuconform.kernels.conv.algorithm import ConvAlgorithm
 from gpuconform.kernels.conv.spatial import direct, im2col
 from gpuconform.kernels.conv.transforms import fft, winograd
@@ -59,7 +59,8 @@ class AsOnCuda:
 @pytest.fixture
 def launches(monkeypatch):
     names = []
-    monkeypatch.setattr(Source, "launch", lambda source, kernel, *arguments: names.append(kernel))
+    monkeypatch.setattr(Source, "launch", lambda source, kernel, *arguments, **options: names.append(kernel))
+    monkeypatch.setattr(stream_k, "multiprocessors_of", lambda device: 132)
     return names
 
 
@@ -107,9 +108,8 @@ def test_the_declared_workspace_is_what_the_cuda_implementation_holds(launches, 
     implementation = MODULES[name]
     held = held_bytes(ConvAlgorithm(AsOnCuda(implementation)), operands(case))
     declared = implementation.workspace_bytes(case)
-    # The meter cannot see inside an operation: cuFFT's scratch, and the filters that matmul repeats.
-    hidden = implementation is fft or (implementation is im2col and min(case.batch, case.groups) > 1)
-    assert declared / 2 < held <= declared if hidden else held == declared
+    # The meter cannot see cuFFT's scratch.
+    assert declared / 2 < held <= declared if implementation is fft else held == declared
 
 
 @pytest.mark.parametrize("strided", [False, True], ids=["contiguous", "strided"])

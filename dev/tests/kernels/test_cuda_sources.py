@@ -15,7 +15,8 @@ from gpuconform.device.architectures import architecture_named
 from gpuconform.device.cache import RUN_FOLDER_VARIABLE
 from gpuconform.device.cuda import Source, compile_cubin
 from gpuconform.device.tensor_cores import FORMATS, MMA_SYNC, WGMMA
-from gpuconform.kernels.conv.spatial import channels_last, direct, direct_tiled, im2col, implicit, strips
+from gpuconform.kernels.conv import product
+from gpuconform.kernels.conv.spatial import channels_last, direct, direct_tiled, filters_last, im2col, implicit, strips
 from gpuconform.kernels.conv.transforms import fft, fused_fft, winograd, winograd_tuned
 from gpuconform.kernels.decode import sources as decoder
 from gpuconform.kernels.qgemm.dequant import Dequant
@@ -39,9 +40,9 @@ OTHERS = [
     KernelFormat(128, True, 8, torch.bfloat16),
 ]
 SOURCES = [
-    *(algorithm.source() for algorithm in (direct, im2col, fft, winograd, channels_last)),
+    *(algorithm.source() for algorithm in (direct, im2col, fft, winograd, channels_last, filters_last)),
     *fused_fft.sources(),
-    *direct_tiled.sources(),
+    *(plan.source() for plan in (*direct_tiled.PLANS, *product.PLANS)),
     *winograd_tuned.sources(),
     *map(implicit.TilePlan.source, implicit.PORTABLE_TILES, (torch.float16, torch.bfloat16)),
     *(Dequant.source(format_) for format_ in (INT4[-1], *OTHERS)),
@@ -96,8 +97,8 @@ def test_each_file_compiles_for_each_later_architecture(name, architecture):
 def test_mma_sync_compiles_in_each_format_that_an_architecture_has(architecture):
     """The soak's product shares the instruction, so it is compiled in one format."""
     formats = [format_ for format_ in FORMATS if format_.exists_on(architecture_named(architecture))]
-    product = products_source(MMA_SYNC, formats[COMPILED_FOR.index(architecture) % len(formats) - 1], stages=2)
-    for source in (product, *(mma_source(MMA_SYNC, format_) for format_ in formats)):
+    soak = products_source(MMA_SYNC, formats[COMPILED_FOR.index(architecture) % len(formats) - 1], stages=2)
+    for source in (soak, *(mma_source(MMA_SYNC, format_) for format_ in formats)):
         assert cubin_of(source, architecture).startswith(b"\x7fELF")
 
 

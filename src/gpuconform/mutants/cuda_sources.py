@@ -15,7 +15,7 @@ from gpuconform.operators.subjects import only, registered
 
 WORKLOADS = dict.fromkeys(("direct", "im2col", "fft", "winograd"), "conv") | dict.fromkeys(("gemv", "gemm"), "qgemm")
 WORKLOADS |= dict.fromkeys(("ieee", "atomics", "mma"), "hardware") | {"spiking": "spiking"}
-TUNED_SUBJECTS = {"direct_tiled": "direct.tiled", "winograd_tuned": "winograd4"}
+TUNED_SUBJECTS = {"direct_tiled": "direct.tiled", "winograd_tuned": "winograd4", "product": "im2col"}
 """The subject that runs each source, where their names differ."""
 
 
@@ -88,6 +88,7 @@ MUTATIONS = (
         "bias[first_filter + f]",
         "bias[first_in_group + f]",
     ),
+    Mutation("product", "bias-of-the-first-group", Kind.COMBINATION, "bias[in_all +", "bias[row +"),
     Mutation("im2col", "row-dilation-for-columns", Kind.COMBINATION, "j * s.dilation_x", "j * s.dilation_y"),
     Mutation("im2col", "16-bit-sample", Kind.GRID, "plane_of(x, s, sample,", "plane_of(x, s, sample & 0xffff,"),
     Mutation("winograd", "constant-one-bit-off", Kind.PRECISION, "0.5f * (a + c - b)", "0.50000006f * (a + c - b)"),

@@ -28,7 +28,7 @@ __device__ inline int divmod(Offset& index, int extent) {
 }
 
 // Reads a pixel of one channel of one sample, or zero outside the image.
-__device__ inline float padded_pixel(const float* __restrict__ plane, const Shape& s, int row, int column) {
+__device__ inline float padded_pixel(const float* plane, const Shape& s, int row, int column) {
   const bool inside = unsigned(row) < unsigned(s.height) && unsigned(column) < unsigned(s.width);
   return inside ? plane[Offset(row) * s.width + column] : 0.0f;
 }

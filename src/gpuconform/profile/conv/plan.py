@@ -33,7 +33,7 @@ def subjects_by_word(device: Device) -> dict[str, list[Subject]]:
     """Return our algorithms and users' subjects under each word that selects them: a family, a name or an id."""
     found: dict[str, list[Subject]] = {}
     for subject in registered("conv", device.kind):
-        if isinstance(subject.function, ConvAlgorithm) or not subject.built_in:
+        if (isinstance(subject.function, ConvAlgorithm) and subject.level < Level.DEEP) or not subject.built_in:
             for word in dict.fromkeys((_family(subject) or subject.name, subject.name, subject.id)):
                 found.setdefault(word, []).append(subject)
     return found

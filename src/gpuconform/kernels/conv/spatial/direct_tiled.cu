@@ -1,248 +1,226 @@
 // Direct convolution in fp32 FMA, tiled in shared memory and registers, for TAPS x TAPS filters at stride and
-// dilation 1. The layout is that of shape.cuh; `partial` is [slots, FILTERS, ROWS, COLUMNS, LANES].
+// dilation 1. filters_last.cu has laid the weights out as [blocks of filters, chunks * CHUNK, TAPS, TAPS, FILTERS].
+// `partial` is [slots, 2, OWN_FILTERS, COLUMNS, THREADS], and the other layouts are those of shape.cuh.
 //
-// A tile is FILTERS filters of one group at 32 consecutive patches of ROWS x COLUMNS outputs. Patches are counted
-// across the whole batch, so small images waste no lanes. Each of four warps has a quarter of the filters, and a lane
-// keeps their sums for one patch in registers. The block walks the channels in chunks, and copies the next chunk's
-// weights and patches, each with its own halo, into shared memory while it multiplies this one's.
+// A tile is FILTERS filters of one group at 2 * PAIRS consecutive segments, each of COLUMNS outputs in a row. Segments
+// are counted across the whole batch, so small images waste no lanes. A thread keeps the sums of OWN_FILTERS filters
+// for a pair of segments in registers. A step is one row of taps of one channel. The block walks the channels in
+// chunks, and copies the next chunk's steps into shared memory while it multiplies this one's.
 //
-// The first blocks make a whole tile each. The tiles that would leave the last wave part empty are split, as in
-// stream-K: the remaining blocks each take an equal run of their chunks, and `add_shares` adds up the partial sums
-// in a fixed order.
+// The pixels of a pair are interleaved. A sum's next pixel then lies two registers further, in the same bank, as
+// outer_product.cuh needs it.
 
 #include "../shape.cuh"
-#include "../../../device/shared.cuh"
+#include "../outer_product.cuh"
+#include "../stream_k.cuh"
 
-constexpr int LANES = 32, WARPS = 4, THREADS = WARPS * LANES;
-constexpr int WARP_FILTERS = FILTERS / WARPS, OCTETS = WARP_FILTERS / 8;
-constexpr int PATCH_HEIGHT = ROWS + TAPS - 1, PATCH_WIDTH = COLUMNS + TAPS - 1;
-// An odd number of 16-byte words puts the patches of neighbouring lanes in different banks.
-constexpr int PATCH_WORDS = (PATCH_HEIGHT * PATCH_WIDTH + 3) / 4 | 1;
-constexpr int SUMS = ROWS * COLUMNS;
+constexpr int THREADS = FILTERS / OWN_FILTERS * PAIRS, SUMS = 2 * COLUMNS, WIDTH = COLUMNS + TAPS - 1;
+// An odd number of 16-byte words puts the pairs of neighbouring lanes in different banks.
+constexpr int PAIR_WORDS = (2 * WIDTH + 3) / 4 | 1;
 
-static_assert(CHUNK % 4 == 0 && FILTERS % (8 * WARPS) == 0);
-
-struct Schedule {
-  Offset whole_tiles, split_tiles, split_blocks, chunks;
-};
-
+// A thread reads one step ahead, also past the last.
 struct Stage {
-  float4 patches[CHUNK][LANES][PATCH_WORDS];
-  float4 weights[WARPS][OCTETS][CHUNK][TAPS * TAPS][2];
+  float weights[CHUNK * TAPS][TAPS][FILTERS];
+  float pixels[CHUNK * TAPS + 1][PAIRS][4 * PAIR_WORDS];
 };
+
+constexpr int WEIGHTS_STEP = sizeof(Stage::weights[0]), PIXELS_STEP = sizeof(Stage::pixels[0]);
+static_assert(CHUNK % 2 == 0 && WIDTH % 2 == 1 && 32 % PAIRS == 0 && 2 * sizeof(Stage) == SHARED_BYTES);
 
 struct Tile {
-  Offset first_patch;
+  Offset first_segment, block_of_filters;
   int group, first_filter, filters;
 };
 
-struct Patch {
+struct Segment {
   Offset sample;
-  int top, left;
+  int row, left;
 };
 
 __device__ inline Tile tile_at(Offset index, const Shape& s) {
-  const int group_filters = s.filters / s.groups;
-  const int first_in_group = divmod(index, (group_filters + FILTERS - 1) / FILTERS) * FILTERS;
-  const int group = divmod(index, s.groups);
-  return {index * LANES, group, group * group_filters + first_in_group, min(FILTERS, group_filters - first_in_group)};
+  const int group_filters = s.filters / s.groups, blocks = (group_filters + FILTERS - 1) / FILTERS;
+  const int block = divmod(index, blocks), group = divmod(index, s.groups), before = block * FILTERS;
+  const Offset block_of_filters = Offset(group) * blocks + block;
+  return {index * (2 * PAIRS), block_of_filters, group, group * group_filters + before, group_filters - before};
 }
 
-__device__ inline Patch patch_at(Offset index, const Shape& s) {
-  const int left = divmod(index, (s.out_width + COLUMNS - 1) / COLUMNS) * COLUMNS;
-  const int top = divmod(index, (s.out_height + ROWS - 1) / ROWS) * ROWS;
-  return {index, top, left};
+__device__ inline Segment segment_at(Offset index, const Shape& s) {
+  const int left = divmod(index, (s.out_width + COLUMNS - 1) / COLUMNS) * COLUMNS, row = divmod(index, s.out_height);
+  return {index, row, left};
 }
 
-// One copy of a warp moves four neighbouring values for each of 8 patches or filters, and meets every bank once.
+// A thread copies the pixels of one segment in one channel of each chunk. Zeros arrive past the last channel.
 struct Copier {
-  const float *corner, *taps;
-  int offsets[PATCH_WORDS];
-  bool inside[PATCH_WORDS];
-  int warp, quad, in_quad, filters_left;
+  static constexpr int WEIGHTS = CHUNK * TAPS * TAPS * FILTERS;
+  static_assert(THREADS >= 2 * PAIRS * CHUNK);
+  const float *pixels, *taps;
+  Address pixels_to, taps_to;
+  int top, left, height;
 
-  __device__ Copier(const float* x, const float* weight, const Tile& tile, int first_channel, const Shape& s) {
-    warp = threadIdx.x / LANES, quad = threadIdx.x % LANES / 4, in_quad = threadIdx.x % 4;
-    const int group_channels = s.channels / s.groups, in_tile = warp * WARP_FILTERS + quad;
-    const Patch p = patch_at(tile.first_patch + 8 * warp + quad, s);
-    const int top = p.top - s.padding_y, left = p.left - s.padding_x;
-    corner = plane_of(x, s, p.sample, tile.group * group_channels + first_channel) + Offset(top) * s.width + left;
-#pragma unroll
-    for (int word = 0; word < PATCH_WORDS; ++word) {
-      const int row = (4 * word + in_quad) / PATCH_WIDTH, column = (4 * word + in_quad) % PATCH_WIDTH;
-      offsets[word] = row * s.width + column;
-      inside[word] = p.sample < s.batch && row < PATCH_HEIGHT && unsigned(top + row) < unsigned(s.height) &&
-                     unsigned(left + column) < unsigned(s.width);
-    }
-    taps = weight + (Offset(tile.first_filter + in_tile) * group_channels + first_channel) * (TAPS * TAPS) + in_quad;
-    filters_left = tile.filters - in_tile;
+  __device__ Copier(const float* x, const float* weight, const Tile& tile, int chunk, Stage& stage, const Shape& s) {
+    const int segment = threadIdx.x % (2 * PAIRS), channel = threadIdx.x / (2 * PAIRS);
+    const int group_channels = s.channels / s.groups, first_channel = chunk * CHUNK;
+    const Segment p = segment_at(tile.first_segment + segment, s);
+    top = p.row - s.padding_y, left = p.left - s.padding_x, height = p.sample < s.batch ? s.height : 0;
+    pixels = plane_of(x, s, p.sample, tile.group * group_channels + first_channel + channel);
+    pixels += Offset(top) * s.width + left;
+    const int chunks = (group_channels + CHUNK - 1) / CHUNK;
+    taps = weight + (tile.block_of_filters * chunks + chunk) * WEIGHTS + 4 * threadIdx.x;
+    pixels_to = kept(address_of(stage.pixels[0][segment % PAIRS] + segment / PAIRS) + channel * TAPS * PIXELS_STEP);
+    taps_to = kept(address_of(stage.weights) + 16 * threadIdx.x);
   }
 
-  __device__ void start_next_chunk(Stage& stage, int channels_left, const Shape& s) {
-    const Address patches = address_of(stage.patches[0][8 * warp + quad]) + 4 * in_quad;
+  __device__ void start_next_chunk(int stage, int channels_left, const Shape& s) {
+    const int channel = threadIdx.x / (2 * PAIRS);
+    if (THREADS == 2 * PAIRS * CHUNK || channel < CHUNK)
 #pragma unroll
-    for (int c = 0; c < CHUNK; ++c, corner += Offset(s.height) * s.width)
-      if (c < channels_left)
+      for (int row = 0; row < TAPS; ++row) {
+        const unsigned width = channel < channels_left && unsigned(top + row) < unsigned(height) ? s.width : 0;
+        const float* line = pixels + Offset(row) * s.width;
 #pragma unroll
-        for (int word = 0; word < PATCH_WORDS; ++word)
-          start_copy<4>(patches + 16 * (c * LANES * PATCH_WORDS + word), corner + offsets[word], inside[word]);
+        for (int i = 0; i < WIDTH; ++i)
+          start_copy<4>(pixels_to + stage + row * PIXELS_STEP + 8 * i, line + i, unsigned(left + i) < width);
+      }
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; ++octet) {
-      const Address weights = address_of(stage.weights[warp][octet]) + 4 * (8 * in_quad + quad);
-      const float* from = taps + Offset(s.channels / s.groups) * (8 * octet * TAPS * TAPS);
-      const int taps_left = 8 * octet < filters_left ? min(CHUNK, channels_left) * TAPS * TAPS - in_quad : 0;
-#pragma unroll
-      for (int tap = 0; tap < CHUNK * TAPS * TAPS; tap += 4)
-        start_copy<4>(weights + 32 * tap, from + tap, tap < taps_left);
-    }
-    taps += CHUNK * TAPS * TAPS;
+    for (int i = 0; i < WEIGHTS; i += 4 * THREADS)
+      if (i + 4 * THREADS <= WEIGHTS || i + 4 * threadIdx.x < WEIGHTS)
+        start_copy<16>(taps_to + stage + 4 * i, taps + i);
+    pixels += Offset(CHUNK) * s.height * s.width, taps += WEIGHTS;
     commit_copies();
   }
 };
 
-// Neighbouring lanes hold values COLUMNS apart, so a row passes through shared memory to be stored in whole sectors.
+// Stores the first or the second `half` of each pair. Neighbouring lanes hold values COLUMNS apart, so they pass
+// through shared memory to be stored in whole sectors.
 struct Writer {
-  Offset targets[COLUMNS];
-  int rows[COLUMNS];
+  float* targets[COLUMNS];
+  int filters[COLUMNS], first_filter;
 
-  __device__ Writer(const Tile& tile, const Shape& s) {
-    const int lane = threadIdx.x % LANES;
-    const Patch p = patch_at(tile.first_patch + lane, s);
-    const Offset corner = (p.sample * s.filters * s.out_height + p.top) * s.out_width + p.left;
-    const int height = p.sample < s.batch ? s.out_height - p.top : 0, width = s.out_width - p.left;
+  __device__ Writer(const Tile& tile, int half, float* y, const Shape& s) {
+    const int lane = threadIdx.x % PAIRS, in_tile = threadIdx.x / PAIRS * OWN_FILTERS;
+    const Segment p = segment_at(tile.first_segment + half * PAIRS + lane, s);
+    first_filter = tile.first_filter + in_tile;
+    const Offset start = ((p.sample * s.filters + first_filter) * s.out_height + p.row) * s.out_width + p.left;
+    const int width = p.sample < s.batch ? s.out_width - p.left : 0;
 #pragma unroll
     for (int i = 0; i < COLUMNS; ++i) {
-      const int owner = (i * LANES + lane) / COLUMNS, column = (i * LANES + lane) % COLUMNS;
-      const int its_height = __shfl_sync(~0u, height, owner), its_width = __shfl_sync(~0u, width, owner);
-      targets[i] = __shfl_sync(~0u, corner, owner) + column;
-      rows[i] = column < its_width ? its_height : 0;
+      const int owner = (i * PAIRS + lane) / COLUMNS, column = (i * PAIRS + lane) % COLUMNS;
+      targets[i] = y + __shfl_sync(~0u, start, owner, PAIRS) + column;
+      filters[i] = column < __shfl_sync(~0u, width, owner, PAIRS) ? tile.filters - in_tile : 0;
     }
   }
 
-  __device__ void write(const float (&sums)[SUMS], float* staging, const float* __restrict__ bias,
-                        float* __restrict__ y, int filter, const Shape& s) const {
-    const int lane = threadIdx.x % LANES;
-    const float bias_value = bias ? bias[filter] : 0.0f;
+  // `own` counts among the thread's filters, and `staged` holds that filter's sums as [THREADS, COLUMNS].
+  __device__ void write(const float* staged, int own, const float* bias, const Shape& s) const {
+    const float bias_value = bias ? bias[min(first_filter + own, s.filters - 1)] : 0.0f;
+    const int lane = threadIdx.x % PAIRS;
 #pragma unroll
-    for (int i = 0; i < SUMS; ++i) staging[(i / COLUMNS * LANES + lane) * COLUMNS + i % COLUMNS] = sums[i] + bias_value;
-    __syncwarp();
-#pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-      float* line = y + (Offset(filter) * s.out_height + row) * s.out_width;
-#pragma unroll
-      for (int i = 0; i < COLUMNS; ++i) {
-        const float value = staging[(row * COLUMNS + i) * LANES + lane];
-        if (row < rows[i]) line[targets[i]] = value;
-      }
+    for (int i = 0; i < COLUMNS; ++i) {
+      const float value = staged[(threadIdx.x - lane) * COLUMNS + i * PAIRS + lane] + bias_value;
+      if (own < filters[i]) targets[i][Offset(own) * s.out_height * s.out_width] = value;
     }
-    __syncwarp();
   }
 };
 
-template <int WORDS>
-__device__ inline void unpack(const float4 (&words)[WORDS], float* values) {
+struct Fragments {
+  float weights[TAPS][OWN_FILTERS], pixels[2 * WIDTH];
+
+  __device__ void read(Address weights_from, Address pixels_from) {
 #pragma unroll
-  for (int i = 0; i < WORDS; ++i) {
-    const float4 word = words[i];
-    values[4 * i] = word.x, values[4 * i + 1] = word.y, values[4 * i + 2] = word.z, values[4 * i + 3] = word.w;
+    for (int tap = 0; tap < TAPS; ++tap) {
+#pragma unroll
+      for (int f = 0; f < OWN_FILTERS; f += 4) load_floats<4>(weights_from + 4 * (tap * FILTERS + f), weights[tap] + f);
+      if (tap > 0) continue;
+#pragma unroll
+      for (int i = 0; i < 2 * WIDTH - 2; i += 4) load_floats<4>(pixels_from + 4 * i, pixels + i);
+      load_floats<2>(pixels_from + 4 * (2 * WIDTH - 2), pixels + 2 * WIDTH - 2);
+    }
   }
-}
 
-__device__ inline void add_channel(const Stage& stage, int channel, float (&sums)[WARP_FILTERS][SUMS]) {
-  float patch[4 * PATCH_WORDS], weights[WARP_FILTERS];
-  unpack(stage.patches[channel][threadIdx.x % LANES], patch);
+  __device__ void add_to(float (&sums)[OWN_FILTERS][SUMS]) const {
 #pragma unroll
-  for (int tap = 0; tap < TAPS * TAPS; ++tap) {
-#pragma unroll
-    for (int octet = 0; octet < OCTETS; ++octet)
-      unpack(stage.weights[threadIdx.x / LANES][octet][channel][tap], weights + 8 * octet);
-#pragma unroll
-    for (int f = 0; f < WARP_FILTERS; ++f)
-#pragma unroll
-      for (int step = 0; step < SUMS; ++step) {
-        // In serpentine order each product shares an operand with the one before, which spares a register read.
-        const int i = f % 2 ? SUMS - 1 - step : step;
-        const float value = patch[(i / COLUMNS + tap / TAPS) * PATCH_WIDTH + i % COLUMNS + tap % TAPS];
-        sums[f][i] = fmaf(value, weights[f], sums[f][i]);
-      }
+    for (int tap = 0; tap < TAPS; ++tap) add_outer_product(weights[tap], pixels + 2 * tap, sums);
   }
+};
+
+// A thread reads a step while it multiplies the one before. An odd number of steps ends with one of zeros.
+__device__ inline void add_steps(Fragments even, Address weights, Address pixels, int steps,
+                                 float (&sums)[OWN_FILTERS][SUMS]) {
+  const Address end = weights + steps * WEIGHTS_STEP;
+  Fragments odd;
+#pragma unroll 1
+  do {
+    odd.read(weights + WEIGHTS_STEP, pixels + PIXELS_STEP);
+    even.add_to(sums);
+    even.read(weights += 2 * WEIGHTS_STEP, pixels += 2 * PIXELS_STEP);
+    odd.add_to(sums);
+  } while (weights < end);
 }
 
-// Where a block stores its partial sums of a tile. A block may span several tiles and a tile several blocks, but no
-// two such pairs have the same sum of indices.
-__device__ inline Offset partial_at(Offset split_block, Offset split_tile, int filter_in_tile) {
-  return ((split_block + split_tile) * FILTERS + filter_in_tile) * (SUMS * LANES) + threadIdx.x % LANES;
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-direct_tiled(const float* __restrict__ x, const float* __restrict__ weight, const float* __restrict__ bias,
-             float* __restrict__ y, float* __restrict__ partial, const Shape s, const Schedule schedule) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+direct_tiled(const float* x, const float* weight, const float* bias, float* y, const Shape s, float* partial,
+             const Schedule schedule) {
   extern __shared__ __align__(16) unsigned char memory[];
-  Stage* stages = reinterpret_cast<Stage*>(memory);
-  static_assert(2 * sizeof(Stage) == SHARED_BYTES && WARPS * SUMS * LANES * sizeof(float) <= SHARED_BYTES);
+  Stage& first_stage = *reinterpret_cast<Stage*>(memory);
+  const Address weights = kept(address_of(first_stage.weights[0][0] + threadIdx.x / PAIRS * OWN_FILTERS));
+  const Address pixels = kept(address_of(first_stage.pixels[0][threadIdx.x % PAIRS]));
+  let_next_kernel_start();
 
-  const Offset split_block = blockIdx.x - schedule.whole_tiles, all_chunks = schedule.split_tiles * schedule.chunks;
-  Offset index = blockIdx.x;
-  int chunk = 0, remaining = int(schedule.chunks);
-  if (split_block >= 0) {
-    index = split_block * all_chunks / schedule.split_blocks;
-    remaining = int((split_block + 1) * all_chunks / schedule.split_blocks - index);
-    chunk = divmod(index, int(schedule.chunks));
-    index += schedule.whole_tiles;
-  }
-
-  for (; remaining > 0; ++index, chunk = 0) {
-    const int chunks = min(remaining, int(schedule.chunks) - chunk);
-    int channels = min(chunks * CHUNK, s.channels / s.groups - chunk * CHUNK);
-    const Tile tile = tile_at(index, s);
-    Copier copier(x, weight, tile, chunk * CHUNK, s);
-    remaining -= chunks;
-
-    float sums[WARP_FILTERS][SUMS] = {};
-    copier.start_next_chunk(stages[0], channels, s);
-    for (int stage = 0; channels > 0; channels -= CHUNK, stage ^= 1) {
+  for (Run run(schedule); run.remaining > 0; run.to_next_tile(schedule)) {
+    int channels = min(run.chunks_of_tile(schedule) * CHUNK, s.channels / s.groups - run.chunk * CHUNK);
+    const Tile tile = tile_at(run.tile, s);
+    Copier copier(x, weight, tile, run.chunk, first_stage, s);
+    float sums[OWN_FILTERS][SUMS] = {};
+    wait_for_earlier_kernels();
+    copier.start_next_chunk(0, channels, s);
+    for (int stage = 0; channels > 0; channels -= CHUNK, stage ^= sizeof(Stage)) {
       wait_for_groups<0>();
       __syncthreads();
-      if (channels > CHUNK) copier.start_next_chunk(stages[stage ^ 1], channels - CHUNK, s);
-#pragma unroll 1
-      for (int c = 0; c < min(CHUNK, channels); ++c) add_channel(stages[stage], c, sums);
+      // The first read travels while the copies are started.
+      Fragments first;
+      first.read(weights + stage, pixels + stage);
+      if (channels > CHUNK) copier.start_next_chunk(stage ^ sizeof(Stage), channels - CHUNK, s);
+      add_steps(first, weights + stage, pixels + stage, min(CHUNK, channels) * TAPS, sums);
     }
     __syncthreads();
 
-    const int warp = threadIdx.x / LANES, first_in_tile = warp * WARP_FILTERS;
-    if (split_block >= 0) {
-      float* slot = partial + partial_at(split_block, index - schedule.whole_tiles, first_in_tile);
+    const auto sum = [&](int half, int n) { return sums[n / COLUMNS][n % COLUMNS * 2 + half]; };
+    if (run.slot >= 0) {
+      float* slot = partial + Offset(run.slot) * (OWN_FILTERS * SUMS * THREADS) + threadIdx.x;
 #pragma unroll
-      for (int i = 0; i < WARP_FILTERS * SUMS; ++i) slot[i * LANES] = sums[i / SUMS][i % SUMS];
-    } else {
-      const Writer writer(tile, s);
-      float* staging = reinterpret_cast<float*>(memory) + warp * SUMS * LANES;
+      for (int n = 0; n < OWN_FILTERS * SUMS; ++n)
+        slot[n * THREADS] = sum(n / (OWN_FILTERS * COLUMNS), n % (OWN_FILTERS * COLUMNS));
+      continue;
+    }
+    auto& staged = *reinterpret_cast<float(*)[OWN_FILTERS][THREADS * COLUMNS]>(memory);
+    static_assert(sizeof(staged) <= SHARED_BYTES);
 #pragma unroll
-      for (int f = 0; f < WARP_FILTERS; ++f)
-        if (first_in_tile + f < tile.filters)
-          writer.write(sums[f], staging, bias, y, tile.first_filter + first_in_tile + f, s);
+    for (int half = 0; half < 2; ++half) {
+      __syncwarp();
+#pragma unroll
+      for (int n = 0; n < OWN_FILTERS * COLUMNS; ++n)
+        staged[n / COLUMNS][threadIdx.x * COLUMNS + n % COLUMNS] = sum(half, n);
+      __syncwarp();
+      const Writer writer(tile, half, y, s);
+#pragma unroll 2
+      for (int own = 0; own < OWN_FILTERS; ++own)
+        writer.write(staged[own], own, bias, s);
     }
   }
 }
 
-// A warp finishes one filter of one split tile.
+// A block finishes one of each thread's filters, at one segment of each pair of a split tile.
 extern "C" __global__ void __launch_bounds__(THREADS)
-add_shares(const float* __restrict__ partial, const float* __restrict__ bias, float* __restrict__ y, const Shape s,
+add_shares(const float*, const float*, const float* bias, float* y, const Shape s, const float* partial,
            const Schedule schedule) {
-  __shared__ float staging[WARPS][SUMS * LANES];
-  const int warp = threadIdx.x / LANES, in_tile = blockIdx.x % WARP_FILTERS * WARPS + warp;
-  const Offset split_tile = blockIdx.x / WARP_FILTERS, all_chunks = schedule.split_tiles * schedule.chunks;
-  const Tile tile = tile_at(schedule.whole_tiles + split_tile, s);
-  if (in_tile >= tile.filters) return;
-
-  const int first = int(((split_tile * schedule.chunks + 1) * schedule.split_blocks - 1) / all_chunks);
-  const int last = int(((split_tile + 1) * schedule.chunks * schedule.split_blocks - 1) / all_chunks);
-  float sums[SUMS] = {};
-#pragma unroll 2
-  for (int split_block = first; split_block <= last; ++split_block) {
-    const float* slot = partial + partial_at(split_block, split_tile, in_tile);
+  __shared__ float staged[THREADS * COLUMNS];
+  let_next_kernel_start();
+  const int split_tile = blockIdx.x / (2 * OWN_FILTERS), n = blockIdx.x % (2 * OWN_FILTERS), own = n % OWN_FILTERS;
+  const Writer writer(tile_at(schedule.whole_tiles + split_tile, s), n / OWN_FILTERS, y, s);
+  float sums[COLUMNS] = {};
+  add_slots<OWN_FILTERS * SUMS, THREADS>(partial + n * COLUMNS * THREADS + threadIdx.x, split_tile, schedule, sums);
 #pragma unroll
-    for (int i = 0; i < SUMS; ++i) sums[i] += slot[i * LANES];
-  }
-  Writer(tile, s).write(sums, staging[warp], bias, y, tile.first_filter + in_tile, s);
+  for (int i = 0; i < COLUMNS; ++i) staged[threadIdx.x * COLUMNS + i] = sums[i];
+  __syncwarp();
+  writer.write(staged, own, bias, s);
 }

@@ -1,145 +1,91 @@
 """Direct convolution tiled in shared memory and registers. A case that it does not take goes to direct.py."""
 
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
-from gpuconform.device.cuda import Source, architecture_on, blocks_for, by_value, multiprocessors_of, read_source
+from gpuconform.device.cuda import Source, blocks_for, read_source
 from gpuconform.kernels.conv.spatial import direct
-from gpuconform.kernels.conv.stages import convolution
+from gpuconform.kernels.conv.spatial.filters_last import filters_last
+from gpuconform.kernels.conv.stream_k import SplittingPlan, Work
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs
 
 COLUMNS = 7
-"""A lane makes this many columns of outputs. It divides the width of every VGG layer, and nearly those of AlexNet."""
+"""A segment has this many outputs. It divides the width of every VGG layer, and nearly those of AlexNet."""
 
-LANES, WARPS, CHUNK = 32, 4, 4
-MAX_WIDTH = 2**28
-"""The kernel takes narrower images only, since offsets within a patch have 32 bits."""
-
-MIN_HEIGHT_FOR_TWO_ROWS, FEW_CHUNKS = 28, 1500
-"""Two rows a lane are faster from this height on, and one resident block is faster below this many chunks in all.
-dev/benchmarks/conv_plans.py measures both."""
-
-MAX_MULTIPROCESSORS = 160
-"""The schedule uses no more multiprocessors than this, so that the workspace has a bound that holds on any GPU."""
+FILTERS, OWN_FILTERS, PAIRS = 64, 8, 8
+"""A block makes FILTERS filters at PAIRS pairs of segments, and a thread OWN_FILTERS at one pair."""
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """The `Schedule` of direct_tiled.cu: `split_blocks` blocks divide the chunks of `split_tiles` tiles among them."""
+class TiledPlan(SplittingPlan):
+    """A block takes `chunk` channels at a time, of filters of `taps` × `taps`."""
 
-    whole_tiles: int
-    split_tiles: int
-    split_blocks: int
-    chunks: int
+    taps: int
+    chunk: int
 
-
-@dataclass(frozen=True)
-class TiledPlan:
-    """A block makes `filters` filters and a lane `rows` rows. A wave is `resident` blocks on each multiprocessor.
-
-    The tiles of the last wave are split among blocks if that takes at least `min_saving` chunks off the busiest
-    multiprocessor, since their sums then travel through memory and need a second launch.
-    """
-
-    filters: int
-    rows: int
-    resident: int = 2
-    min_saving: float = 2
+    @property
+    def threads(self) -> int:
+        return FILTERS // OWN_FILTERS * PAIRS
 
     @property
     def tile_sums(self) -> int:
-        return self.filters * LANES * self.rows * COLUMNS
+        return FILTERS * 2 * PAIRS * COLUMNS
 
-    def shared_bytes(self, taps: int) -> int:
-        patch_words = blocks_for((self.rows + taps - 1) * (COLUMNS + taps - 1), 4) | 1
-        return 2 * CHUNK * (16 * LANES * patch_words + 4 * self.filters * taps**2)
+    @property
+    def shared_bytes(self) -> int:
+        steps, pair_words = self.chunk * self.taps, blocks_for(2 * (COLUMNS + self.taps - 1), 4) | 1
+        return 2 * (4 * steps * self.taps * FILTERS + 16 * (steps + 1) * PAIRS * pair_words)
 
-    def source(self, taps: int) -> Source:
-        sizes = {"TAPS": taps, "FILTERS": self.filters, "ROWS": self.rows, "COLUMNS": COLUMNS, "CHUNK": CHUNK}
-        return read_source(Path(__file__).with_suffix(".cu"), None, SHARED_BYTES=self.shared_bytes(taps), **sizes)
+    def source(self) -> Source:
+        tile = {"TAPS": self.taps, "FILTERS": FILTERS, "PAIRS": PAIRS, "CHUNK": self.chunk}
+        own = {"OWN_FILTERS": OWN_FILTERS, "COLUMNS": COLUMNS}
+        resources = {"RESIDENT": self.resident, "SHARED_BYTES": self.shared_bytes}
+        return read_source(Path(__file__).with_suffix(".cu"), None, **tile, **own, **resources)
 
-    def tiles(self, case: ConvCase) -> int:
-        patches = case.batch * blocks_for(case.out_size[0], self.rows) * blocks_for(case.out_size[1], COLUMNS)
-        return blocks_for(patches, LANES) * case.groups * blocks_for(case.out_channels // case.groups, self.filters)
+    def weight_shape(self, case: ConvCase) -> tuple[int, int, int]:
+        blocks = case.groups * blocks_for(case.out_channels // case.groups, FILTERS)
+        return blocks, blocks_for(case.group_channels, self.chunk) * self.chunk * self.taps**2, FILTERS
 
-    def schedule(self, case: ConvCase, multiprocessors: int) -> Schedule:
-        tiles, chunks = self.tiles(case), blocks_for(case.group_channels, CHUNK)
-        wave = self.resident * multiprocessors
-        rest = tiles % wave
-        split_blocks = min(wave, rest * chunks)
-        busiest = blocks_for(split_blocks, multiprocessors) * blocks_for(rest * chunks, wave)
-        if blocks_for(rest, multiprocessors) * chunks - busiest < self.min_saving:
-            return Schedule(tiles, 0, 0, chunks)
-        return Schedule(tiles - rest, rest, split_blocks, chunks)
+    def work(self, case: ConvCase) -> Work:
+        segments = case.batch * case.out_size[0] * blocks_for(case.out_size[1], COLUMNS)
+        tiles = blocks_for(segments, 2 * PAIRS) * self.weight_shape(case)[0]
+        return Work(tiles, blocks_for(case.group_channels, self.chunk), self.chunk * self.taps**2)
 
 
-PLANS = {3: (TiledPlan(64, 1), TiledPlan(32, 2)), 5: (TiledPlan(32, 1), TiledPlan(32, 2))}
-"""The plans for each filter size. 64 filters of 5 × 5 would need more shared memory than some GPUs give a block."""
+PLANS = (TiledPlan(3, 4, resident=4), TiledPlan(5, 2, resident=4))
 
 
-def picked_plan(case: ConvCase) -> TiledPlan:
-    one_row, two_rows = PLANS[case.filter_size[0]]
-    plan = two_rows if case.filter_size[0] == 3 and case.out_size[0] >= MIN_HEIGHT_FOR_TWO_ROWS else one_row
-    return replace(plan, resident=1) if plan.tiles(case) * blocks_for(case.group_channels, CHUNK) < FEW_CHUNKS else plan
+def plan_for(case: ConvCase) -> TiledPlan | None:
+    """Returns None for a case that goes to direct.py."""
+    dense = case.stride == case.dilation == (1, 1)
+    return next((plan for plan in PLANS if dense and case.filter_size == (plan.taps, plan.taps)), None)
 
 
 def plans(case: ConvCase) -> list[TiledPlan]:
-    """Lists the plans with the picked one first. A case that goes to direct.py has none."""
-    if not _is_tiled(case):
-        return []
-    changes: list[dict[str, Any]] = [{}, {"min_saving": 0}, {"min_saving": math.inf}, {"resident": 1}]
-    others = (replace(tile, **change) for tile in PLANS[case.filter_size[0]] for change in changes)
-    return list(dict.fromkeys([picked_plan(case), *others]))
-
-
-def sources() -> list[Source]:
-    return [*(tile.source(3) for tile in PLANS[3]), PLANS[5][0].source(5)]
+    """Lists the plans with the picked one first."""
+    return plan.variants() if (plan := plan_for(case)) else []
 
 
 def workspace_bytes(case: ConvCase) -> int:
-    """Returns an upper bound: one slot of partial sums for each block of a wave, and one for each split tile."""
-    if not _is_tiled(case):
+    if not (plan := plan_for(case)):
         return 0
-    plan, chunks = picked_plan(case), blocks_for(case.group_channels, CHUNK)
-    if plan.resident * chunks <= plan.min_saving:
-        return 0
-    wave = plan.resident * MAX_MULTIPROCESSORS
-    return 4 * plan.tile_sums * (min(wave, plan.tiles(case) * chunks) + min(wave, plan.tiles(case)))
+    return (math.prod(plan.weight_shape(case)) + plan.partial_floats(plan.work(case))) * torch.float32.itemsize
 
 
 def on_cuda(inputs: ConvInputs, plan: TiledPlan | None = None) -> torch.Tensor:
-    case = inputs.case
-    if not _is_tiled(case):
+    case, x = inputs.case, inputs.x
+    if not (plan := plan or plan_for(case)):
         return direct.on_cuda(inputs)
-    plan, taps, threads = plan or picked_plan(case), case.filter_size[0], WARPS * LANES
-    # The patches of a 5 × 5 filter do not fit in Turing's shared memory.
-    if plan.shared_bytes(taps) > architecture_on(inputs.x.device).block_shared_bytes:
-        return direct.on_cuda(inputs)
-    schedule = plan.schedule(case, min(multiprocessors_of(inputs.x.device), MAX_MULTIPROCESSORS))
-    launch, shapes = plan.source(taps).launch, (case.as_struct(), by_value(np.array(astuple(schedule), np.int64)))
-    y = inputs.x.new_empty(case.out_shape)
-    partial = (
-        inputs.x.new_empty(schedule.split_blocks + schedule.split_tiles - 1, plan.tile_sums)
-        if schedule.split_blocks
-        else None
+    weight, y = filters_last(case, inputs.weight, plan.weight_shape(case)), x.new_empty(case.out_shape)
+    arguments = x, weight, inputs.bias, y, case.as_struct()
+    plan.launch(
+        plan.source(), "direct_tiled", plan.work(case), y, *arguments, shared=plan.shared_bytes, parts=2 * OWN_FILTERS
     )
-    blocks, tensors = schedule.whole_tiles + schedule.split_blocks, (inputs.x, inputs.weight, inputs.bias, y, partial)
-    convolution(launch, "direct_tiled", blocks, threads, *tensors, *shapes, shared_bytes=plan.shared_bytes(taps))
-    if schedule.split_blocks:
-        blocks = schedule.split_tiles * plan.filters // WARPS
-        convolution(launch, "add_shares", blocks, threads, partial, inputs.bias, y, *shapes)
     return y
 
 
 def on_cpu(inputs: ConvInputs) -> torch.Tensor:
     return direct.on_cpu(inputs)
-
-
-def _is_tiled(case: ConvCase) -> bool:
-    height, width = case.filter_size
-    return height == width and height in PLANS and case.stride == case.dilation == (1, 1) and case.size[1] < MAX_WIDTH

@@ -1,22 +1,39 @@
-// Unrolls x into columns [batch, channels, filter_height, filter_width, out_height * out_width], so that
-// convolution becomes one matrix product per sample and group. The other layouts are those of shape.cuh.
+// Unrolls x into columns [channels, filter_height, filter_width, batch, pitch], so that convolution becomes one matrix
+// product for each group. Zeros pad each sample's output pixels to `pitch`. The other layouts are those of shape.cuh.
 //
-// A thread copies the window of one output pixel in one channel; a warp's writes are consecutive.
+// A thread copies ROWS rows of one output pixel's window in CHANNELS channels, and has a read of each under way at
+// once. A warp's writes are consecutive. The cap on the workspace keeps every index of the columns within 32 bits.
 
 #include "../shape.cuh"
+#include "../../../device/overlap.cuh"
 
-extern "C" __global__ void im2col(const float* __restrict__ x, float* __restrict__ columns, const Shape s) {
-  Offset sample = thread_index();
-  const int column = divmod(sample, s.out_width), row = divmod(sample, s.out_height);
-  const int channel = divmod(sample, s.channels);
-  if (sample >= s.batch) return;
-
-  const Offset out_plane = Offset(s.out_height) * s.out_width;
-  const float* plane = plane_of(x, s, sample, channel);
-  const int top = row * s.stride_y - s.padding_y, left = column * s.stride_x - s.padding_x;
-  float* target = columns + (sample * s.channels + channel) * s.filter_height * s.filter_width * out_plane +
-                  Offset(row) * s.out_width + column;
-  for (int i = 0; i < s.filter_height; ++i)
-    for (int j = 0; j < s.filter_width; ++j, target += out_plane)
-      *target = padded_pixel(plane, s, top + i * s.dilation_y, left + j * s.dilation_x);
+extern "C" __global__ void im2col(const float* x, float* columns, const Shape s, Offset pitch) {
+  let_next_kernel_start();
+  const unsigned index = thread_index(), line = s.batch * unsigned(pitch), spans = (s.filter_height + ROWS - 1) / ROWS;
+  const unsigned in_line = index % line, sample = in_line / unsigned(pitch), pixel = in_line % unsigned(pitch);
+  const int channel = index / line / spans * CHANNELS, first_row = index / line % spans * ROWS;
+  const int row = pixel / s.out_width, column = pixel % s.out_width;
+  const float* from[CHANNELS * ROWS];
+  unsigned to[CHANNELS * ROWS];
+  bool exists[CHANNELS * ROWS], inside[CHANNELS * ROWS];
+#pragma unroll
+  for (int n = 0; n < CHANNELS * ROWS; ++n) {
+    const int c = channel + n / ROWS, i = first_row + n % ROWS, y = row * s.stride_y - s.padding_y + i * s.dilation_y;
+    exists[n] = c < s.channels && i < s.filter_height;
+    inside[n] = exists[n] && row < s.out_height && unsigned(y) < unsigned(s.height);
+    from[n] = plane_of(x, s, sample, c) + Offset(y) * s.width;
+    to[n] = (c * s.filter_height + i) * s.filter_width * line + in_line;
+  }
+  wait_for_earlier_kernels();
+#pragma unroll 1
+  for (int j = 0; j < s.filter_width; ++j) {
+    const int at = column * s.stride_x - s.padding_x + j * s.dilation_x;
+    float values[CHANNELS * ROWS];
+#pragma unroll
+    for (int n = 0; n < CHANNELS * ROWS; ++n)
+      values[n] = inside[n] && unsigned(at) < unsigned(s.width) ? from[n][at] : 0.0f;
+#pragma unroll
+    for (int n = 0; n < CHANNELS * ROWS; ++n)
+      if (exists[n]) columns[to[n] + j * line] = values[n];
+  }
 }

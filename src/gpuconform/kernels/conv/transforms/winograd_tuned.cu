@@ -1,12 +1,13 @@
 // Winograd's F(TILE x TILE, TAPS x TAPS), with the matrices OUTPUT, FILTER and INPUT of numerics/winograd.py.
-// cuBLAS makes the POINTS products between the transforms. v is [POINTS, channels, pitch] and m [POINTS, filters,
-// pitch], where the tiles of the whole batch are padded to `pitch` with zeros. u is [POINTS, filters, channels /
-// groups] or, if `transposed`, [POINTS, channels / groups, filters]. The other layouts are those of shape.cuh.
+// product.cu makes the POINTS products between the transforms. v is [POINTS, channels, pitch] and m [POINTS, filters,
+// pitch], where the tiles of the whole batch are padded to `pitch` with zeros. u is [POINTS, channels, filter_pitch],
+// where zeros pad the filters of the channel's group. The other layouts are those of shape.cuh.
 //
 // A thread transforms one filter or one tile in registers; a warp's tiles are consecutive. With so few channels
 // that a thread can hold all of a tile's, `fused` does everything and nothing but the output is written.
 
 #include "../shape.cuh"
+#include "../../../device/overlap.cuh"
 
 constexpr int SIDE = TILE + TAPS - 1, POINTS = SIDE * SIDE, HALO = (TAPS - 1) / 2;
 
@@ -51,7 +52,7 @@ __device__ inline void transform(const float (&matrix)[TO][FROM], const float (&
   transform_columns(matrix, half, out);
 }
 
-__device__ inline void transform_filter(const float* __restrict__ taps, float (&u)[SIDE][SIDE]) {
+__device__ inline void transform_filter(const float* taps, float (&u)[SIDE][SIDE]) {
   float g[TAPS][TAPS];
 #pragma unroll
   for (int i = 0; i < TAPS * TAPS; ++i) g[i / TAPS][i % TAPS] = taps[i];
@@ -60,7 +61,7 @@ __device__ inline void transform_filter(const float* __restrict__ taps, float (&
 
 // Where the padding keeps the size, the middle of each row is one aligned vector that lies wholly inside the image.
 template <bool VECTORS>
-__device__ inline void read_tile(const float* __restrict__ plane, const Shape& s, const TileCorner& p,
+__device__ inline void read_tile(const float* plane, const Shape& s, const TileCorner& p,
                                  float (&d)[SIDE][SIDE]) {
   const int top = p.top - s.padding_y, left = p.left - s.padding_x;
 #pragma unroll
@@ -78,7 +79,7 @@ __device__ inline void read_tile(const float* __restrict__ plane, const Shape& s
   }
 }
 
-__device__ inline void transform_input(const float* __restrict__ x, const Shape& s, const TileCorner& p, int channel,
+__device__ inline void transform_input(const float* x, const Shape& s, const TileCorner& p, int channel,
                                        float (&v)[SIDE][SIDE]) {
   float d[SIDE][SIDE];
   if (s.padding_x == HALO && has_aligned_vectors(x, s.width))
@@ -117,15 +118,19 @@ __device__ inline void scatter(const float (&points)[SIDE][SIDE], float* __restr
 
 // Transforms both operands in one launch, since either alone may leave a GPU idle. The first blocks take the filters.
 extern "C" __global__ void __launch_bounds__(THREADS)
-transform_operands(const float* __restrict__ x, const float* __restrict__ weight, float* __restrict__ u,
-                   float* __restrict__ v, const Shape s, const Tiling t, Offset pitch, Offset transposed) {
-  const int group_channels = s.channels / s.groups;
-  const Offset pairs = Offset(s.filters) * group_channels;
+transform_operands(const float* x, const float* weight, float* u, float* v, const Shape s, const Tiling t, Offset pitch,
+                   Offset filter_pitch) {
+  const int group_channels = s.channels / s.groups, group_filters = s.filters / s.groups;
+  const Offset pairs = s.channels * filter_pitch;
   const Offset index = thread_index(), in_v = index - (pairs + THREADS - 1) / THREADS * THREADS;
-  float points[SIDE][SIDE];
+  float points[SIDE][SIDE] = {};
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
   if (index < pairs) {
-    const Offset pair = transposed ? index % s.filters * group_channels + index / s.filters : index;
-    transform_filter(weight + pair * (TAPS * TAPS), points);
+    Offset group = index;
+    const int filter = divmod(group, int(filter_pitch)), channel = divmod(group, group_channels);
+    if (filter < group_filters)
+      transform_filter(weight + ((group * group_filters + filter) * group_channels + channel) * (TAPS * TAPS), points);
     scatter(points, u + index, pairs);
   } else if (in_v >= 0 && in_v < s.channels * pitch) {
     transform_input(x, s, corner_of(in_v % pitch, t), int(in_v / pitch), points);
@@ -134,10 +139,11 @@ transform_operands(const float* __restrict__ x, const float* __restrict__ weight
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-transform_products(const float* __restrict__ m, const float* __restrict__ bias, float* __restrict__ y, const Shape s,
-                   const Tiling t, Offset pitch) {
+transform_products(const float* m, const float* bias, float* y, const Shape s, const Tiling t, Offset pitch) {
+  let_next_kernel_start();
   const Offset index = thread_index(), filter = index / pitch;
   const TileCorner p = corner_of(index % pitch, t);
+  wait_for_earlier_kernels();
   if (filter >= s.filters || p.sample >= s.batch) return;
   float points[SIDE][SIDE];
   const float* point = m + index;

@@ -1,37 +1,28 @@
 """Winograd's F(4×4, 3×3) and F(4×4, 5×5). The first makes 36 multiplications in place of 144."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from gpuconform.device.cuda import Source, blocks_for, read_source
+from gpuconform.kernels.conv import product
+from gpuconform.kernels.conv.product import Product, ProductPlan, pitch_of
 from gpuconform.kernels.conv.stages import convolution, overhead
 from gpuconform.kernels.conv.transforms import winograd
-from gpuconform.kernels.conv.transforms.tiling import Tiling
 from gpuconform.numerics.winograd import matrices
 from gpuconform.operators.conv2d.case import ConvCase, ConvInputs
 
 TILE, TAPS = 4, (3, 5)
 THREADS = 128
+SECTOR = 8
+"""The tiles are padded to a multiple of this, so that each row of them starts a sector of the cache."""
+
 FUSED_FILTERS = 64
 FUSED_REGISTERS = 108
 """A thread holds one tile's transformed channels in this many registers: enough for an RGB image's, at 6 × 6."""
-
-MIN_HEIGHT_TO_TRANSPOSE = 56
-"""From this height on, cuBLAS is faster with transposed filters. dev/benchmarks/conv_plans.py measures it."""
-
-
-@dataclass(frozen=True)
-class CublasPlan:
-    """cuBLAS multiplies, over a multiple of `alignment` tiles. If `transposed`, filters run fastest in `u`."""
-
-    alignment: int = 8
-    transposed: bool = False
-
-    def pitch(self, tiling: Tiling) -> int:
-        return blocks_for(tiling.count, self.alignment) * self.alignment
 
 
 @dataclass(frozen=True)
@@ -41,7 +32,7 @@ class FusedPlan:
     filters: int = 16
 
 
-WinogradPlan = CublasPlan | FusedPlan
+WinogradPlan = ProductPlan | FusedPlan
 
 
 def sources() -> list[Source]:
@@ -59,19 +50,19 @@ def why_not(case: ConvCase) -> str | None:
 
 def plans(case: ConvCase) -> list[WinogradPlan]:
     """Lists the plans with the picked one first."""
-    if case.group_channels <= _fused_channels(case.filter_size[0]):
-        return [FusedPlan(), FusedPlan(8), FusedPlan(32), FusedPlan(FUSED_FILTERS), CublasPlan()]
-    tall = case.out_size[0] >= MIN_HEIGHT_TO_TRANSPOSE
-    return [CublasPlan(alignment, transposed) for transposed in (tall, not tall) for alignment in (8, 32, 64)]
+    fused = [FusedPlan(), FusedPlan(8), FusedPlan(32), FusedPlan(FUSED_FILTERS)]
+    return [
+        *(fused if case.group_channels <= _fused_channels(case.filter_size[0]) else []),
+        *product.plans(_product(case)),
+    ]
 
 
 def workspace_bytes(case: ConvCase) -> int:
-    plan, tiling = plans(case)[0], winograd.tiling_for(case, TILE)
+    plan, shape = plans(case)[0], _product(case)
     if isinstance(plan, FusedPlan):
         return 0
-    tiles = (case.in_channels + case.out_channels) * plan.pitch(tiling)
-    per_point = case.out_channels * case.group_channels + tiles
-    return 4 * tiling.size[0] ** 2 * per_point
+    floats = math.prod(shape.a_shape) + math.prod(shape.b_shape) + shape.pairs * shape.rows * shape.columns
+    return (floats + plan.partial_floats(plan.work(shape))) * torch.float32.itemsize
 
 
 def on_cuda(inputs: ConvInputs, plan: WinogradPlan | None = None) -> torch.Tensor:
@@ -85,19 +76,25 @@ def on_cuda(inputs: ConvInputs, plan: WinogradPlan | None = None) -> torch.Tenso
         convolution(launch, "fused", blocks, THREADS, x, weight, bias, y, *shapes, plan.filters)
         return y
 
-    # With groups, the transposed filters of the products would not lie at one stride.
-    points, pitch, transposed = tiling.size[0] ** 2, plan.pitch(tiling), plan.transposed and case.groups == 1
-    u = x.new_empty(points, case.out_channels, case.group_channels)
-    v = x.new_empty(points, case.in_channels, pitch)
-    blocks = blocks_for(u[0].numel(), THREADS) + blocks_for(v[0].numel(), THREADS)
-    overhead(launch, "transform_operands", blocks, THREADS, x, weight, u, v, *shapes, pitch, int(transposed))
-    m = winograd.multiply(case, u.view(points, case.group_channels, -1).mT if transposed else u, v)
-    overhead(launch, "transform_products", blocks_for(m[0].numel(), THREADS), THREADS, m, bias, y, *shapes, pitch)
+    shape = _product(case)
+    pitch, filter_pitch = shape.columns, pitch_of(shape.rows)
+    u, v, m = x.new_empty(shape.a_shape), x.new_empty(shape.b_shape), x.new_empty(shape.pairs, shape.rows, pitch)
+    blocks = sum(blocks_for(case.in_channels * across, THREADS) for across in (filter_pitch, pitch))
+    overhead(launch, "transform_operands", blocks, THREADS, x, weight, u, v, *shapes, pitch, filter_pitch, overlap=True)
+    plan.multiply(shape, u, v, None, m)
+    blocks = blocks_for(case.out_channels * pitch, THREADS)
+    overhead(launch, "transform_products", blocks, THREADS, m, bias, y, *shapes, pitch, overlap=True)
     return y
 
 
 def on_cpu(inputs: ConvInputs) -> torch.Tensor:
     return winograd.on_cpu(inputs, TILE)
+
+
+def _product(case: ConvCase) -> Product:
+    tiling = winograd.tiling_for(case, TILE)
+    pairs, filters = math.prod(tiling.size) * case.groups, case.out_channels // case.groups
+    return Product(pairs, filters, case.group_channels, 1, blocks_for(tiling.count, SECTOR) * SECTOR)
 
 
 def _fused_channels(taps: int) -> int:
