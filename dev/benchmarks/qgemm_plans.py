@@ -12,10 +12,11 @@ from typing import TextIO
 import click
 import torch
 
-from gpuconform.device.cuda import blocks_for, multiprocessors_of
+from gpuconform.device.cuda import multiprocessors_of
 from gpuconform.device.discovery import find_devices
 from gpuconform.kernels.qgemm import plans
 from gpuconform.kernels.qgemm.hopper import NarrowOrWgmma
+from gpuconform.kernels.qgemm.packing import PackedLayout
 from gpuconform.kernels.qgemm.plans import NarrowPlan, WgmmaPlan
 from gpuconform.measure.timer import cold_copies, time_calls
 from gpuconform.numerics.draws import RandomSource
@@ -23,22 +24,17 @@ from gpuconform.operators.quantized_gemm.case import random_weights
 from gpuconform.operators.quantized_gemm.projections import LAYER_OF_VICUNA_7B, projection
 
 NARROW_PLANS = {
-    8: [(16, 16, 2), (16, 8, 4), (16, 4, 8), (16, 3, 10), (32, 16, 1), (32, 8, 3), (32, 4, 6)],
-    16: [(32, 16, 1), (32, 8, 2), (32, 4, 4), (32, 5, 3), (16, 8, 3), (64, 12, 1), (64, 6, 2), (64, 4, 3)],
+    8: [(16, 16, 1, 2), (16, 8, 3, 2), (32, 16, 1, 2), (32, 12, 2, 2), (32, 8, 3, 2), (32, 4, 6, 2)],
+    16: [(32, 16, 1, 2), (32, 16, 1, 1), (32, 8, 2, 2), (32, 5, 3, 1), (32, 4, 4, 1), (64, 6, 2, 1), (64, 4, 3, 1)],
 }
-"""Maps the rows of a plan to the outputs, warps and resident blocks to try."""
+"""Maps the rows of a plan to the outputs, warps, resident blocks and depth to try."""
 
 
-def candidates(m: int, n: int, multiprocessors: int) -> Iterator[WgmmaPlan | NarrowPlan]:
-    if m <= plans.NARROW_ROWS:
-        rows = 8 if m <= 8 else 16
-        yield from (NarrowPlan(rows, *shape) for shape in NARROW_PLANS[rows])
-        return
-    for tile in plans.TILES:
-        clusters = blocks_for(m, tile.rows) * blocks_for(n, tile.outputs)
-        most = max(1, min(plans.MAX_SPLIT, 3 * multiprocessors * tile.resident // clusters))
-        if min(m, 128) <= tile.rows < 2 * m:
-            yield from (WgmmaPlan(tile, split) for split in range(1, most + 1))
+def candidates(m: int, layout: PackedLayout, multiprocessors: int) -> Iterator[WgmmaPlan | NarrowPlan]:
+    if m > plans.NARROW_ROWS:
+        return plans.wgmma_plans(m, layout.n, layout.k, layout.format, multiprocessors)
+    rows = 8 if m <= 8 else 16
+    return (NarrowPlan(rows, *shape) for shape in NARROW_PLANS[rows])
 
 
 @click.command()
@@ -56,9 +52,8 @@ def main(out: TextIO, rows: tuple[int, ...]) -> None:
         for m in rows:
             x, times_us = draws.normal((m, case.k), torch.float16), {}
             picked = copies[0](x).float()
-            for plan in candidates(m, case.n, multiprocessors):
-                run = NarrowOrWgmma.launch_narrow if isinstance(plan, NarrowPlan) else NarrowOrWgmma.launch_wgmma
-                calls = [partial(run, copy, plan, x, None, None) for copy in copies]
+            for plan in candidates(m, copies[0].layout, multiprocessors):
+                calls = [partial(copy.launch, plan, x, None, None) for copy in copies]
                 if not (calls[0]() - picked).norm() <= torch.finfo(x.dtype).eps * picked.norm():
                     raise click.ClickException(f"{plan} gives another answer on {case.name} at M = {m}")
                 times_us[plan] = time_calls(calls, device).median_us

@@ -21,8 +21,8 @@ CASES = (
     (QgemmCase(1, 1000, 300, 32, bits=8, zero_points=True, activation_order=True), torch.bfloat16),
 )
 ROWS = (1, 13, 27, 50, 130)
-LONG_AND_UNSPLIT = QgemmCase(130, 1160, 17_000, 128)
-"""Enough tiles that none shares its K, and more steps than stages."""
+LONG_AND_UNSPLIT = (QgemmCase(130, 1160, 17_000, 128), QgemmCase(1000, 520, 4001, 128))
+"""Enough tiles that none shares its K, of 128 rows and of 256, and more steps than stages."""
 
 CONVOLUTIONS = (
     *(RAGGED, GENERAL),
@@ -36,7 +36,7 @@ CONVOLUTIONS = (
 
 def qgemm(device: Device) -> Iterator[tuple[str, torch.Tensor]]:
     runs = [(replace(case, m=m), dtype, name) for case, dtype in CASES for name in KERNELS for m in ROWS]
-    for case, dtype, name in [*runs, (LONG_AND_UNSPLIT, torch.float16, "wgmma")]:
+    for case, dtype, name in [*runs, *((case, torch.float16, "wgmma") for case in LONG_AND_UNSPLIT)]:
         draws = RandomSource(0, case, device.torch)
         product = KERNELS[name](random_weights(case, dtype, draws))
         x, bias, residual = (draws.normal(shape, dtype) for shape in ((case.m, case.k), (case.n,), (case.m, case.n)))

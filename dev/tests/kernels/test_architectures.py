@@ -16,12 +16,17 @@ from gpuconform.core.levels import Level
 from gpuconform.core.outcomes import ExitCode, FatalError, NotApplicable
 from gpuconform.device.architectures import ARCHITECTURES, OLDEST, architecture_named, architecture_of
 from gpuconform.device.cuda import Source
+from gpuconform.kernels.qgemm.gemm import BLOCKS, Gemm
+from gpuconform.kernels.qgemm.packing import KernelFormat
+from gpuconform.kernels.qgemm.plans import NARROW_ROWS, TILES, wgmma_plan_for
 from gpuconform.mutants.catalogue import MUTANTS
 from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.operators.conv2d.case import ConvInputs
 from gpuconform.operators.conv2d.layers import LAYERS
-from gpuconform.operators.quantized_gemm import vendor
+from gpuconform.operators.quantized_gemm import probe_cases, vendor
 from gpuconform.operators.quantized_gemm.case import QgemmCase, random_weights
+from gpuconform.operators.quantized_gemm.projections import checked_cases
+from gpuconform.workloads.decode import cases as decode
 from gpuconform.workloads.hardware.cases import scalar_cases, tensor_cases
 from gpuconform.workloads.hardware.ieee import correctly_rounded
 from gpuconform.workloads.hardware.tensor_cores import matches_the_model
@@ -32,7 +37,7 @@ each_kind = pytest.mark.parametrize("architecture", [*ARCHITECTURES, UNKNOWN], i
 
 
 @contextmanager
-def launches_on(architecture):
+def launches_on(architecture, name=lambda source, kernel: source.name):
     """Every tensor passes for a GPU's. A launch is held to the card's limits and listed, and does nothing."""
     launched = []
 
@@ -42,14 +47,13 @@ def launches_on(architecture):
         assert shared_bytes <= architecture.block_shared_bytes, kernel
         assert architecture.has_wgmma or (source.target, cluster) == (None, 1), kernel
         assert architecture != OLDEST or not needs_ampere(source), kernel
-        launched.append(source.name)
+        launched.append(name(source, kernel))
 
     with (
         emulator.emulated(architecture.capability),
         patch.object(Source, "launch", launch),
         patch.object(torch.Tensor, "is_cuda", True),
         patch.object(torch.cuda, "current_stream"),
-        patch("gpuconform.kernels.qgemm.hopper.tensor_map"),
     ):
         yield launched
 
@@ -111,6 +115,24 @@ def test_every_quantized_product_fits_or_is_not_applicable(architecture, h100):
     }.get(architecture.name, (r"(?!wgmma).*", {"gemm.cu"}))
     assert list(ran) == [subject.id for subject in ours if re.fullmatch(expected[0], subject.id)]
     assert ran["auto-fp16"] == expected[1]
+
+
+def test_the_standard_level_on_hopper_reaches_every_product_and_every_kernel_of_the_decoder(root, h100, cpu):
+    """Nearly every run is on Hopper, so a portable kernel that only other cards reach would never have run."""
+    cases = [*checked_cases(h100, Level.STANDARD), *probe_cases.CASES.tails]
+    with launches_on(architecture_named("sm_90"), lambda source, kernel: kernel) as launched:
+        for subject in our_quantized_gemms(h100, Level.STANDARD):
+            weights = random_weights(QgemmCase(1, 128, 64, 128, subject.bits), subject.dtype, RandomSource(0, "", HOST))
+            product = subject.function(weights)
+            for rows in {case.m for case in cases}:
+                product(torch.zeros(rows, 128, dtype=subject.dtype))
+        decode.generate(decode.checked_cases(cpu, Level.STANDARD)[0], cpu, seed=0)
+    texts = [path.read_text() for part in ("qgemm", "decode") for path in root.glob(f"src/*/kernels/{part}/*.cu")]
+    assert set(launched) == set(re.findall(r"__global__ void(?: __launch_bounds__.*)?\s+(\w+)\(", "".join(texts)))
+
+    wide = [case for case in cases if case.m > NARROW_ROWS]
+    assert {wgmma_plan_for(c.m, c.n, c.k, KernelFormat(128, False), 132).tile for c in wide} == set(TILES)
+    assert {Gemm.block_for(case.m, 4) for case in cases} == set(BLOCKS[4])
 
 
 @each_kind

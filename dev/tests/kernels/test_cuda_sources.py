@@ -47,7 +47,6 @@ SOURCES = [
     *map(implicit.TilePlan.source, implicit.PORTABLE_TILES, (torch.float16, torch.bfloat16)),
     *(Dequant.source(format_) for format_ in (INT4[-1], *OTHERS)),
     floor_source(),
-    *(narrow_plan_for(m, 4096, f, 132).source(f) for m, f in zip(cycle((1, 16)), [INT4[-1], INT4[-1], *OTHERS])),
     # Each kernel meets every format and every block, but not every pair of them.
     *(
         kernel.source(kernel.block_for(m, format_.bits), format_, fused=format_ in OTHERS)
@@ -66,6 +65,7 @@ FILES = {source.name: [variant for variant in SOURCES if variant.name == source.
 OLDEST, *LATER = COMPILED_FOR
 optimized = functools.cache(compile_cubin)
 FOR_HOPPER = [tile.source(INT4[-1]) for tile in TILES] + [t.source(f) for t, f in zip(TILES, OTHERS, strict=False)]
+FOR_HOPPER += [narrow_plan_for(m, 4096, f, 132).source(f) for m, f in zip(cycle((1, 16)), [INT4[-1], *OTHERS])]
 FOR_HOPPER += map(implicit.TilePlan.source, implicit.HOPPER_TILES, cycle((torch.float16, torch.bfloat16)))
 FOR_HOPPER += [products_source(WGMMA, format_) for format_ in FORMATS] + [mma_source(WGMMA, FORMATS[3])]
 STRIPS = [plan for layer in layers_of("vgg19")[:2] for plan in strips.plans(layer, 132)]

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 from gpuconform.built_in import our_quantized_gemms
 from gpuconform.core.levels import Level
+from gpuconform.device.cuda import blocks_for
 from gpuconform.kernels.qgemm.gemm import Gemm
 from gpuconform.kernels.qgemm.gemv import Gemv
 from gpuconform.kernels.qgemm.hopper import Wgmma
 from gpuconform.kernels.qgemm.linear import KERNELS
 from gpuconform.kernels.qgemm.packing import KernelFormat
-from gpuconform.kernels.qgemm.plans import narrow_plan_for, wgmma_plan_for
+from gpuconform.kernels.qgemm.plans import narrow_plan_for, wgmma_plan_for, wgmma_plans
 from gpuconform.numerics.audit import audited
 from gpuconform.numerics.checks import exact_answer, within_bounds
 from gpuconform.operators.quantized_gemm.case import QgemmCase, Weights
@@ -70,8 +71,8 @@ def test_an_addend_after_the_rounding_is_caught(cpu):
 
 @given(row=st.integers(0, 63), column=st.integers(0, 127), bits=st.sampled_from([4, 8]))
 def test_a_record_holds_the_fragments_of_consecutive_columns(row, column, bits):
-    words = Wgmma(replace(one_code(row, column), bits=bits)).packed.codes[0].view(torch.uint32).long()
-    lane, pair = row % 8 * 4 + column % 8 // 2, column % 16 // 8 * 2 + row % 16 // 8
+    words = Wgmma(replace(one_code(row, column), bits=bits)).packed.codes.view(torch.uint32).long()
+    lane, pair = row % 16 // 2 * 4 + column % 8 // 2, column % 16 // 8 * 2 + row % 2
     word = column // 16 if bits == 4 else column // 16 * 2 + pair // 2
     expected = 15 << (4 * pair if bits == 4 else pair % 2 * 8) + column % 2 * 16
     assert words.view(4, bits // 2, 32, 4)[row // 16, word // 4, lane, word % 4] == words.sum() == expected
@@ -85,12 +86,20 @@ def test_a_record_holds_the_fragments_of_consecutive_columns(row, column, bits):
     multiprocessors=st.sampled_from([1, 16, 114, 132]),
 )
 def test_every_plan_can_be_launched(m, n, k, format_, multiprocessors):
-    plan, narrow = wgmma_plan_for(m, n, k, multiprocessors), narrow_plan_for(m % 16 + 1, n, format_, multiprocessors)
-    assert 1 <= plan.split <= min(8, -(-k // 128))
-    assert plan.tile.shared_bytes(format_) <= 226 * 1024
-    assert narrow.shared_bytes <= 226 * 1024
+    narrow = narrow_plan_for(m % 16 + 1, n, format_, multiprocessors)
+    assert narrow.resident * narrow.shared_bytes <= 226 * 1024
     assert narrow.rows > m % 16
-    assert Wgmma.n_tile % plan.tile.outputs == Wgmma.n_tile % narrow.outputs == 0
+    assert Wgmma.n_tile % narrow.outputs == 0
+    plans = list(wgmma_plans(m, n, k, format_, multiprocessors))
+    assert wgmma_plan_for(m, n, k, format_, multiprocessors) in plans
+    for tile, columns, split in ((plan.tile, plan.columns, plan.split) for plan in plans):
+        widest = blocks_for(blocks_for(n, 64), columns)
+        assert 1 <= split <= min(tile.max_split, blocks_for(k, 128))
+        assert tile.shared_bytes(format_) <= 226 * 1024
+        assert columns <= blocks_for(n, 64)
+        assert widest <= tile.warpgroups
+        # A block with fewer warps would wait for ever for the registers that it trades.
+        assert tile.fetching_warps == 2 or widest == tile.warpgroups
 
 
 def test_every_projection_and_head_is_checked(h100):

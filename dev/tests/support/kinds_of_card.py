@@ -19,7 +19,7 @@ LISTED = []
 
 def needs_ampere(source):
     """Whether it has instructions that sm_75 lacks. No plan may launch it there."""
-    return source.name == "narrow.cu" or "constexpr int BF16 = 1;" in source.text
+    return "constexpr int BF16 = 1;" in source.text
 
 
 def pytest_addoption():

@@ -66,11 +66,11 @@ def as_subject(subject, capability=(9, 0)):
 
 
 def packed_for_the_host(kernel):
-    """Makes one of our weight-only GEMMs run its CUDA source on CPU tensors."""
+    """Makes one of our weight-only GEMMs run its CUDA source on CPU tensors. One multiprocessor needs no cluster."""
 
     def pack(weights):
         product = kernel(weights)
-        product.on_cpu = emulated()(product.on_cuda)
+        product.on_cpu = emulated(multiprocessors=1)(product.on_cuda)
         return product
 
     return pack

@@ -49,6 +49,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
 template <class A, class B> constexpr auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> constexpr auto max(A a, B b) { return a < b ? b : a; }
 template <class T> inline T __ldcs(const T* from) { return *from; }
+template <class T> inline T __ldcg(const T* from) { return *from; }
 
 template <class T> inline T atomicAdd(T* place, T value) { return (*place += value) - value; }
 template <class T> inline void atomicMax(T* place, T value) { *place = max(*place, value); }

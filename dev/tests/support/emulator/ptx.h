@@ -81,7 +81,6 @@ void ptx_copy(Operands o) { start_copy(o.in[0], o.in[1], o.in[2], o.in[3]); }
 void ptx_copy_if(Operands o) { o.in[3] ? start_copy(o.in[0], o.in[1], 16, o.in[2]) : void(); }
 void ptx_commit_copies(Operands) { ++copies[thread()].groups; }
 void ptx_wait_for_groups(Operands o) { copies[thread()].wait(o.in[0]); }
-void ptx_wait_for_copies(Operands) { copies[thread()].wait(-1); }
 
 void ptx_ldmatrix(Operands o) {
   const auto& rows = exchange(o.in[0]);
@@ -157,12 +156,14 @@ static void read_asynchronously(unsigned address) {
   if (write.time >= fenced[write.thread]) fail("wgmma or a store reads a write that no proxy fence has followed");
 }
 
-// Both operands are in shared memory, in rows of 128 swizzled bytes or in runs of vectors. The sums are consecutive.
+// The operands are in shared memory, in rows of 128 swizzled bytes or in runs of vectors. Where `a` is 0, the thread's
+// two rows of it came from registers. The sums are consecutive.
 struct Wgmma {
   float* sums;
   int count;
   Word a, b;
   Operands::Type type;
+  Word rows_of_a[2][4];
 
   static unsigned place(Word descriptor, int row, int half) {
     // A descriptor keeps 18 bits of an address, and here dynamic shared memory reaches further.
@@ -177,7 +178,7 @@ struct Wgmma {
     for (int half = 0; half < 2; ++half) read_asynchronously(place(descriptor, row, half));
   }
   void touch_operands() const {
-    touch_row(a, thread() / 32 % 4 * 16 + lane() % 16);
+    if (a) touch_row(a, thread() / 32 % 4 * 16 + lane() % 16);
     for (int row = lane(); row < 2 * count; row += 32) touch_row(b, row);
   }
   void read_row(Word descriptor, int row, float (&values)[32]) const {
@@ -188,7 +189,8 @@ struct Wgmma {
   void finish() const {
     touch_operands();
     float rows[2][32], column[32];
-    for (int r = 0; r < 2; ++r) read_row(a, thread() / 32 % 4 * 16 + lane() / 4 + r * 8, rows[r]);
+    for (int r = 0; r < 2; ++r)
+      a ? read_row(a, thread() / 32 % 4 * 16 + lane() / 4 + r * 8, rows[r]) : decode_row(rows_of_a[r], type, rows[r]);
     for (int c = 0; c < count / 2; ++c) {
       read_row(b, c / 2 * 8 + lane() % 4 * 2 + c % 2, column);
       for (int r = 0; r < 2; ++r) accumulate(&sums[c / 2 * 4 + r * 2 + c % 2], column, rows[r], type);
@@ -199,6 +201,16 @@ static Pending<Wgmma> products[MAX_THREADS];
 
 void ptx_wgmma(Operands o) {
   const Wgmma product = {&out<float>(o, 0), o.outputs, o.in[0], o.in[1], o.type};
+  product.touch_operands();
+  products[thread()].start(product);
+}
+
+void ptx_wgmma_from_registers(Operands o) {
+  Wgmma product = {&out<float>(o, 0), o.outputs, 0, o.in[4], o.type};
+  const auto& all = exchange(o.in[0] | o.in[1] << 32, o.in[2] | o.in[3] << 32);
+  for (int r = 0; r < 2; ++r)
+    for (int i = 0; i < 8; ++i)
+      reinterpret_cast<unsigned*>(product.rows_of_a[r])[i] = all[lane() / 4 * 4 + i % 4][i / 4] >> r * 32;
   product.touch_operands();
   products[thread()].start(product);
 }

@@ -86,6 +86,23 @@ template <class Rows> static void fetch(unsigned to, const Map& m, long long num
   report(barrier, 0, -m.rows * m.columns * 2);
 }
 
+void ptx_copy_bytes(Operands o) {
+  const Word to = o.in[0], from = o.in[1], bytes = o.in[2];
+  if ((to | from | bytes) % 16) fail("a bulk copy that is not of whole, aligned vectors");
+  touch_global(from, bytes, false);
+  for (Word i = 0; i < bytes; i += 16) memcpy(shared_at(to + i, 16), reinterpret_cast<char*>(from) + i, 16);
+  touch_shared(to, bytes, true);
+  report(o.in[3], 0, -int(bytes));
+}
+
+void ptx_copy_matrix_box(Operands o) {
+  const Map& m = *reinterpret_cast<const Map*>(o.in[1]);
+  const int column = o.in[2], first = o.in[3];
+  fetch(o.in[0], m, m.sizes[1] - column, o.in[4], [&](int row) {
+    return first + row < m.sizes[0] ? m.data + (first + row) * m.sizes[1] + column : nullptr;
+  });
+}
+
 void ptx_copy_box(Operands o) {
   const Map& m = *reinterpret_cast<const Map*>(o.in[1]);
   const int column = o.in[2], middle = o.in[3], first = o.in[4];

@@ -24,14 +24,20 @@ struct Tile {
   Vector keys[UNROLL], values[UNROLL];
 };
 
+// Until the kernel has waited, L1 may hold what an earlier step saw, so it is passed by.
+__device__ inline Vector from_l2(const Vector* from) {
+  const uint4 words = __ldcg(reinterpret_cast<const uint4*>(from));
+  return {{words.x, words.y, words.z, words.w}};
+}
+
 // The pointers are at the lane's part of the subwarp's next position, and `remaining` positions lie ahead.
 __device__ inline void fetch(Tile& tile, const Vector* keys, const Vector* values, int remaining) {
 #pragma unroll
   for (int u = 0; u < UNROLL; ++u) {
     tile.keys[u] = tile.values[u] = Vector{};
     if (u * SUBWARPS < remaining) {
-      tile.keys[u] = keys[u * SUBWARPS * LANES];
-      tile.values[u] = values[u * SUBWARPS * LANES];
+      tile.keys[u] = from_l2(keys + u * SUBWARPS * LANES);
+      tile.values[u] = from_l2(values + u * SUBWARPS * LANES);
     }
   }
 }
@@ -46,7 +52,7 @@ __device__ inline float score_of(const Vector& query, const Vector& key) {
 
 // With 32 warps on each multiprocessor, an H100 holds all of Vicuna 7B's blocks at batch 16. The largest heads are
 // fewer, and need more registers.
-constexpr int RESIDENT_BLOCKS = WARPS == 32 ? 1 : (HEAD == 256 ? 16 : 32) / WARPS;
+constexpr int RESIDENT_BLOCKS = (HEAD == 256 ? 16 : 32) / WARPS;
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
     attend(const Half* queries, const Half* keys, const Half* values, const long long* positions, const CosSin* cos_sin,
@@ -56,25 +62,28 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT_BLOCKS)
   __shared__ Vector new_token[3][LANES];
   __shared__ float maxima[WARPS], totals[WARPS], outputs[WARPS][HEAD];
   let_next_kernel_start();
-  wait_for_earlier_kernels();
+  // Earlier steps wrote the position and the cache, and have ended. A copy of the cache was written in this step.
+  if (static_cast<const void*>(past) != cache) wait_for_earlier_kernels();
 
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32;
   const int subwarp = thread / LANES, part = thread % LANES;
   const unsigned sequence = blockIdx.x / unsigned(heads), head = blockIdx.x % unsigned(heads);
-  if (positions[sequence] >= capacity) return;
-  const int position = positions[sequence];
+  const int position = __ldcg(positions + sequence);
+  if (position >= capacity) return wait_for_earlier_kernels();
 
-  // The first tile is on its way while the new token is rotated.
+  // The first tile is on its way while the product ahead of this kernel ends.
   const Vector* past_keys = past + blockIdx.x * capacity * LANES + thread;
   const Vector* past_values = past_keys + gridDim.x * capacity * LANES;
   Tile tile;
   fetch(tile, past_keys, past_values, position - subwarp);
+  const Rotation rotation = rotation_of(thread, cos_sin, position, rotary, interleaved);
+  wait_for_earlier_kernels();
 
   if (thread < HEAD) {
     const long long from = sequence * stride + head * HEAD;
     const Half value = values[from + thread];
-    const Half query = rotated(queries + from, thread, cos_sin, position, rotary, interleaved);
-    const Half key = rotated(keys + from, thread, cos_sin, position, rotary, interleaved);
+    const Half query = rotated(queries + from, thread, rotation);
+    const Half key = rotated(keys + from, thread, rotation);
     reinterpret_cast<Half*>(new_token[0])[thread] = query;
     reinterpret_cast<Half*>(new_token[1])[thread] = key;
     reinterpret_cast<Half*>(new_token[2])[thread] = value;

@@ -13,7 +13,7 @@ from gpuconform.kernels.decode.tokens import Sequences
 HEAD_SIZES = (64, 128, 256)
 
 FEW_BLOCKS = 128
-"""Up to this many blocks, each has a large GPU's multiprocessor to itself, and fills it with warps to end sooner."""
+"""Up to this many blocks, each has a large GPU's multiprocessor to itself, and takes more warps to end sooner."""
 
 
 def attend(
@@ -39,7 +39,7 @@ def on_cuda(
     cache: torch.Tensor | None,
 ) -> torch.Tensor:
     _, batch, heads, capacity, head_size = past.shape
-    warps, y = 32 if batch * heads <= FEW_BLOCKS else 8, past.new_empty(batch, heads * head_size)
+    warps, y = 16 if batch * heads <= FEW_BLOCKS else 8, past.new_empty(batch, heads * head_size)
     source("attention", HEAD=head_size, WARPS=warps).launch(
         *("attend", batch * heads, warps * 32),
         *(*qkv, sequences.positions, rotary.cos_sin if rotary else None, past, cache, y),

@@ -22,8 +22,9 @@ extern "C" __global__ void rotate(const Half* queries, const Half* keys, const l
   const int size = head_size, width = heads * head_size;
   for (int at = threadIdx.x; at < width; at += blockDim.x) {
     const int i = at % size;
-    const Half query = rotated(queries + row * query_stride + at - i, i, cos_sin, position, rotary, interleaved);
-    const Half key = rotated(keys + row * key_stride + at - i, i, cos_sin, position, rotary, interleaved);
+    const Rotation rotation = rotation_of(i, cos_sin, position, rotary, interleaved);
+    const Half query = rotated(queries + row * query_stride + at - i, i, rotation);
+    const Half key = rotated(keys + row * key_stride + at - i, i, rotation);
     y[row * width + at] = query;
     y[(gridDim.x + row) * width + at] = key;
   }

@@ -23,16 +23,15 @@ extern "C" __global__ void __launch_bounds__(1024)
     normalize(const Vector* x, const Vector* gain, const Vector* shift, Vector* y, long long width, Epsilon epsilon) {
   __shared__ float sums[32], squares[32];
   let_next_kernel_start();
-  wait_for_earlier_kernels();
-
   const bool inside = threadIdx.x < width / VECTOR;
   const long long at = blockIdx.x * (width / VECTOR) + threadIdx.x;
   Vector input = {}, gains = {}, shifts = {};
   if (inside) {
-    input = x[at];
     gains = gain[threadIdx.x];
     if (shift) shifts = shift[threadIdx.x];
   }
+  wait_for_earlier_kernels();
+  if (inside) input = x[at];
 
   float values[VECTOR], sum = 0, square = 0;
 #pragma unroll

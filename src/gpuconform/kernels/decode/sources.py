@@ -13,5 +13,5 @@ def source(name: str, **constants: int) -> Source:
 
 def all_sources() -> list[Source]:
     """Lists every file, and attention twice: for the smallest and the largest head, and for both sizes of block."""
-    attention = [source("attention", HEAD=head, WARPS=warps) for head, warps in ((64, 32), (256, 8))]
+    attention = [source("attention", HEAD=head, WARPS=warps) for head, warps in ((64, 16), (256, 8))]
     return [*map(source, ("norm", "activation", "tokens", "cache")), *attention]

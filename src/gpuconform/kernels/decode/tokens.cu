@@ -14,8 +14,9 @@ constexpr int LOGITS_AT_ONCE = 16;
 extern "C" __global__ void embed(const long long* tokens, const long long* positions, const Vector* token_table,
                                  const Vector* position_table, Vector* y, long long count, long long capacity,
                                  long long width) {
-  let_next_kernel_start();
+  // In this order, no later kernel of a step starts before the last step has ended. Attention relies on that.
   wait_for_earlier_kernels();
+  let_next_kernel_start();
 
   const unsigned sequence = blockIdx.x / unsigned(count);
   const long long position = positions[sequence] + blockIdx.x % unsigned(count), vectors = width / VECTOR;

@@ -17,6 +17,8 @@ constexpr Half2 FP16_SIXTEENTHS = 0x2c002c00, FP16_MINUS_1024_AND_64 = 0xd400e40
 
 // Returns what `dequantize` adds, for row r in the low half and row r + 8 in the high half.
 __device__ inline Half2 offsets_of(Half2 zeros) {
+  // The compiler cannot fold fma2, and would repeat it in each step, so the midpoint's offsets are written out.
+  if constexpr (!ZEROS) return BITS == 4 ? (BF16 ? 0xc308c308 : 0xd480e408) : (BF16 ? 0 : 0xe480e480);
   constexpr Half2 base = BF16 ? (BITS == 4 ? BOTH_MINUS_MAGIC : BOTH_MAGIC)
                               : (BITS == 4 ? FP16_MINUS_1024_AND_64 : BOTH_MINUS_MAGIC);
   return fma2(zeros, BOTH_MINUS_ONE, base);

@@ -1,40 +1,38 @@
-// The packed weights of narrow.cu and wgmma.cu: records of 64 rows by a step of 128 columns, [n / 64, k / 128] of them.
+// The packed weights of narrow.cu and wgmma.cu: records of a tile of 16 rows by a step of 128 columns,
+// [k / 128, n / 16] of them, so that any run of tiles is one copy for each step.
 //
-// A record holds [4 tiles of 16 rows, STEP_VECTORS, 32 lanes] vectors of A fragments, then scales [GROUPS, 4 tiles, 8]
-// pairs for rows r and r + 8, then zeros alike if ZEROS.
+// A record holds [STEP_VECTORS, 32 lanes] vectors of A fragments, then scales [GROUPS, 8] pairs, then zeros alike if
+// ZEROS. Rows r and r + 8 of a fragment are rows 2r and 2r + 1 of the tile, so a lane's sums are of adjacent outputs.
 
 #include "fragments.cuh"
 
-constexpr int GROUPS = 128 / GROUP, CODE_BYTES = 64 * 128 * BITS / 8, TABLE_BYTES = GROUPS * 64 * 2;
+constexpr int GROUPS = 128 / GROUP, CODE_BYTES = 16 * 128 * BITS / 8, TABLE_BYTES = GROUPS * 16 * 2;
 constexpr int RECORD_BYTES = CODE_BYTES + TABLE_BYTES * (1 + ZEROS);
 
-// One lane's part of one tile of a record.
+// One lane's part of a record.
 struct LaneWeights {
   uint4 codes[STEP_VECTORS];
   Half2 scales[GROUPS], zeros[GROUPS];
 };
 
-__device__ inline const uint4* codes_in(const char* record, int tile, int lane) {
-  return reinterpret_cast<const uint4*>(record) + tile * STEP_VECTORS * 32 + lane;
-}
-
-__device__ inline const Half2* tables_in(const char* record, int tile, int row) {
-  return reinterpret_cast<const Half2*>(record + CODE_BYTES) + tile * 8 + row;
+// Weights in global memory are read once, and should not push the activations out of the caches.
+template <bool FROM_GLOBAL, class T>
+__device__ inline T load_once(const T* from) {
+  if constexpr (FROM_GLOBAL) return __ldcs(from);
+  else return *from;
 }
 
 template <bool FROM_GLOBAL>
-__device__ inline LaneWeights load_weights(const char* record, int tile, int lane) {
+__device__ inline LaneWeights load_weights(const char* record, int lane) {
+  const Half2* const tables = reinterpret_cast<const Half2*>(record + CODE_BYTES) + lane / 4;
   LaneWeights weights;
 #pragma unroll
-  for (int v = 0; v < STEP_VECTORS; ++v) {
-    // Weights are read once, and should not push the activations out of the caches.
-    if constexpr (FROM_GLOBAL) weights.codes[v] = __ldcs(codes_in(record, tile, lane) + v * 32);
-    else weights.codes[v] = codes_in(record, tile, lane)[v * 32];
-  }
+  for (int v = 0; v < STEP_VECTORS; ++v)
+    weights.codes[v] = load_once<FROM_GLOBAL>(reinterpret_cast<const uint4*>(record) + v * 32 + lane);
 #pragma unroll
   for (int g = 0; g < GROUPS; ++g) {
-    weights.scales[g] = tables_in(record, tile, lane / 4)[g * 32];
-    weights.zeros[g] = ZEROS ? tables_in(record, tile, lane / 4)[(GROUPS + g) * 32] : BOTH_MIDPOINT;
+    weights.scales[g] = load_once<FROM_GLOBAL>(tables + g * 8);
+    weights.zeros[g] = ZEROS ? load_once<FROM_GLOBAL>(tables + (GROUPS + g) * 8) : BOTH_MIDPOINT;
   }
   return weights;
 }

@@ -23,7 +23,10 @@ def checked_cases(device: Device, level: Level) -> list[QgemmCase]:
     layer = _layer(device, level)
     if level == Level.SMOKE:
         return layer
-    return [*dict.fromkeys(layer + _of_every_model(device, TIMED_ROWS if level == Level.DEEP else (16,))), *_ragged()]
+    return [
+        *dict.fromkeys(layer + _of_every_model(device, TIMED_ROWS if level == Level.DEEP else (16,))),
+        *_ragged(device),
+    ]
 
 
 def timed_cases(device: Device, level: Level) -> list[QgemmCase]:
@@ -39,7 +42,7 @@ def timed_projections(device: Device, level: Level) -> list[QgemmCase]:
 def fused_cases(device: Device, level: Level) -> list[QgemmCase]:
     """List the cases with a bias and a residual: where a decoder adds them, and where the sizes fill no tile."""
     real = [projection("vicuna7b", "out", m, 128, device) for m in TIMED_ROWS]
-    return real + _ragged() if level > Level.SMOKE else []
+    return real + _ragged(device) if level > Level.SMOKE else []
 
 
 def _of_every_model(device: Device, rows: tuple[int, ...]) -> list[QgemmCase]:
@@ -48,8 +51,10 @@ def _of_every_model(device: Device, rows: tuple[int, ...]) -> list[QgemmCase]:
     return list(dict.fromkeys(projection(model, name, m, 128, device) for model, name in named for m in rows))
 
 
-def _ragged() -> list[QgemmCase]:
-    return [
+def _ragged(device: Device) -> list[QgemmCase]:
+    # Only so many rows and outputs get a GPU's largest tiles.
+    large = [QgemmCase(1000, 520, 4001, 128, name="large")] if device.is_gpu else []
+    return large + [
         QgemmCase(m, 1000, 77, group_size, zero_points=True, activation_order=scattered, name=name)
         for group_size, scattered, name in ((32, False, "ragged"), (64, True, "reordered"))
         for m in (3, 37)
