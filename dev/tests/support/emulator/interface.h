@@ -38,7 +38,7 @@ Word shuffle(Word value, int lane);
 
 void ptx_widen(Operands), ptx_narrow(Operands), ptx_fma2(Operands), ptx_mask_and_set(Operands);
 void ptx_multiprocessor(Operands);
-void ptx_copy(Operands), ptx_copy_if(Operands), ptx_commit_copies(Operands), ptx_wait_for_groups(Operands);
+void ptx_copy(Operands), ptx_commit_copies(Operands), ptx_wait_for_groups(Operands);
 void ptx_ldmatrix(Operands), ptx_mma(Operands), ptx_proxy_fence(Operands);
 void ptx_wgmma(Operands), ptx_commit_wgmma(Operands), ptx_wait_for_wgmma(Operands), ptx_unknown(Operands);
 void ptx_narrow2(Operands), ptx_stmatrix_x2(Operands), ptx_stmatrix_x4(Operands), ptx_elect(Operands);

@@ -78,7 +78,6 @@ static void start_copy(unsigned to, Word from, int bytes, int read) {
 }
 
 void ptx_copy(Operands o) { start_copy(o.in[0], o.in[1], o.in[2], o.in[3]); }
-void ptx_copy_if(Operands o) { o.in[3] ? start_copy(o.in[0], o.in[1], 16, o.in[2]) : void(); }
 void ptx_commit_copies(Operands) { ++copies[thread()].groups; }
 void ptx_wait_for_groups(Operands o) { copies[thread()].wait(o.in[0]); }
 

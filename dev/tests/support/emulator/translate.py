@@ -12,7 +12,6 @@ PTX = {
     r"fma\.rn\.b?f16x2 .*": "fma2",
     r"lop3\.b32 .*, 0xea;": "mask_and_set",
     r"cp\.async\.c[ag]\.shared\.global \[%0\], \[%1\], %2, %3;": "copy",
-    r"\{ .* setp\.ne\.u32 p, %3, 0; @p cp\.async\.cg\.shared\.global \[%0\], \[%1\], 16, %2; \}": "copy_if",
     r"cp\.async\.commit_group;": "commit_copies",
     r"cp\.async\.wait_group %0;": "wait_for_groups",
     r"ldmatrix\.sync\.aligned\.m8n8\.x4\.shared\.b16 .*": "ldmatrix",

@@ -11,8 +11,8 @@ import torch
 from gpuconform.device.discovery import Device
 from gpuconform.kernels.decode.activation import activate
 from gpuconform.kernels.qgemm.linear import ENTRY_POINT, KERNELS
+from gpuconform.measure.draws import TimingDraws
 from gpuconform.measure.timer import cold_copies, time_calls
-from gpuconform.numerics.draws import RandomSource
 from gpuconform.operators.quantized_gemm.case import QgemmCase, Weights, random_weights
 from gpuconform.operators.quantized_gemm.projections import LAYER_OF_VICUNA_7B, projection
 from gpuconform.operators.quantized_gemm.timing import Pack, Product
@@ -75,7 +75,7 @@ class QgemmPlan(Plan[ProjectionStep, Times]):
 
     def measure(self, step: ProjectionStep, device: Device) -> Row[Times]:
         subject, case = step
-        draws = RandomSource(0, case, device.torch)
+        draws = TimingDraws(case, device.torch)
         weights = random_weights(case, torch.float16, draws)
         if subject in FLOORS:
             floor_us = read_floor_us(weights.packed_bytes, device, overlap=subject == OVERLAPPED_FLOOR)
