@@ -144,7 +144,7 @@ def gemm_wins_from(totals: Mapping[int, Mapping[str, float]]) -> int | None:
 
 
 def _packers(device: Device) -> dict[str, Pack]:
-    return {f"{name}-fp16": pack for name, pack in KERNELS.items()} | {DEPENDENT: _dependent} | peers(device)
+    return {f"{name}-fp16": pack for name, pack in KERNELS.items()} | peers(device) | {DEPENDENT: _dependent}
 
 
 def _dependent(weights: Weights) -> Product:
