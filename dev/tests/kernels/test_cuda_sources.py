@@ -129,12 +129,12 @@ def test_no_source_is_left_out(root):
 
 
 def test_kernels_keep_the_names_that_baselines_hold(root):
-    """Otherwise a run would report that other kernels ran. These subjects call no library."""
+    """Otherwise a run would report that other kernels ran. Beside ours, these subjects run only torch's copies."""
     entries = json.loads((root / "baselines/nvidia-h200-700-w.json").read_bytes())["entries"]
     ours = [entry for key, entry in entries.items() if re.search(r"/latency/(direct|implicit|gemv|gemm|auto)\b", key)]
     defined = {name for source in SOURCES + FOR_HOPPER for name in re.findall(r"(\w+)\(", source.text)}
     assert ours
-    assert {name for entry in ours for name in entry["kernels"]} - defined == set()
+    assert {name for entry in ours for name in entry["kernels"] if "direct_copy_kernel" not in name} - defined == set()
 
 
 def test_the_workers_of_a_run_compile_each_source_once(tmp_path, monkeypatch):
