@@ -123,7 +123,7 @@ def _baselines(machine: Machine) -> Iterator[Symptom]:
 
 def _cache(machine: Machine) -> Iterator[Symptom]:
     if cache_dir().parent != (home := platformdirs.user_cache_path()):
-        message = f"{home} cannot be written, so every run compiles anew"
+        message = f"{home} cannot be written, so `--lf` cannot remember what failed"
         yield Symptom("warning", message, "Set `XDG_CACHE_HOME` to a folder that can be.")
 
 
