@@ -3,12 +3,15 @@
 import math
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from gpuconform.core.outcomes import BusyOrThrottled, Inconclusive, NoBaseline, NotApplicable
 from gpuconform.measure.readings import ALLOCATOR, NVML, Timing
 from gpuconform.measure.timer import sample_unthrottled, time_calls
+from gpuconform.operators.timing import copies_of
 from gpuconform.results.baselines.gate import MIB, Gate
 from gpuconform.results.baselines.lookup import MissingBaseline
 from gpuconform.results.baselines.storage import Entry, Expected, Provenance
@@ -133,3 +136,10 @@ def test_the_timer_leaves_out_the_first_call_and_divides_by_the_rotation(cpu, mo
 
     timing = time_calls([call, call], cpu)
     assert (*timing.samples_us, timing.first_call_us) == pytest.approx([1000] * 7 + [5e6])
+
+
+@pytest.mark.parametrize("cache_mib", [4, 50, 126])
+def test_timed_operands_are_far_too_many_for_the_cache_or_far_too_few(h100, monkeypatch, cache_mib):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(L2_cache_size=cache_mib * MIB))
+    for size in (0, *(2**power for power in range(32))):
+        assert not 1 / 64 < size * copies_of(size, h100) / (cache_mib * MIB) < 6

@@ -39,5 +39,7 @@ def test_only_what_fresh_processes_confirm_fails(small_suite, tmp_path):
     calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
     processes = {kind: {pid for other, pid, _ in calls if other == kind} for kind, _, _ in calls}
     assert (len(processes["steady"]), len(processes["slow1"])) == (1, 3)
+    # The first fresh process timed nothing else.
+    assert not processes["only-here"] & processes["dies"] - processes["steady"]
     # Slow tests share their fresh processes.
     assert processes["slow1"] == processes["slow2"] == processes["slow3"] == processes["slow4"]

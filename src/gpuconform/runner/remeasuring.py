@@ -19,7 +19,7 @@ from gpuconform.runner.settings import SETTINGS
 
 PROCESSES = 2
 BATCH = 50
-"""Starting a process takes far longer than a timing, so each also times the tests that follow."""
+"""Starting a process takes far longer than a timing, so each but the first also times the tests that follow."""
 
 
 class Remeasurer:
@@ -39,7 +39,8 @@ class Remeasurer:
     def _timing(self, item: pytest.Item, number: int, progress: Callable[[str], None]) -> Timing:
         if (number, item.nodeid) not in self._records:
             progress(f"{item.name} is slow; timing it in fresh process {number + 1} of {PROCESSES}")
-            following = self._timed[self._timed.index(item) + 1 :] if item in self._timed else []
+            # A run's first slow time is mostly chance, and its only one.
+            following = self._timed[self._timed.index(item) + 1 :] if self._records and item in self._timed else []
             batch = [item, *(other for other in following if _file_and_device(other) == _file_and_device(item))][:BATCH]
             self._records |= {(number, test): record for test, record in _run_fresh(batch).items()}
         record = self._records[number, item.nodeid]
