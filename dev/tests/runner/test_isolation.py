@@ -1,6 +1,7 @@
 """Workers that crash, hang or are cut off, in real pytest processes. CPU devices stand in for GPUs."""
 
 import json
+import re
 import signal
 from xml.etree import ElementTree
 
@@ -86,7 +87,9 @@ def test_each_mishap_costs_one_test_and_is_named(small_suite, tmp_path):
 
 
 def test_each_device_keeps_its_tests_through_a_crash_and_measures_alone(small_suite, tmp_path):
-    assert small_suite(BUSY, "--cpu-devices=2", "-n", "4").returncode == 1
+    result = small_suite(BUSY, "--cpu-devices=2", "-n", "4")
+    assert result.returncode == 1
+    assert max(map(int, re.findall(r"\[ *(\d+)%\]", result.stdout))) == 100
     tests = verdicts(tmp_path)
     assert len(tests) == 2 * 36
     assert [name for name, test in tests.items() if test.verdict != "conforms"] == ["shares[cpu1-3]"]
@@ -96,6 +99,27 @@ def test_each_device_keeps_its_tests_through_a_crash_and_measures_alone(small_su
         alone = [entry for entry in log if entry[0] == "alone"]
         assert len(alone) == 5
         assert [a for a in alone for b in log if a is not b and a[2] < b[3] and b[2] < a[3]] == []
+
+
+def test_a_test_that_the_other_workers_crowd_out_is_run_again_alone(small_suite, tmp_path):
+    crowded = """
+from gpuconform.core.outcomes import BusyOrThrottled
+
+@pytest.mark.over(times=lambda device, level: ["1", "99"])
+def test_crowded(times, device, check):
+    with open(times, "a") as log:
+        log.write("x")
+    if os.path.getsize(times) <= int(times):
+        raise BusyOrThrottled("out of memory")
+    busy(device, "alone", check)
+"""
+    assert small_suite(BUSY.replace("@pytest.mark.alone", crowded + "@pytest.mark.alone"), "-n", "2").returncode == 7
+    assert {name: t.verdict for name, t in verdicts(tmp_path).items() if t.verdict != "conforms"} == {
+        "crowded[cpu-99]": "unfit"
+    }
+    assert [(tmp_path / times).read_text() for times in ("1", "99")] == ["xx", "xx"]
+    kinds = [json.loads(line)[0] for line in (tmp_path / "cpu.log").read_text().splitlines()]
+    assert kinds[-6:] == ["alone"] * 6
 
 
 @pytest.mark.fresh_python

@@ -39,6 +39,7 @@ def test_every_test_ends_once_and_a_measurement_has_its_device_alone(waits, slot
     alone = {test for tests in ids for test, wait in zip(tests, waits, strict=True) if wait}
     scheduling = DeviceScheduling(slots, lambda w: w.slot, lambda w: alone, lambda w: w.is_primary, finished=set())
     live, ended = [FakeNode(slot, number == 0) for slot in range(slots) for number in range(workers_each)], Counter()
+    repeated = set()
     while live:
         worker = random.choice([worker for worker in live if worker.can_move])
         if not worker.collected:
@@ -57,6 +58,10 @@ def test_every_test_ends_once_and_a_measurement_has_its_device_alone(waits, slot
                 live[live.index(worker)] = FakeNode(worker.slot, worker.is_primary)
                 assert scheduling.remove_node(worker) == test
             else:
+                if random.random() < 0.2 and test not in repeated and scheduling.repeat_alone(worker):
+                    assert test not in alone
+                    repeated.add(test)
+                    ended[test] -= 1
                 scheduling.mark_test_complete(worker, worker.queue.pop(0))
     assert ended == Counter(test for tests in ids for test in tests)
     assert scheduling.tests_finished

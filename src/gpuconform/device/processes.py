@@ -252,7 +252,11 @@ def preload(modules: Sequence[str]) -> None:
         # An import that fails here fails again in the call, which reports it.
         with suppress(Exception):
             importlib.import_module(module)
-    # A meter of memory collects garbage often, and would scan these modules each time.
+    freeze_objects()
+
+
+def freeze_objects() -> None:
+    """A meter of memory collects garbage often, and would scan all modules and tests that exist by now each time."""
     gc.collect()
     gc.freeze()
 

@@ -174,6 +174,10 @@ def attach_record(item: pytest.Item, report: pytest.TestReport) -> None:
         log.gate.measurement if log.gate else log.measurement,
         (log.suspect or claim.suspect) if verdict is Verdict.FAILED else None,
     )
+    put_record(report, record)
+
+
+def put_record(report: pytest.TestReport, record: CheckRecord) -> None:
     vars(report)["gpuconform"] = RECORDS.dump_json(record).decode()
 
 

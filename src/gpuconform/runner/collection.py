@@ -84,12 +84,16 @@ def uses_all_devices(item: pytest.Item) -> bool:
     return item.get_closest_marker("all_devices") is not None
 
 
+def function_of(test_id: str) -> str:
+    return test_id.partition("[")[0]
+
+
 def is_measurement(item: pytest.Item) -> bool:
     return "gate" in getattr(item, "fixturenames", ())
 
 
 def is_latency(item: pytest.Item) -> bool:
-    return is_measurement(item) and "latency" in item.name.partition("[")[0]
+    return is_measurement(item) and "latency" in function_of(item.name)
 
 
 def arguments_of(item: pytest.Item) -> dict[str, Any]:

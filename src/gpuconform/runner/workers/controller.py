@@ -16,11 +16,12 @@ from typing import Any
 
 import pytest
 
-from gpuconform.core.outcomes import ExitCode, FatalError
+from gpuconform.core.outcomes import ExitCode, FatalError, Verdict
 from gpuconform.device import host, nvml
 from gpuconform.device.cache import RUN_FOLDER_VARIABLE
 from gpuconform.device.discovery import DeviceRef
 from gpuconform.device.processes import EXIT_WAIT_S, describe_exit
+from gpuconform.runner.check_log import put_record, record_in
 from gpuconform.runner.collection import CollectedTests
 from gpuconform.runner.outputs import WORKER_VARIABLE
 from gpuconform.runner.recorder import RunRecorder
@@ -86,6 +87,9 @@ class ControllerPlugin:
         self._leaving: set[Node] = set()
         self._restarts_left = int(option.maxworkerrestart)
 
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         for number, spec in enumerate(specs):
             spec.env[WORKER_VARIABLE] = str(number)
@@ -109,7 +113,8 @@ class ControllerPlugin:
         def alone_for(node: Node) -> frozenset[str]:
             return frozenset() if self._is_only_worker(node) else self._collected[node].alone
 
-        return DeviceScheduling(len(self._refs), self._slot_of, alone_for, self._is_primary, self._finished)
+        self._scheduling = DeviceScheduling(len(self._refs), self._slot_of, alone_for, self._is_primary, self._finished)
+        return self._scheduling
 
     def pytest_xdist_node_collection_finished(self, node: Node) -> None:
         status = read_status(self._status_path(node))
@@ -119,6 +124,18 @@ class ControllerPlugin:
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._started[nodeid] = time.monotonic()
+        self._finished.discard(nodeid)
+        # xdist counts the tests of one worker, and so of one device.
+        self._session.testscollected = self._scheduling.test_count
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """A test that finds its device busy may have met our own workers, whose largest cases can coincide."""
+        node = vars(report)["node"]
+        record = record_in(report, None) if report.skipped and not self._is_only_worker(node) else None
+        if record and record.verdict is Verdict.UNFIT and self._scheduling.repeat_alone(node):
+            reason = f"left until it has its device alone: {record.reason}"
+            put_record(report, replace(record, verdict=Verdict.NOT_RUN, reason=reason, duration_s=0))
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         self._finished.add(nodeid)

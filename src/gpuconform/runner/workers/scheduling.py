@@ -9,6 +9,7 @@ from itertools import islice, takewhile
 from typing import Any
 
 from gpuconform.core.outcomes import ExitCode, FatalError
+from gpuconform.runner.collection import function_of
 
 Node = Any
 MIN_CHUNK = 8
@@ -32,18 +33,18 @@ class _DeviceQueues:
 
     @cached_property
     def _tests_of(self) -> Counter[str]:
-        return Counter(map(_function_of, self.ids))
+        return Counter(map(function_of, self.ids))
 
     def put_quick_tests_last(self) -> None:
         """A function with very many tests has quick ones, with which the workers all end at about the same time."""
         many = len(self.ids) // CHUNKS_PER_QUEUE
-        self.shared = deque(sorted(self.shared, key=lambda i: self._tests_of[_function_of(self.ids[i])] > many))
+        self.shared = deque(sorted(self.shared, key=lambda i: self._tests_of[function_of(self.ids[i])] > many))
 
     def next_chunk(self) -> int:
         """Count the shared tests to send next. Beyond the minimum, they are all of one function."""
-        function = _function_of(self.ids[self.shared[0]])
+        function = function_of(self.ids[self.shared[0]])
         most = min(len(self.shared) // CHUNKS_PER_QUEUE, self._tests_of[function] // CHUNKS_PER_FUNCTION)
-        alike = takewhile(lambda index: _function_of(self.ids[index]) == function, islice(self.shared, most))
+        alike = takewhile(lambda index: function_of(self.ids[index]) == function, islice(self.shared, most))
         return max(MIN_CHUNK, len(list(alike)))
 
 
@@ -73,6 +74,10 @@ class DeviceScheduling:
         return len(self._queues) == self._count
 
     @property
+    def test_count(self) -> int:
+        return sum(len(queues.ids) for queues in self._queues.values())
+
+    @property
     def has_pending(self) -> bool:
         return any(any(queues.sent.values()) for queues in self._queues.values())
 
@@ -100,6 +105,14 @@ class DeviceScheduling:
         self._queues[self._slot_of(node)].sent[node].remove(item_index)
         self.schedule()
 
+    def repeat_alone(self, node: Node) -> bool:
+        """Queue the worker's current test again, for when the device has one worker left. Say whether that was done."""
+        queues = self._queues[self._slot_of(node)]
+        if all(worker.shutting_down for worker in queues.sent):
+            return False
+        queues.alone.appendleft(queues.sent[node][0])
+        return True
+
     def remove_node(self, node: Node) -> str | None:
         """Return the test that the worker died in, if any. That one is not run again."""
         with suppress(ValueError):
@@ -118,10 +131,6 @@ class DeviceScheduling:
             for node, sent in queues.sent.items():
                 if len(sent) < 2 and not node.shutting_down:
                     _refill(queues, node, self._is_primary(node))
-
-
-def _function_of(test_id: str) -> str:
-    return test_id.partition("[")[0]
 
 
 def _refill(queues: _DeviceQueues, node: Node, is_primary: bool) -> None:

@@ -1,7 +1,6 @@
 """A worker's side of a run. It keeps a status file for the controller, since xdist's messages die with it."""
 
 import faulthandler
-import gc
 import os
 import sys
 from collections.abc import Generator
@@ -14,9 +13,9 @@ import pytest
 
 from gpuconform.core.files import write_atomically
 from gpuconform.device.discovery import DeviceRef
-from gpuconform.device.processes import end_spares
+from gpuconform.device.processes import end_spares, freeze_objects
 from gpuconform.device.releasing import make_room
-from gpuconform.runner.collection import CollectedTests, collected_tests, uses_all_devices
+from gpuconform.runner.collection import CollectedTests, collected_tests, function_of, uses_all_devices
 from gpuconform.runner.workers.watchdog import Barrier
 
 INPUT_KEY = "gpuconform"
@@ -73,12 +72,10 @@ class WorkerPlugin:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         faulthandler.cancel_dump_traceback_later()
         self._update_status(collected=collected_tests(session))
-        # A meter of memory collects garbage often, and would scan thousands of tests each time.
-        gc.collect()
-        gc.freeze()
+        freeze_objects()
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        before, self._function = self._function, nodeid.partition("[")[0]
+        before, self._function = self._function, function_of(nodeid)
         if self.device.uuid:
             make_room(keep_operands=before == self._function)
 

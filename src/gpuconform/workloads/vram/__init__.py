@@ -22,10 +22,10 @@ DEFAULT_SETTINGS: dict[str, str | None] = dict.fromkeys(
 )
 """Memory is measured without these variables, which change the allocator, the workspaces or attention's backend."""
 
-FRESH_PROCESSES: tuple[dict[str, str | None], ...] = (
-    DEFAULT_SETTINGS,
-    {},
-    DEFAULT_SETTINGS,
-    DEFAULT_SETTINGS | {"CUDA_MODULE_LOADING": "LAZY"},
-)
+
+def measuring_variables(loading: str | None = None) -> dict[str, str | None]:
+    return DEFAULT_SETTINGS | ({"CUDA_MODULE_LOADING": loading.upper()} if loading else {})
+
+
+FRESH_PROCESSES = (measuring_variables(), {}, measuring_variables(), measuring_variables("lazy"))
 """The variables of the processes that measure phi-1.5's memory, its time, the jobs, and the long run."""

@@ -14,7 +14,7 @@ from gpuconform.device.discovery import Device
 from gpuconform.device.processes import in_fresh_process_with, portable
 from gpuconform.measure.allocations import AllocatorEvent, Segment, release_everything, track_allocations
 from gpuconform.measure.driver_memory import DriverMemory, OtherProcesses
-from gpuconform.workloads.vram import DEFAULT_SETTINGS
+from gpuconform.workloads.vram import measuring_variables
 from gpuconform.workloads.vram.job import Job
 from gpuconform.workloads.vram.prediction.trace import Allocation, Event, Release
 from gpuconform.workloads.vram.program import STEPS, JobProgram
@@ -71,7 +71,7 @@ def measure_all(
     """Jobs share a fresh process until one leaves something in the allocator. NVML counts earlier ones' kernels."""
     if not device.is_gpu:
         return [_attempt(job, device, steps, lambda: None, None) for job in jobs]
-    environment = DEFAULT_SETTINGS | ({"CUDA_MODULE_LOADING": loading.upper()} if loading else {})
+    environment = measuring_variables(loading)
     results: list[JobMeasurement | Exception] = []
     while len(results) < len(jobs):
         others = OtherProcesses(device)
