@@ -27,5 +27,10 @@ def measuring_variables(loading: str | None = None) -> dict[str, str | None]:
     return DEFAULT_SETTINGS | ({"CUDA_MODULE_LOADING": loading.upper()} if loading else {})
 
 
-FRESH_PROCESSES = (measuring_variables(), {}, measuring_variables(), measuring_variables("lazy"))
+FRESH_PROCESSES: tuple[dict[str, str | None], ...] = (
+    measuring_variables(),
+    {},
+    measuring_variables(),
+    measuring_variables("lazy"),
+)
 """The variables of the processes that measure phi-1.5's memory, its time, the jobs, and the long run."""
