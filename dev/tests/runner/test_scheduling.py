@@ -37,7 +37,7 @@ class FakeNode:
 def test_every_test_ends_once_and_a_measurement_has_its_device_alone(waits, slots, workers_each, random):
     ids = [[f"{slot}-{number}" for number in range(len(waits))] for slot in range(slots)]
     alone = {test for tests in ids for test, wait in zip(tests, waits, strict=True) if wait}
-    scheduling = DeviceScheduling(slots, lambda w: w.slot, lambda w: alone, lambda w: w.is_primary, finished=set())
+    scheduling = DeviceScheduling(slots, lambda w: w.slot, lambda w: alone, lambda w: w.is_primary, set(), {})
     live, ended = [FakeNode(slot, number == 0) for slot in range(slots) for number in range(workers_each)], Counter()
     repeated = set()
     while live:
@@ -69,7 +69,7 @@ def test_every_test_ends_once_and_a_measurement_has_its_device_alone(waits, slot
 
 def test_the_leader_makes_the_measurements_though_it_is_done_first():
     ids = [str(number) for number in range(17)]
-    scheduling = DeviceScheduling(1, lambda w: 0, lambda w: ids[16:], lambda w: w.is_primary, finished=set())
+    scheduling = DeviceScheduling(1, lambda w: 0, lambda w: ids[16:], lambda w: w.is_primary, set(), {})
     leader, other = workers = FakeNode(0, is_primary=True), FakeNode(0, is_primary=False)
     for worker in workers:
         scheduling.add_node(worker)
@@ -115,19 +115,31 @@ def test_many_quick_tests_go_out_in_large_parts_and_a_function_with_few_is_share
         for name, count in (("layers", 150), ("probe", 60), ("more", 4000))
         for number in range(count)
     ]
-    scheduling = DeviceScheduling(1, lambda w: 0, lambda w: (), lambda w: w.is_primary, finished=set())
+    scheduling = DeviceScheduling(1, lambda w: 0, lambda w: (), lambda w: w.is_primary, set(), {})
     workers = [FakeNode(0, is_primary=not number) for number in range(10)]
     for worker in workers:
         scheduling.add_node(worker)
         scheduling.add_node_collection(worker, ids)
     scheduling.schedule()
-    assert [len(worker.queue) for worker in workers] == [37, 37, 37, 37, 8, 15, 15, 15, 9, 250]
+    assert [len(worker.queue) for worker in workers] == [37, 37, 37, 37, 15, 15, 15, 15, 250, 234]
+
+
+def test_a_part_ends_with_a_workload_since_the_next_shares_no_reference():
+    counts = {"conv": 10, "qgemm": 9, "norm": 2, "loss": 3, "rope": 4, "attention": 30}
+    workloads = {f"probe[{name}-{number}]": name for name, count in counts.items() for number in range(count)}
+    scheduling = DeviceScheduling(1, lambda w: 0, lambda w: (), lambda w: w.is_primary, set(), workloads)
+    workers = [FakeNode(0, is_primary=not number) for number in range(5)]
+    for worker in workers:
+        scheduling.add_node(worker)
+        scheduling.add_node_collection(worker, [*workloads, *(f"more[{number}]" for number in range(1000))])
+    scheduling.schedule()
+    assert [len(worker.queue) for worker in workers] == [10, 9, 5, 4, 14]
 
 
 def test_slow_tests_go_out_before_the_many_quick_ones_unless_one_worker_has_them_all():
     ids = [*(f"layers[{number}]" for number in range(100)), "probe[0]", "timed[0]"]
     for alone, first in ((ids[-1:], 100), ((), 0)):
-        scheduling = DeviceScheduling(1, lambda w: 0, lambda w, alone=alone: alone, lambda w: True, finished=set())
+        scheduling = DeviceScheduling(1, lambda w: 0, lambda w, alone=alone: alone, lambda w: True, set(), {})
         scheduling.add_node(worker := FakeNode(0, is_primary=True))
         scheduling.add_node_collection(worker, ids)
         scheduling.schedule()

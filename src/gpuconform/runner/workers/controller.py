@@ -82,6 +82,7 @@ class ControllerPlugin:
         self._collected: dict[Node, CollectedTests] = {}
         self._started: dict[str, float] = {}
         self._finished: set[str] = set()
+        self._workloads: dict[str, str] = {}
         self._barrier = Barrier(Path(self._folder.name), len(refs))
         self._running: set[Node] = set()
         self._leaving: set[Node] = set()
@@ -113,13 +114,16 @@ class ControllerPlugin:
         def alone_for(node: Node) -> frozenset[str]:
             return frozenset() if self._is_only_worker(node) else self._collected[node].alone
 
-        self._scheduling = DeviceScheduling(len(self._refs), self._slot_of, alone_for, self._is_primary, self._finished)
+        self._scheduling = DeviceScheduling(
+            len(self._refs), self._slot_of, alone_for, self._is_primary, self._finished, self._workloads
+        )
         return self._scheduling
 
     def pytest_xdist_node_collection_finished(self, node: Node) -> None:
         status = read_status(self._status_path(node))
         assert status is not None
         self._collected[node] = status.collected
+        self._workloads.update((test.id, test.workload) for test in status.collected.tests)
         self._recorder.add_tests(status.collected)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:

@@ -1,7 +1,7 @@
 """An xdist scheduler that keeps each test on its device, and gives a measurement that device alone."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +12,7 @@ from gpuconform.core.outcomes import ExitCode, FatalError
 from gpuconform.runner.collection import function_of
 
 Node = Any
-MIN_CHUNK = 8
+MIN_CHUNK = 4
 """The fewest tests sent at once. Neighbours share a reference, and a worker starts one only once it knows the next."""
 
 CHUNKS_PER_QUEUE = 16
@@ -27,6 +27,7 @@ class _DeviceQueues:
     """The tests of one device, by their index in `ids`: those that wait, and those that each worker has been sent."""
 
     ids: list[str]
+    workloads: Mapping[str, str]
     shared: deque[int]
     alone: deque[int]
     sent: dict[Node, list[int]] = field(default_factory=dict)
@@ -41,11 +42,14 @@ class _DeviceQueues:
         self.shared = deque(sorted(self.shared, key=lambda i: self._tests_of[function_of(self.ids[i])] > many))
 
     def next_chunk(self) -> int:
-        """Count the shared tests to send next. Beyond the minimum, they are all of one function."""
-        function = function_of(self.ids[self.shared[0]])
-        most = min(len(self.shared) // CHUNKS_PER_QUEUE, self._tests_of[function] // CHUNKS_PER_FUNCTION)
-        alike = takewhile(lambda index: function_of(self.ids[index]) == function, islice(self.shared, most))
-        return max(MIN_CHUNK, len(list(alike)))
+        """Count the shared tests to send next: the minimum, and those after it that may share the last's references."""
+        last = self._group_of(self.shared[min(MIN_CHUNK, len(self.shared)) - 1])
+        most = min(len(self.shared) // CHUNKS_PER_QUEUE, self._tests_of[last[0]] // CHUNKS_PER_FUNCTION)
+        following = islice(self.shared, MIN_CHUNK, max(most, 2 * MIN_CHUNK))
+        return MIN_CHUNK + len(list(takewhile(last.__eq__, map(self._group_of, following))))
+
+    def _group_of(self, index: int) -> tuple[str, str | None]:
+        return function_of(self.ids[index]), self.workloads.get(self.ids[index])
 
 
 class DeviceScheduling:
@@ -53,7 +57,7 @@ class DeviceScheduling:
 
     `slot_of` gives the number of a worker's device. `alone_for` lists the tests that wait until the device has one
     worker left, which is the primary one unless that has just crashed. `finished` holds the tests whose reports are
-    all in: a worker that ends after one of those has not crashed in it.
+    all in: a worker that ends after one of those has not crashed in it. `workloads` names each test's.
     """
 
     def __init__(
@@ -63,8 +67,9 @@ class DeviceScheduling:
         alone_for: Callable[[Node], Collection[str]],
         is_primary: Callable[[Node], bool],
         finished: Collection[str],
+        workloads: Mapping[str, str],
     ) -> None:
-        self._is_primary = is_primary
+        self._is_primary, self._workloads = is_primary, workloads
         self.nodes: list[Node] = []
         self._count, self._slot_of, self._alone_for, self._finished = device_slots, slot_of, alone_for, finished
         self._queues: dict[int, _DeviceQueues] = {}
@@ -93,7 +98,7 @@ class DeviceScheduling:
     def add_node_collection(self, node: Node, collection: Sequence[str], *group_names: object) -> None:
         alone, ids = self._alone_for(node), list(collection)
         first, last = (deque(i for i, test in enumerate(ids) if (test in alone) == waits) for waits in (False, True))
-        queues = self._queues.setdefault(self._slot_of(node), new := _DeviceQueues(ids, first, last))
+        queues = self._queues.setdefault(self._slot_of(node), new := _DeviceQueues(ids, self._workloads, first, last))
         # A device's only worker has nothing to wait for, and keeps the order of the tests.
         if queues is new and alone:
             queues.put_quick_tests_last()
