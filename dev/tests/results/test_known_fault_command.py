@@ -62,6 +62,16 @@ def test_a_recorded_failure_is_excused_and_no_other_is(cli, tmp_path):
     assert (tmp_path / "kept" / FILE_NAME).read_bytes() == before
 
 
+def test_a_failure_of_a_test_with_a_subject_and_a_case_is_excused(cli, tmp_path):
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "mine.py").write_text(KERNEL.replace("FACTOR", "1.01").replace("(1, 1)", "(5, 5)"))
+    run = (*RUN, "-k", "derived_bound and mine")
+    assert cli(*run, "--out=out").returncode == 1
+    assert add(tmp_path, "--reason=x", "--name=five").exit_code == 0
+    again = cli(*run)
+    assert (again.returncode, "Known faults   five" in again.stdout) == (0, True)
+
+
 def test_the_verdict_says_what_each_failure_points_to(small_suite, tmp_path):
     printed = small_suite("""
         def test_ours(check): check(Finding("bound", failure="wrong"))

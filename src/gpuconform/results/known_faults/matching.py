@@ -126,8 +126,8 @@ def signature(finding: Finding) -> str:
 
 
 def key_of_test(node_id: str, parameters: Mapping[str, str]) -> str:
-    """Return a test's name and parameters, which are the same on every device."""
-    return f"{_function_of(node_id.rpartition('::')[2])}[{'-'.join(parameters.values())}]"
+    """Return a test's name and parameters, which are the same on every device and in a stored record."""
+    return f"{_function_of(node_id.rpartition('::')[2])}[{'-'.join(parameters[name] for name in sorted(parameters))}]"
 
 
 def describe_run(device: Device, stack: Mapping[str, str], level: Level | str, seed: int) -> dict[str, str]:
