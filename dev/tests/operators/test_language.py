@@ -10,6 +10,7 @@ from torch.nn import functional
 import gpuconform
 from gpuconform import Accumulator, Arithmetic, built_in, operators  # noqa: F401
 from gpuconform.core.levels import Level
+from gpuconform.core.outcomes import NotApplicable
 from gpuconform.mutants.language.accumulator import EMPTIED, NEVER_EMPTIED, hopper_sums, on_hopper
 from gpuconform.numerics.draws import HOST, RandomSource
 from gpuconform.operators.catalogue import operator_of
@@ -17,6 +18,7 @@ from gpuconform.operators.declared.drawing import POSITIVE
 from gpuconform.operators.definition import Trial
 from gpuconform.operators.language.scaled_products import E4M3, Scaling
 from gpuconform.operators.subjects import Subject, Variant, subjects_of
+from gpuconform.probes import huge
 from gpuconform.probes.runner import ProbeRunner
 from gpuconform.workloads.language.cases import judged_cases
 
@@ -200,3 +202,42 @@ def test_a_huge_product_among_small_ones_of_one_sign_is_within_the_declared_budg
 
 def test_fast_accumulation_fails_if_it_declares_that_its_sums_are_moved_to_fp32(cpu):
     assert repr(Accumulator(14)) in failures_on_positive_sums(cpu, True, EMPTIED)[0]
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "scaled_gemm"])
+def test_a_first_operand_whose_offsets_wrap_is_seen(cpu, monkeypatch, name):
+    monkeypatch.setattr(huge, "WRAP", 2**17)
+    monkeypatch.setattr(huge, "INTERMEDIATE_ELEMENTS", 2**14)
+    formula = getattr(operators, name)
+
+    def wraps(first, *others):
+        return formula(first.flatten()[torch.arange(first.numel()) % 2**18].view(first.shape), *others)
+
+    for function in (formula, wraps):
+        subject = subject_for(name, function)
+        findings = ProbeRunner(subject, operator_of(subject), cpu, seed=0).run(huge.huge_operands)
+        assert any("past 2^18" in (finding.failure or "") for finding in findings) == (function is wraps)
+        assert function is wraps or not any(finding.failure for finding in findings)
+
+
+def test_a_loss_whose_output_cannot_grow_past_a_limit_is_still_judged(cpu, monkeypatch):
+    monkeypatch.setattr(huge, "WRAP", 2**17)
+    monkeypatch.setattr(huge, "INTERMEDIATE_ELEMENTS", 2**14)
+    allocate = huge._buffer
+
+    def on_a_small_card(like, count):
+        if count > 2**19:
+            raise MemoryError
+        return allocate(like, count)
+
+    monkeypatch.setattr(huge, "_buffer", on_a_small_card)
+    subject = subject_for("cross_entropy", operators.cross_entropy)
+    findings = ProbeRunner(subject, operator_of(subject), cpu, seed=0).run(huge.huge_operands)
+    assert "logits past 2^18 elements" in [finding.check for finding in findings]
+
+
+def test_a_loss_that_takes_only_the_mean_is_not_expected_to_repeat(cpu):
+    subject = subject_for("cross_entropy", operators.cross_entropy)
+    subject = replace(subject, supports=lambda case: None if case.reduction == "mean" else "only the mean")
+    with pytest.raises(NotApplicable):
+        ProbeRunner(subject, operator_of(subject), cpu, seed=0).run(huge.huge_operands, optional=True)

@@ -1,7 +1,9 @@
 """The runner and the references of the probes. `gpuconform selftest` shows what each probe catches."""
 
 import ctypes
+import gc
 import itertools
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -226,6 +228,28 @@ def test_a_stride_that_wraps_is_seen_on_a_summed_axis(bench_of, small_limits):
     assert "[x past 2^20 elements along axis 1" in failures(bench_of(wraps).run(huge.distant_elements))
 
 
+@pytest.mark.parametrize("refusal", [ValueError, NotApplicable])
+def test_the_memory_of_a_refused_view_is_freed_before_the_next(bench_of, small_limits, refusal):
+    seen, alive = [], []
+
+    def dense_only(x, *others):
+        if x.untyped_storage().nbytes() > x.nbytes:
+            alive.append(sum(storage() is not None for storage in seen))
+            seen.append(weakref.ref(x.untyped_storage()))
+            # This makes a cycle on every Python, as context managers do on 3.12.
+            error = refusal("no views")
+            raise error
+        return conv(x, *others)
+
+    gc.disable()
+    try:
+        assert not failures(bench_of(dense_only).run(huge.distant_elements))
+    finally:
+        gc.enable()
+    assert len(alive) > 8
+    assert not any(alive)
+
+
 def test_a_size_that_does_not_fit_gives_way_to_the_next(bench_of, small_limits):
     def hungry(x, *others):
         if x.numel() > 2**20:
@@ -254,6 +278,16 @@ def test_a_subject_with_a_case_stride_meets_every_pattern_and_every_family_of_vi
     met.clear()
     crossings.crossed_views(runner)
     assert len(met) >= len(crossings.VIEWS)
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_the_deep_level_keeps_the_extreme_values_of_the_standard_level(bench_of, monkeypatch, operator):
+    met = {Level.STANDARD: set(), Level.DEEP: set()}
+    for level, trials in met.items():
+        runner = bench_of(conv, operator, level, bits=4, case_stride=2, strength=2)
+        monkeypatch.setattr(runner, "check", lambda trial, trials=trials, **_: trials.add(str(trial)))
+        crossings.crossed_values(runner)
+    assert met[Level.STANDARD] < met[Level.DEEP]
 
 
 def test_a_layout_keeps_the_values_and_moves_them():

@@ -40,16 +40,14 @@ def crossed_values(runner: ProbeRunner) -> None:
     """Each pattern of extreme values meets each code path, with gradients and without.
 
     A subject with a `case_stride` is slow to set up a new shape, so it meets every pattern on a few shapes. A declared
-    operator has many patterns, and each then takes one of those shapes.
+    operator has many patterns, and each then takes one of those shapes. The deep level adds the other shapes.
     """
     patterns, space = runner.operator.patterns(runner.subject), runner.cases.for_values
-    if runner.sampled:
-        pairs = list(zip(itertools.cycle(runner.fitted(space.diagonal())), patterns))
-    elif runner.case_stride > 1:
-        pairs = list(itertools.product(runner.fitted(space.diagonal()), patterns))
-    else:
-        pairs = _crossed(runner, space, list(patterns))
-    for case, label in pairs:
+    few = runner.fitted(space.diagonal()) if runner.subject.case_stride > 1 else []
+    pairs = list(zip(itertools.cycle(few), patterns) if runner.subject.variant else itertools.product(few, patterns))
+    if runner.case_stride == 1:
+        pairs += _crossed(runner, space, list(patterns))
+    for case, label in dict.fromkeys(pairs):
         if (trial := patterns[label](runner.random(case))) and runner.accepts(trial.case):
             runner.check(replace(trial, label=label), also_forward=True)
 

@@ -62,6 +62,8 @@ def distant_elements(runner: ProbeRunner) -> None:
                     spread = replace(trial, label=f"{_label(name, elements)} along axis {axis}")
                     if _is_judged_when_spread(runner, spread, name, axis, elements):
                         break
+                    # A refusal's traceback holds the gigabytes in a cycle, of young objects that are quick to scan.
+                    gc.collect(1)
 
 
 def _limits(tensor: torch.Tensor) -> set[int]:
@@ -100,7 +102,9 @@ def _is_judged(
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                if fitted or runner.failures or elements > INTERMEDIATE_ELEMENTS:
+                # A loss of that many rows has far more logits than any card holds.
+                largest = periods * max(small.operands[name].numel() for name in large.axes if name in small.operands)
+                if fitted or runner.failures or max(elements, largest // 4) > INTERMEDIATE_ELEMENTS:
                     raise NotApplicable(f"{runner.subject.id} needs more than the free memory") from error
                 raise Inconclusive(f"too little free memory for {huge.label}") from error
     return False

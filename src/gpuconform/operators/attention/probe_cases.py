@@ -142,5 +142,5 @@ CASES = ProbeCases(
             _masked_by_row,
         ),
     ],
-    long_strides=[replace(ALIGNED, batch=3, heads=3, mask="additive")],
+    long_strides=[replace(ALIGNED, batch=3, heads=3, mask=mask) for mask in ("additive", "none")],
 )

@@ -37,6 +37,9 @@ from gpuconform.operators.definition import (
 from gpuconform.operators.fitting import sizes_near
 from gpuconform.operators.subjects import Subject, Variant
 
+MANY_PERIODS = 2**28
+"""A large case is repeated up to about this often."""
+
 
 @functools.cache
 def operator_for(variant: Variant, dtype: torch.dtype) -> "DeclaredOperator":
@@ -267,33 +270,46 @@ class DeclaredOperator(Operator[Any]):
         """Yield a case for each axis along which repeating the operands repeats every output."""
         shapes = self._shapes
         for setting in shapes.settings()[:2]:
-            for axis, rule in shapes.axes.items():
+            for axis in (axis for axis, rule in shapes.axes.items() if not (rule.sizes or rule.at_most)):
                 case = shapes.sized(dict.fromkeys(shapes.axes, 256) | {axis: 7} | setting, MEDIUM, [axis])
-                small, along = shapes.sized(shapes.base | setting, MEDIUM), self._dims(axis)
-                fields = shapes.fields(small)
-                if rule.sizes or rule.at_most or not along or self.why_undefined(small):
-                    continue
-                operands = self._draw(fields, RandomSource(0, "large", HOST))
-                twice = {key: torch.cat([t, t], along[key]) if key in along else t for key, t in operands.items()}
-                once, repeated = evaluate(self._trace(small, operands)), evaluate(self._trace(small, twice))
-                dims = {name: axes.index(axis) for name, axes in shapes.output_axes.items() if axis in axes}
-                if dims.keys() == once.keys() and all(dims[name] < once[name].dim() for name in once):
-                    expected = {name: torch.cat([value, value], dims[name]) for name, value in once.items()}
-                    if calling.disagreement(repeated, expected) is None:
-                        for first in (along, dims):
-                            yield LargeCase(case, shapes.attribute(axis), first | along | dims)
+                if repeats := self._repeats(axis, case):
+                    holds = functools.partial(self._repeats_alike, axis, case)
+                    for first in repeats:
+                        yield LargeCase(case, shapes.attribute(axis), first | repeats[0] | repeats[1], holds)
 
-    def _dims(self, axis: str) -> dict[str, int]:
-        """Return where an axis lies in each operand, or nothing if it occurs twice, in an expression, or as a range."""
+    def _repeats_alike(self, axis: str, case: Any, other: Any) -> bool:
+        return other == case or self._repeats(axis, other) == self._repeats(axis, case)
+
+    def _repeats(self, axis: str, case: Any) -> tuple[dict[str, int], ...]:
+        """Return the dimensions along which the operands and the outputs repeat as an axis grows, if they do."""
+        shapes, given = self._shapes, self._shapes.fields(case)
+        small = shapes.sized(shapes.base | {name: given[name] for name in shapes.choices}, MEDIUM)
+        fields, along = shapes.fields(small), self._dims(axis, given)
+        if not along or along != self._dims(axis, fields) or self.why_undefined(small):
+            return ()
+        operands = self._draw(fields, RandomSource(0, "large", HOST))
+        twice = {key: torch.cat([t, t], along[key]) if key in along else t for key, t in operands.items()}
+        once, repeated = evaluate(self._trace(small, operands)), evaluate(self._trace(small, twice))
+        dims = {name: i for name, y in once.items() for i, size in enumerate(y.shape) if repeated[name].size(i) != size}
+        expected = {name: torch.cat([once[name]] * 2, dim) for name, dim in dims.items()}
+        return () if calling.disagreement(repeated, expected) else (along, dims)
+
+    def _dims(self, axis: str, fields: Fields) -> dict[str, int]:
+        """Return the dimension of each operand that grows in step with an axis, or nothing if one grows otherwise.
+
+        It does so where the axis occurs twice, in a product, or as a range. A scale for all rows does not grow.
+        """
         dims: dict[str, int] = {}
+        longer = fields | {axis: fields[axis] * MANY_PERIODS}
         for key, declared in self._declared.items():
             uses = [i for i, size in enumerate(declared.named_sizes) if axis in size.names]
-            plain = len(uses) == 1 and uses[0] < len(declared.sizes) and declared.sizes[uses[0]].text == axis
-            if uses and not (
-                plain and (isinstance(declared, Operand) or self.may_expand(key) or isinstance(declared, Lengths))
-            ):
+            if not uses or all(size.of(longer) == size.of(fields) for size in declared.named_sizes):
+                continue
+            size, is_own = declared.named_sizes[uses[0]], len(uses) == 1 and uses[0] < len(declared.sizes)
+            in_step = size.factors == (axis,) and size.of(longer) == size.of(fields) * MANY_PERIODS
+            if not (is_own and in_step and (isinstance(declared, Operand | Lengths) or self.may_expand(key))):
                 return {}
-            dims |= {key: uses[0]} if uses else {}
+            dims[key] = uses[0]
         return dims
 
     def _require_sound_formula(self) -> None:
