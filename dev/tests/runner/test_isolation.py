@@ -105,8 +105,10 @@ def test_a_test_that_the_other_workers_crowd_out_is_run_again_alone(small_suite,
     crowded = """
 from gpuconform.core.outcomes import BusyOrThrottled
 
-@pytest.mark.over(times=lambda device, level: ["1", "99"])
+@pytest.mark.over(times=lambda device, level: ["99", *("1".zfill(width) for width in range(1, 21))])
 def test_crowded(times, device, check):
+    time.sleep(0.1)
+    check(Finding("begun"))
     with open(times, "a") as log:
         log.write("x")
     if os.path.getsize(times) <= int(times):
@@ -118,8 +120,9 @@ def test_crowded(times, device, check):
         "crowded[cpu-99]": "unfit"
     }
     assert [(tmp_path / times).read_text() for times in ("1", "99")] == ["xx", "xx"]
+    assert {len(test.findings) for name, test in verdicts(tmp_path).items() if name.startswith("crowded[cpu-0")} == {2}
     kinds = [json.loads(line)[0] for line in (tmp_path / "cpu.log").read_text().splitlines()]
-    assert kinds[-6:] == ["alone"] * 6
+    assert kinds[-25:] == ["alone"] * 25
 
 
 @pytest.mark.fresh_python

@@ -84,6 +84,12 @@ def check_log_of(item: pytest.Item) -> CheckLog:
     return item.stash[_CHECK_LOG]
 
 
+def start_anew(item: pytest.Item) -> None:
+    """Forget an earlier try of this test, which found its device crowded."""
+    if _CHECK_LOG in item.stash:
+        del item.stash[_CHECK_LOG]
+
+
 @contextmanager
 def classifying_errors(item: pytest.Item) -> Iterator[None]:
     """Turn a CheckSkipped into a skip. Any other exception is a failure, and gets a suspect."""

@@ -132,6 +132,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
+    check_log.start_anew(item)
     with check_log.classifying_errors(item):
         return (yield)
 
