@@ -15,6 +15,7 @@ from gpuconform.core.finding import Finding
 from gpuconform.core.outcomes import Inconclusive, NotApplicable
 from gpuconform.device.discovery import Device
 from gpuconform.device.errors import is_out_of_memory
+from gpuconform.device.releasing import MAX_KEPT_BYTES
 from gpuconform.numerics.checks import malformed
 from gpuconform.operators.definition import OUTPUT, LargeCase, Trial
 from gpuconform.probes.runner import ProbeRunner
@@ -165,8 +166,9 @@ def _judge(runner: ProbeRunner, small: Trial[Any], name: str, output: Any, axis:
 @contextmanager
 def _bounded_memory(device: Device) -> Iterator[None]:
     """Makes running out of host memory an exception, where the kernel would otherwise kill the process."""
-    # The traceback of an earlier attempt holds its operands in a cycle.
-    gc.collect()
+    # The traceback of an earlier attempt holds its operands in a cycle. Looking for one takes longer than most calls.
+    if not device.is_gpu or torch.cuda.memory_allocated() > MAX_KEPT_BYTES:
+        gc.collect()
     if device.is_gpu:
         torch.cuda.empty_cache()
         yield
