@@ -27,6 +27,8 @@ FILES = map(read_baseline, sorted((Path(__file__).parents[3] / "baselines").glob
 MODELS = [stored for stored in FILES if not stored.card]
 SHIPPED = [stored for stored in MODELS if any(source.shipped for source in stored.provenance.values())]
 ARCHITECTURES = {"NVIDIA H100 80GB HBM3": "sm_90", "NVIDIA H200": "sm_90"}
+WITH_THE_DEEP_LEVEL = ("NVIDIA H100 80GB HBM3",)
+GATED_WORKLOADS = ("conv/", "qgemm/", "ceilings/", "spiking/", "vram/")
 MIN_COVERAGE = 0.9
 """A refresh and `baseline ship` leave out the few entries that are noisy."""
 
@@ -52,10 +54,9 @@ def test_a_card_that_none_is_of_misses_no_baseline(tmp_path):
     assert not DeviceBaselines([tmp_path], card, {}).why_missing(next(iter(SHIPPED[0].entries))).required
 
 
-@each_shipped
-def test_every_entry_is_of_a_current_test_and_few_tests_have_none(stored):
-    card = card_of(stored)
-    on, wanted = (card, Level.STANDARD), {}
+def measured_at(card, level):
+    """Map the key of each measurement to the hash of its case."""
+    on, wanted = (card, level), {}
 
     def record(workload, *parameters, measure):
         gate = Gate(workload, "-".join(getattr(p, "id", p) for p in parameters), card, {}, "", recording=True)
@@ -82,19 +83,24 @@ def test_every_entry_is_of_a_current_test_and_few_tests_have_none(stored):
     for meter, job, *rest in (*phases, *shares):
         record("vram", job, *rest, measure=lambda gate, job=job, meter=meter: gate.memory(job, 0, meter))
 
-    kinds = {key.rpartition("/")[0] for key in wanted}
     for subject, case in itertools.product(language.timed_subjects(*on), language.timed_cases(*on)):
         if subject.built_in and language.belongs(subject, case) and case.is_taken_by(subject):
             timed = case.of(subject)
             record(
                 subject.operator, subject, case, measure=lambda gate, c=timed: gate.latency(c, lambda: Timing((1.0,)))
             )
+    return wanted
 
+
+@each_shipped
+def test_every_entry_is_of_a_current_test_and_few_tests_have_none(stored):
     hashes = {key: entry.case_hash for key, entry in stored.entries.items()}
-    assert hashes == {key: wanted.get(key) for key in hashes}
-    for kind in kinds:
+    standard, deep = (measured_at(card_of(stored), level) for level in (Level.STANDARD, Level.DEEP))
+    assert hashes == {key: deep.get(key) for key in hashes}
+    for wanted in (standard, deep) if stored.hardware.model in WITH_THE_DEEP_LEVEL else (standard,):
+        assert len(hashes.keys() & wanted) >= MIN_COVERAGE * len(wanted)
+    for kind in {key.rpartition("/")[0] for key in standard if key.startswith(GATED_WORKLOADS)}:
         assert any(key.startswith(kind) for key in hashes), kind
-    assert len(hashes) >= MIN_COVERAGE * len(wanted)
 
 
 @each_shipped
