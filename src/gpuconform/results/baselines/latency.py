@@ -9,7 +9,7 @@ from gpuconform.results.baselines.storage import Expected
 from gpuconform.results.record import Comparison, RunRecord
 
 MODEL_FLOOR = 0.12
-"""The least tolerance of a model's time. Healthy cards differ by up to 5% on a fixed kernel, and 11% through cuDNN."""
+"""The least tolerance of a model's time. Healthy cards differ by up to 5% on most kernels, and 11% on a few."""
 
 CARD_FLOOR = 0.02
 """The least tolerance of a time that is pinned to one card, on which nine times in ten spread by less than 0.6%."""
