@@ -10,25 +10,22 @@ EVERY_S = 10.0
 
 
 class Progress:
-    """Counts the tests of all devices, where pytest's own percentage knows only those of one."""
+    """Counts the tests that are done, and says how long they have taken."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._began = config, time.monotonic()
-        self._tests: set[str] = set()
         self._done: set[str] = set()
         self._show_at = 0.0
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
-        self._tests.update(ids)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
 
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._tests.update(item.nodeid for item in session.items)
-
+    # After the controller has counted the tests of all devices.
+    @pytest.hookimpl(trylast=True)
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         terminal, now = self._config.pluginmanager.get_plugin("terminalreporter"), time.monotonic()
         if terminal and now >= self._show_at:
-            self._show_at, done, count = now + EVERY_S, len(self._done), len(self._tests)
+            self._show_at, done, count = now + EVERY_S, len(self._done), self._session.testscollected
             where = nodeid.partition("::")[0]
             terminal.write_line(f"  {now - self._began:4.0f} s: {done} of {count} tests are done; now in {where}")
             terminal.flush()
