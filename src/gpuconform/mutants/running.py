@@ -25,7 +25,7 @@ from gpuconform.mutants.catalogue import MUTANTS
 from gpuconform.mutants.mutant import Kind, Mutant
 from gpuconform.results.baselines.pooling import pool
 from gpuconform.results.baselines.storage import merge_into
-from gpuconform.results.record import FILE_NAME, RunRecord, critical, read_run
+from gpuconform.results.record import FILE_NAME, RunRecord, critical, function_of, read_run, short_id
 from gpuconform.runner.kernels import load_subjects
 from gpuconform.runner.suite import run_suite
 
@@ -86,7 +86,7 @@ def outcome_of(mutant: Mutant, run: RunRecord) -> tuple[str, str]:
             return "BROKEN", f"exit {run.exit_code}: {reason}"
         conforming = sum(test.verdict is Verdict.CONFORMS for test in run.tests)
         return "passed" if mutant.kind is Kind.SOUND else "SURVIVED", f"{conforming} tests conform"
-    test = failed.id.partition("::")[2].partition("[")[0]
+    test = function_of(short_id(failed.id))
     if mutant.kind is Kind.SOUND:
         return "FALSE ALARM", f"{test}: {failed.reason}"
     checks = [

@@ -171,6 +171,11 @@ def short_id(test_id: str) -> str:
     return test_id.split("::", 1)[-1]
 
 
+def function_of(test_id: str) -> str:
+    """Return a test's id or name without its parameters."""
+    return test_id.partition("[")[0]
+
+
 def id_without_device(test_id: str, device_id: str) -> str:
     """Return a test's id without its device, which is the same on every card."""
     return test_id.replace(f"[{device_id}-", "[", 1).removesuffix(f"[{device_id}]")

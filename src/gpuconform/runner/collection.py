@@ -11,7 +11,7 @@ import pytest
 from gpuconform.core.outcomes import Suspect, Verdict
 from gpuconform.device.discovery import BACKENDS, Device
 from gpuconform.device.stack import stack_of
-from gpuconform.results.record import CheckRecord
+from gpuconform.results.record import CheckRecord, function_of
 from gpuconform.runner.settings import SETTINGS, Settings
 
 DEFAULT_BACKENDS = ("cpu", "cuda")
@@ -82,10 +82,6 @@ def claim_of(item: pytest.Item) -> Claim | None:
 def uses_all_devices(item: pytest.Item) -> bool:
     """Whether the test needs every device of the run to itself. It then comes last, and counts as the first one's."""
     return item.get_closest_marker("all_devices") is not None
-
-
-def function_of(test_id: str) -> str:
-    return test_id.partition("[")[0]
 
 
 def is_measurement(item: pytest.Item) -> bool:

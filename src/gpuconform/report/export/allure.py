@@ -23,7 +23,7 @@ from gpuconform.report.export.allure_plots import plots
 from gpuconform.report.export.junit import tests_and_ending
 from gpuconform.report.wording import NO_REASON, explanation, headline, notes, selection_text
 from gpuconform.results.formatting import format_value
-from gpuconform.results.record import CheckRecord, Measurement, RunRecord, id_without_device
+from gpuconform.results.record import CheckRecord, Measurement, RunRecord, function_of, id_without_device
 
 OUR_FILES = re.compile(r"gpuconform-([0-9a-f-]{32,36}|unfinished)-(\w+\.json|attachment\.svg)(\.tmp)?")
 ALLURE_FILES = re.compile(r".+-((result|container|globals)\.json|attachment(\.\w+)?)")
@@ -119,7 +119,7 @@ def _result(test: CheckRecord, device: Device | None, start_s: float) -> _Result
     parameters = [*_device_parameters(device), *test.parameters.items()] if device else []
     case, full_name = id_without_device(test.id, test.device), _encodable(test.id)
     name = full_name.split("::", 1)[-1]
-    workload, function = _encodable(test.workload) if device else "gpuconform", name.partition("[")[0]
+    workload, function = _encodable(test.workload) if device else "gpuconform", function_of(name)
     message = f"{_category(test)}: {explanation(test) or NO_REASON}" if test.verdict is not Verdict.CONFORMS else None
     return _Result(
         uuid=str(uuid.uuid4()),

@@ -18,6 +18,7 @@ from gpuconform.core.outcomes import FatalError
 from gpuconform.core.reading import read_bytes, validate_versioned
 from gpuconform.device.discovery import Device
 from gpuconform.device.stack import STACK_NAMES
+from gpuconform.results.record import function_of
 
 FILE_NAME = "known-faults.toml"
 FORMAT_VERSION = 1
@@ -127,7 +128,7 @@ def signature(finding: Finding) -> str:
 
 def key_of_test(node_id: str, parameters: Mapping[str, str]) -> str:
     """Return a test's name and parameters, which are the same on every device and in a stored record."""
-    return f"{_function_of(node_id.rpartition('::')[2])}[{'-'.join(parameters[name] for name in sorted(parameters))}]"
+    return f"{function_of(node_id.rpartition('::')[2])}[{'-'.join(parameters[name] for name in sorted(parameters))}]"
 
 
 def describe_run(device: Device, stack: Mapping[str, str], level: Level | str, seed: int) -> dict[str, str]:
@@ -198,16 +199,12 @@ class SubjectFaults:
             name
             for name, fault in self.faults.items()
             if name not in seen and _matches_any(self._subject, fault.subjects)
-            if _function_of(self._test) in fault.shown_by or self._test in fault.failures
+            if function_of(self._test) in fault.shown_by or self._test in fault.failures
         ]
 
 
 def _matches_any(subject: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(subject, pattern) for pattern in patterns)
-
-
-def _function_of(test: str) -> str:
-    return test.partition("[")[0]
 
 
 def _check_recorded_on(runs: Sequence[Mapping[str, object]]) -> None:

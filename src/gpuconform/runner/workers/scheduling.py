@@ -9,7 +9,7 @@ from itertools import islice, takewhile
 from typing import Any
 
 from gpuconform.core.outcomes import ExitCode, FatalError
-from gpuconform.runner.collection import function_of
+from gpuconform.results.record import function_of
 
 Node = Any
 MIN_CHUNK = 4

@@ -15,7 +15,8 @@ from gpuconform.core.files import write_atomically
 from gpuconform.device.discovery import DeviceRef
 from gpuconform.device.processes import end_spares, freeze_objects
 from gpuconform.device.releasing import make_room
-from gpuconform.runner.collection import CollectedTests, collected_tests, function_of, uses_all_devices
+from gpuconform.results.record import function_of
+from gpuconform.runner.collection import CollectedTests, collected_tests, uses_all_devices
 from gpuconform.runner.workers.watchdog import Barrier
 
 INPUT_KEY = "gpuconform"
